@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.22)
+project(systole LANGUAGES CXX)
+
+option(SYSTOLE_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/find_torch.py
+  OUTPUT_VARIABLE torch COMMAND_ERROR_IS_FATAL ANY)
+list(GET torch 0 torch_dir)
+list(GET torch 1 torch_version)
+message(STATUS "Building against torch ${torch_version} in ${torch_dir}")
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import xla_plugins.xla_cpu_pjrt as plugin; print(plugin.__path__[0], end='')"
+  OUTPUT_VARIABLE pjrt_dir COMMAND_ERROR_IS_FATAL ANY)
+
+include_directories(csrc)
+include_directories(SYSTEM ${pjrt_dir}/include)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+                    $<$<BOOL:${SYSTOLE_WERROR}>:-Werror>)
+
+function(systole_layer name optimisation)
+  list(TRANSFORM ARGN REPLACE "(.+)" "csrc/\\1/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${name} OBJECT ${sources})
+  target_compile_options(${name} PRIVATE ${optimisation})
+endfunction()
+
+systole_layer(runtime -O2 base pjrt graph)
+# These run once for each new signature, so they are built for size and for a short build.
+systole_layer(lowering -Os hlo lowering)
+systole_layer(backend -O2 aten python)
+target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
+
+Python_add_library(_C MODULE WITH_SOABI $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:lowering>
+                   $<TARGET_OBJECTS:backend>)
+# By path and with no RPATH: `import torch` has always loaded these before the module.
+foreach(library c10 torch_cpu torch_python)
+  target_link_libraries(_C PRIVATE ${torch_dir}/lib/lib${library}.so)
+endforeach()
+target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+
+file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+install(TARGETS _C DESTINATION torch_tpu)
+install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION torch_tpu)

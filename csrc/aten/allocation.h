@@ -1,0 +1,34 @@
+#pragma once
+
+#include "aten/common.h"
+
+namespace systole::aten {
+
+// What stands behind a storage's address. The device's lock guards its contents, which are an
+// array, or bytes from the host that wait for a type, or nothing yet.
+//
+// Addresses are made up: the high bits number the allocation and the low bits are an offset. So
+// every storage has a range of its own, and any pointer into it leads back here.
+struct Allocation {
+  graph::Device* device = nullptr;
+  int64_t bytes = 0;
+  // Row-major over the storage's bytes, and possibly longer.
+  graph::ArrayPtr array;
+  std::vector<std::byte> untyped;
+  // The type to start from if a part is written first; absent for a bare storage.
+  std::optional<DType> likely_dtype;
+  Dims likely_dims;
+  uint32_t number = 0;
+
+  static Allocation& containing(const void* address);
+  static int64_t offset_of(const void* address);
+};
+
+// Raises torch.OutOfMemoryError where the device has no room. Zero bytes have no Allocation.
+c10::DataPtr allocate(graph::Device& device, size_t bytes);
+
+// A tensor on a new storage that holds nothing yet.
+at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides, size_t bytes);
+
+}  // namespace systole::aten

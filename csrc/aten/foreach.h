@@ -1,0 +1,7 @@
+#pragma once
+
+namespace systole::aten {
+
+void register_foreach();
+
+}  // namespace systole::aten

@@ -1,0 +1,147 @@
+#include "aten/kernel.h"
+
+#include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+
+#include "aten/debug.h"
+#include "aten/fallback.h"
+#include "aten/indices.h"
+#include "aten/mode.h"
+#include "aten/plan.h"
+#include "aten/storage.h"
+
+namespace systole::aten {
+namespace {
+
+using Outputs = c10::SmallVector<at::Tensor, 4>;
+
+hlo::Precision matmul_precision() {
+  if (const std::optional<hlo::Precision> chosen = settings.precision) return *chosen;
+  // These are the two flags that set_float32_matmul_precision sets; its getter can raise.
+  const auto of = [](at::Float32Backend backend) { return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL); };
+  if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return hlo::Precision::fastest;
+  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? hlo::Precision::high : hlo::Precision::highest;
+}
+
+Outputs prepare_outputs(const Plan& plan, const Call& call) {
+  const Signature& signature = call.signature;
+  Outputs outputs;
+  for (const Plan::Output& output : plan.outputs) {
+    if (!signature.destinations.empty()) {
+      const at::Tensor& tensor = outputs.emplace_back(call.arguments[signature.destinations[outputs.size()]].toTensor());
+      if (output.defined && signature.resizes_destinations && at::native::resize_output(tensor, output.sizes)) {
+        tensor.unsafeGetTensorImpl()->set_sizes_and_strides(output.sizes, output.strides);
+      }
+    } else if (output.defined) {
+      outputs.push_back(make_tensor(*call.device, output.dtype, output.sizes, output.strides, output.bytes));
+    } else {
+      outputs.emplace_back();
+    }
+  }
+  return outputs;
+}
+
+// An `out` that is resized while it is also an operand would be read in its new shape.
+void check_not_resizing_operand(const Plan& plan, const Call& call) {
+  for (size_t i = 0; i < call.signature.destinations.size(); ++i) {
+    const at::Tensor& out = call.arguments[call.signature.destinations[i]].toTensor();
+    if (!plan.outputs[i].defined || out.sizes() == c10::IntArrayRef(plan.outputs[i].sizes)) continue;
+    for (int operand : plan.reads) {
+      TORCH_CHECK(!call.operands[operand]->toTensor().is_same(out), "output with shape ", out.sizes(),
+                  " doesn't match the broadcast shape ", c10::IntArrayRef(plan.outputs[i].sizes));
+    }
+  }
+}
+
+void record(const Plan& plan, const Call& call, std::span<const int32_t> words, const Outputs& outputs, Rollback* rollback) {
+  const hlo::Precision precision = plan.fragment->has_matmul ? matmul_precision() : hlo::Precision::highest;
+  const bool watch_nan = settings.mode == Mode::debug && settings.check_nan && !has_nan_number(call);
+  Recorder recorder(*call.device);
+  c10::SmallVector<graph::Slot, 8> inputs;
+  for (int operand : plan.reads) inputs.push_back(read(recorder, call.operands[operand]->toTensor()));
+  const graph::Slot first = recorder.record(call.signature.op, plan.fragment, inputs, words, precision);
+  if (watch_nan) record_nan_check(recorder, call.signature.op, *plan.fragment, inputs, first);
+
+  const auto store = [&](const at::Tensor& tensor, int result) {
+    if (rollback != nullptr) rollback->remember(tensor);
+    write(recorder, tensor, first + result);
+  };
+  for (const Plan::Update& update : plan.updates) store(call.operands[update.operand]->toTensor(), update.result);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const int result = plan.outputs[i].result;
+    if (result < 0) continue;
+    if (call.signature.destinations.empty()) {
+      Allocation::containing(outputs[i].storage().data()).array = recorder.tape().array(first + result);
+    } else {
+      store(outputs[i], result);
+    }
+  }
+}
+
+void push_results(const Signature& signature, Outputs& outputs, torch::jit::Stack& stack) {
+  torch::jit::drop(stack, signature.argument_count);
+  for (size_t i = 0; i < signature.returns.size(); ++i) {
+    switch (signature.returns[i]) {
+      case Signature::Return::tensor:
+        stack.emplace_back(std::move(outputs[i]));
+        break;
+      case Signature::Return::tensors:
+        stack.emplace_back(c10::List<at::Tensor>(at::TensorList(outputs)));
+        break;
+      case Signature::Return::integer:
+        stack.emplace_back(0);
+        break;
+    }
+  }
+}
+
+}  // namespace
+
+Kernel::Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowering)
+    : signature_(*new Signature(schema, lowering)),
+      fills_(schema.name() == "aten::fill_" || schema.name() == "aten::zero_") {}
+
+// Values never overlap here, but a program that is wrong on other devices should raise here too.
+void Kernel::check_overlap(const Call& call) const {
+  if (fills_) return;
+  for (size_t position : signature_.destinations) {
+    const at::Tensor& destination = call.arguments[position].toTensor();
+    at::assert_no_internal_overlap(destination);
+    for (const c10::IValue* operand : call.operands) {
+      if (operand->isTensor() && on_tpu(operand->toTensor())) at::assert_no_partial_overlap(destination, operand->toTensor());
+    }
+  }
+}
+
+void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) const {
+  const OpScope scope;
+  const std::span arguments(stack->end() - static_cast<ptrdiff_t>(signature_.argument_count), stack->end());
+  if (signature_.indices_position) prepare_indices(arguments, *signature_.indices_position);
+  const Call call(signature_, {arguments.data(), arguments.size()});
+  const std::shared_ptr<const Plan> plan = plan_for(call);
+  check_overlap(call);
+  // The CPU either computes what we cannot, or raises its own exception for invalid arguments.
+  if (!plan->fragment) {
+    fall_back(op, *stack, plan->refusal);
+    return scope.finish(*call.device);
+  }
+
+  if (signature_.resizes_destinations) check_not_resizing_operand(*plan, call);
+  const auto words = bind_scalars(*plan, call);
+  Outputs outputs = prepare_outputs(*plan, call);
+  std::optional<Rollback> rollback;
+  if (!plan->fragment->checks.empty() && settings.mode == Mode::debug) rollback.emplace(*call.device);
+  if (!plan->fragment->results.empty() || !plan->fragment->checks.empty()) {
+    with_torch_errors([&] { record(*plan, call, words, outputs, rollback ? &*rollback : nullptr); });
+  }
+  scope.finish(*call.device);
+  push_results(signature_, outputs, *stack);
+}
+
+torch::jit::Stack call_op(const char* name, torch::jit::Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return arguments;
+}
+
+}  // namespace systole::aten

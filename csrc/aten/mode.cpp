@@ -1,0 +1,48 @@
+#include "aten/mode.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+#include "aten/common.h"
+
+namespace systole::aten {
+namespace {
+
+thread_local bool inside_op = false;
+
+// The end of backward is a cut that every training loop agrees on.
+void cut_when_backward_ends() {
+  thread_local int last_task = -1;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0 || task == std::exchange(last_task, task)) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([] { flush_all(graph::Cut::backward); });
+}
+
+}  // namespace
+
+Settings settings;
+
+OpScope::OpScope() : outermost_(!std::exchange(inside_op, true)) {}
+
+OpScope::~OpScope() { inside_op = !outermost_; }
+
+void OpScope::finish(graph::Device& device) const {
+  const Mode mode = settings.mode.load(std::memory_order_relaxed);
+  if (outermost_) graph::metrics().ops.fetch_add(1, std::memory_order_relaxed);
+  if (mode == Mode::debug) {
+    device.flush(graph::Cut::op);
+    with_torch_errors([&] { device.synchronize(); });
+  } else if (outermost_ && mode == Mode::strict) {
+    device.flush(graph::Cut::op);
+  } else if (outermost_) {
+    cut_when_backward_ends();
+    if (device.full()) device.flush(graph::Cut::full);
+  }
+}
+
+void flush_all(graph::Cut cut) {
+  if (graph::Runtime* runtime = graph::Runtime::if_open()) {
+    for (const auto& device : runtime->devices()) device->flush(cut);
+  }
+}
+
+}  // namespace systole::aten

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "aten/allocation.h"
+
+// Reads and writes of tensors through their strides. Tensors here have at least one element.
+namespace systole::aten {
+
+using Recorder = graph::Device::Recorder;
+
+// Where a tensor lies.
+struct Place {
+  explicit Place(const at::Tensor& tensor);
+
+  Allocation& allocation;
+  int64_t offset;  // In elements.
+  // Whether the tensor has each byte of the allocation exactly once.
+  bool whole;
+};
+
+// The type of a dense tensor's elements as they lie in memory.
+Type memory_type(const at::Tensor& tensor);
+
+// The tensor's value, in its own shape.
+graph::Slot read(Recorder& recorder, const at::Tensor& tensor);
+void write(Recorder& recorder, const at::Tensor& tensor, graph::Slot value);
+graph::Slot cast(Recorder& recorder, graph::Slot value, const at::Tensor& from, DType dtype);
+
+// Gives a storage a new length and a new address, and keeps what fits.
+void resize_storage(c10::StorageImpl& storage, size_t bytes);
+void copy_bytes(void* destination, const void* source, int64_t bytes);
+
+}  // namespace systole::aten

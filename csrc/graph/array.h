@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+
+#include "hlo/fragment.h"
+#include "pjrt/handles.h"
+
+namespace systole::graph {
+
+// Something that went wrong on the device.
+struct Failure {
+  explicit Failure(Error error) : error(std::move(error)) {}
+  Error error;
+  std::atomic<bool> reported = false;
+};
+using FailurePtr = std::shared_ptr<Failure>;
+
+// The outcome of all the checks that a value depends on. It settles with the launch that made it.
+struct Verdict {
+  bool settled = false;
+  std::vector<FailurePtr> failures;
+  std::array<std::shared_ptr<Verdict>, 2> parents;
+
+  bool passed() const { return settled && failures.empty(); }
+};
+using VerdictPtr = std::shared_ptr<Verdict>;
+
+// A value on a tape: n for the n-th result of its nodes, ~n for its n-th input.
+using Slot = int32_t;
+
+// An immutable array on a device. Its device's lock guards all but `type`.
+struct Array {
+  explicit Array(hlo::TypePtr type) : type(std::move(type)) {}
+
+  hlo::TypePtr type;
+  // Empty until the program that makes it is launched, and for good if that fails.
+  pjrt::Buffer buffer;
+  VerdictPtr verdict;
+  // The number of the launch that makes it; 0 if it was copied here.
+  uint64_t launch = 0;
+  // Where the last tape to use it has it.
+  uint64_t tape = 0;
+  Slot slot = 0;
+};
+using ArrayPtr = std::shared_ptr<Array>;
+
+}  // namespace systole::graph

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace systole::graph {
+
+// Decides when a tape that nothing reads has grown enough.
+//
+// A cut by count alone would drift against the user's loop and make new programs for ever. So
+// while the tape is between half full and full, this learns the lowest hash of the last few op
+// names, and once it is full, it cuts when that hash comes round again. Any loop then settles on
+// the same place in its body.
+class CutPolicy {
+ public:
+  // Returns whether to cut after this op.
+  bool observe(uint64_t op_hash) {
+    recent_ = (recent_ << 8) + op_hash;
+    const uint64_t mark = recent_ * 0x9e3779b97f4a7c15;
+    const int64_t fill = std::max(++nodes_, held_bytes_ / (kFullBytes / kFullNodes));
+    if (fill >= kFullNodes) return mark <= lowest_ || fill >= 2 * kFullNodes;
+    if (fill >= kFullNodes / 2) lowest_ = std::min(lowest_, mark);
+    return false;
+  }
+
+  // Bytes that a cut would free.
+  void set_held_bytes(int64_t bytes) { held_bytes_ = bytes; }
+
+  static constexpr int64_t kFullNodes = 2048;
+  static constexpr int64_t kFullBytes = 32 << 20;
+
+ private:
+  int64_t nodes_ = 0;
+  int64_t held_bytes_ = 0;
+  uint64_t recent_ = 0;
+  uint64_t lowest_ = UINT64_MAX;
+};
+
+}  // namespace systole::graph

@@ -1,0 +1,258 @@
+#include "graph/device.h"
+
+#include <algorithm>
+
+namespace systole::graph {
+namespace {
+
+// The host may run this far ahead. Plugins block at 32, where no signal could reach the wait.
+constexpr size_t kMostLaunchesInFlight = 24;
+constexpr int64_t kMostBytesInFlight = 128 << 20;
+constexpr size_t kMostUnreadFailures = 64;
+
+int64_t capacity_of(const pjrt::Client& client, PJRT_Device* device) {
+  const std::optional<pjrt::MemoryStats> stats = client.memory_stats(device);
+  return stats ? stats->limit : host_memory_bytes();
+}
+
+void wait_unlocked(std::unique_lock<std::mutex>& lock, Signal& signal) {
+  lock.unlock();
+  signal.wait();
+  lock.lock();
+}
+
+void wait_unlocked(std::unique_lock<std::mutex>& lock, const pjrt::Event& event) {
+  const auto signal = std::make_shared<Signal>();
+  event.on_ready([signal] { signal->set(); });
+  wait_unlocked(lock, *signal);
+}
+
+}  // namespace
+
+Device::Device(int index, const pjrt::Client& client, ProgramCache& programs)
+    : index_(index), client_(client), handle_(client.devices()[index]), programs_(programs),
+      memory_(capacity_of(client, handle_)) {}
+
+Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
+                              std::span<const int32_t> words, hlo::Precision precision) {
+  if (device_.recently_uploaded_bytes_.load(std::memory_order_relaxed) > CutPolicy::kFullBytes / 16) {
+    device_.recently_uploaded_bytes_ = 0;
+    device_.policy_.set_held_bytes(tape().orphaned_upload_bytes());
+  }
+  if (device_.policy_.observe(op.hash)) device_.full_.store(true, std::memory_order_relaxed);
+  return tape().record(op, std::move(fragment), operands, words, precision);
+}
+
+ArrayPtr Device::upload(hlo::TypePtr type, const void* data) {
+  auto array = std::make_shared<Array>(std::move(type));
+  array->buffer = client_.upload(handle_, *array->type, data);
+  metrics().bytes_to_device += array->type->bytes();
+  recently_uploaded_bytes_ += array->type->bytes();
+  return array;
+}
+
+void Device::download(const ArrayPtr& array, void* destination) {
+  Lock lock(mutex_);
+  wait_for_array(lock, *array);
+  const FailurePtr failed_launch = failed_launch_;
+  lock.unlock();
+  try {
+    // The value is there, so this is short. It must not be interrupted: it writes to the caller.
+    array->buffer.download(*array->type, destination).await();
+  } catch (const Error&) {
+    if (failed_launch) failed_launch->reported = true;
+    throw;
+  }
+  metrics().bytes_from_device += array->type->bytes();
+}
+
+ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
+  Lock lock(mutex_);
+  wait_for_array(lock, *array);
+  auto copy = std::make_shared<Array>(array->type);
+  copy->buffer = array->buffer.copy_to(other.handle_);
+  other.recently_uploaded_bytes_ += array->type->bytes();
+  return copy;
+}
+
+void Device::wait_for_array(Lock& lock, const Array& array) {
+  if (!array.buffer && !array.verdict) flush(lock, Cut::read);
+  wait(lock, array.launch);
+  raise_failures(array.verdict);
+  require(static_cast<bool>(array.buffer), "the tpu device has been shut down");
+}
+
+uint64_t Device::flush(Cut cut) {
+  Lock lock(mutex_);
+  flush(lock, cut);
+  return launch_count_;
+}
+
+void Device::flush(Lock& lock, Cut cut) {
+  if (!open_->empty()) {
+    open_->seal(programs_.options_id());
+    metrics().cuts[static_cast<size_t>(cut)].fetch_add(1, std::memory_order_relaxed);
+    sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()), cut});
+    policy_ = {};
+    full_.store(false, std::memory_order_relaxed);
+    recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
+  }
+  // Whichever thread gets here launches the tapes, in order; an interrupted wait loses nothing.
+  while (!sealed_.empty()) {
+    retire_finished();
+    if (in_flight_.size() >= kMostLaunchesInFlight) {
+      // Waking once for many launches is cheaper than once for each.
+      wait(lock, in_flight_[kMostLaunchesInFlight / 2].number);
+    } else if (in_flight_.size() > 1 && bytes_in_flight_ > kMostBytesInFlight) {
+      wait(lock, in_flight_.front().number);
+    } else if (const ProgramPtr program = sealed_.front().program; program && !program->compiled.is_set()) {
+      wait_unlocked(lock, program->compiled);
+    } else {
+      launch_oldest();
+    }
+  }
+}
+
+// Or, the first time round, starts to compile it.
+void Device::launch_oldest() {
+  Sealed& oldest = sealed_.front();
+  const Tape& tape = *oldest.tape;
+  if (tape.outputs().empty() && !tape.has_checks()) return recycle_oldest();
+  for (const ArrayPtr& input : tape.inputs()) {
+    if (!input->buffer) return abandon_oldest({ErrorKind::runtime, "the device has been shut down"}, input->verdict);
+  }
+  try {
+    if (!oldest.program) oldest.program = programs_.get(tape, oldest.cut);
+    const Program& program = *oldest.program;
+    if (!program.compiled.is_set()) return;
+    if (program.error) throw Error(*program.error);
+    if (program.footprint.scratch > std::max<int64_t>(memory_.available(), 0)) {
+      memory_.refuse(static_cast<double>(program.footprint.scratch));
+    }
+    launch(tape, program);
+  } catch (const Error& error) {
+    return abandon_oldest(error, nullptr);
+  }
+  recycle_oldest();
+}
+
+void Device::launch(const Tape& tape, const Program& program) {
+  arguments_.clear();
+  for (const ArrayPtr& input : tape.inputs()) arguments_.push_back(input->buffer.get());
+  pjrt::Buffer scalars;
+  if (!program.words.passed().empty()) {
+    words_.clear();
+    for (uint32_t word : program.words.passed()) words_.push_back(tape.words()[word]);
+    words_type_.dims[0] = std::ssize(words_);
+    scalars = client_.upload(handle_, words_type_, words_.data());
+    arguments_.push_back(scalars.get());
+  }
+  results_.assign(tape.outputs().size() + (tape.has_checks() ? 1 : 0), nullptr);
+  pjrt::Event done = program.executable.launch(handle_, arguments_, results_);
+  metrics().launches.fetch_add(1, std::memory_order_relaxed);
+
+  const int64_t bytes = program.footprint.outputs - program.footprint.aliased + tape.orphaned_upload_bytes();
+  bytes_in_flight_ += bytes;
+  const Launch& started = in_flight_.emplace_back(Launch{++launch_count_, std::move(done), Checks::trace(tape), bytes});
+  for (size_t i = 0; i < tape.outputs().size(); ++i) {
+    Array& array = tape.result(tape.outputs()[i]);
+    array.buffer = {client_.plugin(), results_[i]};
+    array.launch = started.number;
+  }
+  if (tape.has_checks()) started.checks->fetch({client_.plugin(), results_.back()});
+}
+
+// Halves a tape that cannot run until the op at fault stands alone, so that only what depends on
+// that op fails. A program that was merely too large then runs in parts.
+void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
+  Sealed& oldest = sealed_.front();
+  if (oldest.tape->nodes().size() > 1) {
+    auto [first, second] = oldest.tape->split();
+    oldest = {std::move(second), oldest.cut};
+    sealed_.push_front({std::move(first), oldest.cut});
+    return;
+  }
+  VerdictPtr verdict = cause;
+  if (!verdict) {
+    const std::string message = concat(error.what(), " (in ", oldest.tape->nodes()[0].op->name, " on tpu)");
+    verdict = std::make_shared<Verdict>(Verdict{.settled = true, .failures = {std::make_shared<Failure>(Error(error.kind(), message))}});
+    remember(verdict->failures[0]);
+  }
+  for (const Tape::Output& output : oldest.tape->outputs()) oldest.tape->result(output).verdict = verdict;
+  recycle_oldest();
+}
+
+void Device::recycle_oldest() {
+  spare_ = std::move(sealed_.front().tape);
+  spare_->clear();
+  sealed_.pop_front();
+}
+
+const pjrt::Event* Device::Launch::unfinished() const {
+  if (!done.ready()) return &done;
+  return checks && checks->fetched() && !checks->fetched().ready() ? &checks->fetched() : nullptr;
+}
+
+void Device::retire_finished() {
+  for (; !in_flight_.empty() && in_flight_.front().unfinished() == nullptr; in_flight_.pop_front()) {
+    const Launch& oldest = in_flight_.front();
+    try {
+      oldest.done.await();
+    } catch (const Error& error) {
+      // PJRT hands the error on to every launch that uses the results: it is still one failure.
+      if (!failed_launch_ || failed_launch_->reported) remember(failed_launch_ = std::make_shared<Failure>(error));
+    }
+    if (oldest.checks) {
+      for (FailurePtr& failure : oldest.checks->settle()) remember(std::move(failure));
+    }
+    bytes_in_flight_ -= oldest.bytes;
+  }
+}
+
+void Device::remember(FailurePtr failure) {
+  std::erase_if(unread_, [](const FailurePtr& old) { return old->reported.load(); });
+  if (unread_.size() < kMostUnreadFailures) unread_.push_back(std::move(failure));
+}
+
+bool Device::finished(uint64_t launch) {
+  const Lock lock(mutex_);
+  retire_finished();
+  return in_flight_.empty() || in_flight_.front().number > launch;
+}
+
+void Device::wait(uint64_t launch) {
+  Lock lock(mutex_);
+  wait(lock, launch);
+}
+
+void Device::wait(Lock& lock, uint64_t launch) {
+  for (retire_finished(); !in_flight_.empty() && in_flight_.front().number <= launch; retire_finished()) {
+    // The latest is the one most likely to finish last.
+    const pjrt::Event* event = in_flight_[launch - in_flight_.front().number].unfinished();
+    if (event == nullptr) event = in_flight_.front().unfinished();
+    if (event != nullptr) wait_unlocked(lock, *event);
+  }
+}
+
+void Device::when_idle(std::function<void()> callback) {
+  const Lock lock(mutex_);
+  // The last owner to let go calls back.
+  const std::shared_ptr<void> token(nullptr, [callback = std::move(callback)](void*) { callback(); });
+  for (const Launch& launch : in_flight_) launch.done.on_ready([token] {});
+}
+
+void Device::synchronize() {
+  Lock lock(mutex_);
+  flush(lock, Cut::synchronize);
+  wait(lock, launch_count_);
+  std::erase_if(unread_, [](const FailurePtr& old) { return old->reported.load(); });
+  if (!unread_.empty()) raise_failures(std::make_shared<Verdict>(Verdict{.failures = std::exchange(unread_, {})}));
+}
+
+void Device::shut_down() {
+  Lock lock(mutex_);
+  sealed_.clear();
+  wait(lock, launch_count_);
+}
+
+}  // namespace systole::graph

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <deque>
+
+#include "graph/checks.h"
+#include "graph/cut_policy.h"
+#include "graph/memory.h"
+#include "graph/program_cache.h"
+
+namespace systole::graph {
+
+// One chip: its pending ops, and the one order in which its programs run, for all threads.
+// No wait holds its lock.
+class Device {
+ public:
+  Device(int index, const pjrt::Client& client, ProgramCache& programs);
+
+  // Access to the open tape, and to the storages on this device, under the device's lock.
+  class Recorder {
+   public:
+    explicit Recorder(Device& device) : device_(device), lock_(device.mutex_) {}
+    Device& device() const { return device_; }
+    Tape& tape() const { return *device_.open_; }
+    Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
+                std::span<const int32_t> words = {}, hlo::Precision precision = hlo::Precision::highest);
+
+   private:
+    Device& device_;
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  int index() const { return index_; }
+  std::string kind() const { return client_.kind(handle_); }
+  MemoryLedger& memory() { return memory_; }
+
+  ArrayPtr upload(hlo::TypePtr type, const void* data);
+  // These raise the failures that the array depends on.
+  void download(const ArrayPtr& array, void* destination);
+  ArrayPtr copy_to(const ArrayPtr& array, Device& other);
+
+  // Whether the open tape has reached its bound.
+  bool full() const { return full_.load(std::memory_order_relaxed); }
+  // Launches all that is recorded, and returns the number of the latest launch.
+  uint64_t flush(Cut cut);
+  bool finished(uint64_t launch);
+  void wait(uint64_t launch);
+  // Calls back, on any thread, once what has been launched is finished.
+  void when_idle(std::function<void()> callback);
+  // Finishes all work, and raises a failure that nobody has read yet.
+  void synchronize();
+  // Drops what is not launched yet, and waits for the rest.
+  void shut_down();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  struct Sealed {
+    std::unique_ptr<Tape> tape;
+    Cut cut;
+    ProgramPtr program = nullptr;
+  };
+  struct Launch {
+    uint64_t number;
+    pjrt::Event done;
+    std::unique_ptr<Checks> checks;
+    int64_t bytes;
+
+    // The event still to wait for, if any.
+    const pjrt::Event* unfinished() const;
+  };
+
+  void flush(Lock& lock, Cut cut);
+  void launch_oldest();
+  void launch(const Tape& tape, const Program& program);
+  void abandon_oldest(const Error& error, const VerdictPtr& cause);
+  void retire_finished();
+  void wait(Lock& lock, uint64_t launch);
+  void wait_for_array(Lock& lock, const Array& array);
+  void remember(FailurePtr failure);
+  void recycle_oldest();
+
+  const int index_;
+  const pjrt::Client& client_;
+  PJRT_Device* const handle_;
+  ProgramCache& programs_;
+  MemoryLedger memory_;
+
+  std::mutex mutex_;
+  std::unique_ptr<Tape> open_ = std::make_unique<Tape>(), spare_;
+  CutPolicy policy_;
+  std::atomic<bool> full_ = false;
+  std::atomic<int64_t> recently_uploaded_bytes_ = 0;
+  std::deque<Sealed> sealed_;
+  std::deque<Launch> in_flight_;
+  int64_t bytes_in_flight_ = 0;
+  uint64_t launch_count_ = 0;
+  std::vector<FailurePtr> unread_;
+  FailurePtr failed_launch_;
+  // Kept between launches for their capacity.
+  std::vector<PJRT_Buffer*> arguments_, results_;
+  std::vector<int32_t> words_;
+  Type words_type_{i32, {0}};
+};
+
+}  // namespace systole::graph

@@ -1,0 +1,39 @@
+#include "graph/metrics.h"
+
+namespace systole::graph {
+
+const char* describe(Cut cut) {
+  constexpr std::array<const char*, static_cast<size_t>(Cut::count)> descriptions{
+      "an op in Strict or Debug mode", "a read by the host", "synchronize()", "the end of backward",
+      "the end of optimizer.step()", "the bound on pending work", "a change of settings", "an event or stream query"};
+  return descriptions[static_cast<size_t>(cut)];
+}
+
+int64_t Metrics::count_fallback(const std::string& op) {
+  const std::lock_guard lock(mutex_);
+  return ++fallbacks_[op];
+}
+
+std::map<std::string, int64_t> Metrics::fallbacks() const {
+  const std::lock_guard lock(mutex_);
+  return fallbacks_;
+}
+
+void Metrics::log(CompileRecord record) {
+  const std::lock_guard lock(mutex_);
+  if (compile_log_.size() == 1000) compile_log_.pop_front();
+  compile_log_.push_back(std::move(record));
+}
+
+std::deque<CompileRecord> Metrics::compile_log() const {
+  const std::lock_guard lock(mutex_);
+  return compile_log_;
+}
+
+Metrics& metrics() {
+  // Never destroyed: other threads may still count while the process exits.
+  static auto& instance = *new Metrics;
+  return instance;
+}
+
+}  // namespace systole::graph

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/signal.h"
+#include "graph/tape.h"
+
+namespace systole::graph {
+
+// How a program treats each word of its tape's scalars.
+class WordPlan {
+ public:
+  // Bakes in what the fragments allow, except what `earlier` passed at run time or had otherwise.
+  WordPlan(const Tape& tape, const WordPlan* earlier);
+
+  // Whether the tape's scalars equal the baked ones.
+  bool fits(const Tape& tape) const;
+  bool baked(size_t word) const { return baked_[word]; }
+  // The words that are uploaded, in their order on the device.
+  const std::vector<uint32_t>& passed() const { return passed_; }
+
+ private:
+  std::vector<bool> baked_;
+  std::vector<int32_t> values_;
+  std::vector<uint32_t> passed_, constant_;
+};
+
+// The program takes the tape's inputs and then, if any are passed, the words. It returns the
+// tape's outputs and then, if there are checks, their results.
+std::string program_text(const Tape& tape, const WordPlan& words);
+
+struct Program {
+  explicit Program(WordPlan words) : words(std::move(words)) {}
+
+  const WordPlan words;
+  // The members below are final once this is set.
+  Signal compiled;
+  std::optional<Error> error;
+  pjrt::LoadedExecutable executable;
+  pjrt::Footprint footprint;
+};
+
+using ProgramPtr = std::shared_ptr<Program>;
+
+}  // namespace systole::graph

@@ -1,0 +1,132 @@
+#include "graph/tape.h"
+
+namespace systole::graph {
+namespace {
+
+// Below this, taking over an unrelated buffer saves less than another variant of a program costs.
+constexpr int64_t kLeastUnrelatedDonation = 1 << 20;
+
+std::atomic<uint64_t> last_serial = 0;
+
+}  // namespace
+
+void Tape::clear() {
+  serial_ = ++last_serial;
+  check_count_ = 0;
+  results_.clear();
+  nodes_.clear();
+  operands_.clear();
+  words_.clear();
+  inputs_.clear();
+  outputs_.clear();
+  key_.clear();
+}
+
+Slot Tape::use(const ArrayPtr& array) {
+  if (array->tape != serial_) {
+    array->tape = serial_;
+    array->slot = ~static_cast<Slot>(inputs_.size());
+    inputs_.push_back(array);
+  }
+  return array->slot;
+}
+
+Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
+                  std::span<const int32_t> words, hlo::Precision precision) {
+  const auto first = static_cast<Slot>(results_.size());
+  for (const hlo::TypePtr& type : fragment->results) results_.push_back({&type, nullptr});
+  check_count_ += fragment->checks.size();
+  key_.push_back(fragment->digest[0]);
+  key_.push_back(fragment->digest[1] + static_cast<int64_t>(precision));
+  key_.insert(key_.end(), operands.begin(), operands.end());
+  nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
+                    static_cast<uint32_t>(words_.size()), first});
+  operands_.insert(operands_.end(), operands.begin(), operands.end());
+  words_.insert(words_.end(), words.begin(), words.end());
+  return first;
+}
+
+ArrayPtr Tape::array(Slot slot) {
+  if (slot < 0) return inputs_[~slot];
+  Result& result = results_[slot];
+  if (!result.array) {
+    result.array = std::make_shared<Array>(*result.type);
+    result.array->tape = serial_;
+    result.array->slot = slot;
+  }
+  return result.array;
+}
+
+void Tape::overwrite(const Array& old, Slot slot) {
+  if (old.tape != serial_ || slot < 0) return;
+  const int input = old.slot < 0 ? ~old.slot : results_[old.slot].overwrites;
+  if (input != kNoDonor) results_[slot].overwrites = input;
+}
+
+int64_t Tape::orphaned_upload_bytes() const {
+  int64_t bytes = 0;
+  for (const ArrayPtr& input : inputs_) {
+    if (input->launch == 0 && input.use_count() == 1) bytes += input->type->bytes();
+  }
+  return bytes;
+}
+
+void Tape::seal(int64_t options_id) {
+  for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
+    if (results_[slot].array.use_count() > 1) outputs_.push_back({slot});
+  }
+  choose_donors();
+  key_.push_back(std::ssize(inputs_));
+  for (const Output& output : outputs_) key_.push_back(int64_t{output.donor} << 32 | output.slot);
+  key_.push_back(options_id);
+}
+
+void Tape::choose_donors() {
+  donatable_.clear();
+  for (const ArrayPtr& input : inputs_) donatable_.push_back(input.use_count() == 1);
+  const auto donate = [&](int input, Output& output) {
+    if (!donatable_[input] || *inputs_[input]->type != *result(output).type) return false;
+    donatable_[input] = false;
+    output.donor = input;
+    return true;
+  };
+  for (Output& output : outputs_) {
+    const int input = results_[output.slot].overwrites;
+    if (input != kNoDonor) donate(input, output);
+  }
+  for (int input = 0; input < std::ssize(inputs_); ++input) {
+    if (!donatable_[input] || inputs_[input]->type->bytes() < kLeastUnrelatedDonation) continue;
+    for (Output& output : outputs_) {
+      if (output.donor == kNoDonor && donate(input, output)) break;
+    }
+  }
+}
+
+std::unique_ptr<Tape> Tape::extract(size_t begin, size_t end) {
+  auto part = std::make_unique<Tape>();
+  const Slot base = nodes_[begin].first_result;
+  for (const Node& node : std::span(nodes_).subspan(begin, end - begin)) {
+    std::vector<Slot> slots;
+    for (Slot slot : operands(node)) slots.push_back(slot >= base ? slot - base : part->use(array(slot)));
+    part->record(*node.op, node.fragment, slots, std::span(words_).subspan(node.first_word, node.fragment->word_count), node.precision);
+  }
+  for (size_t i = 0; i < part->results_.size(); ++i) {
+    Result& old = results_[base + i];
+    part->results_[i].array = old.array;
+    if (old.overwrites != kNoDonor) part->overwrite(*inputs_[old.overwrites], static_cast<Slot>(i));
+  }
+  return part;
+}
+
+std::array<std::unique_ptr<Tape>, 2> Tape::split() {
+  const int64_t options_id = key_.back();
+  const size_t middle = nodes_.size() / 2;
+  // The later half goes first, since it is what gives handles to the values that cross.
+  std::unique_ptr<Tape> later = extract(middle, nodes_.size());
+  std::array halves{extract(0, middle), std::move(later)};
+  clear();
+  for (const auto& half : halves) half->seal(options_id);
+  return halves;
+}
+
+}  // namespace systole::graph

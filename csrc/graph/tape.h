@@ -1,0 +1,89 @@
+#pragma once
+
+#include "graph/array.h"
+#include "hlo/printer.h"
+
+namespace systole::graph {
+
+// The op that a node stands for. It lives as long as the process.
+struct Op {
+  explicit Op(std::string name) : name(std::move(name)), hash(std::hash<std::string>()(this->name)) {}
+  std::string name;
+  uint64_t hash;
+};
+
+struct Node {
+  const Op* op;
+  hlo::FragmentPtr fragment;
+  hlo::Precision precision;
+  uint32_t first_operand;
+  uint32_t first_word;
+  Slot first_result;
+};
+
+// Ops in the order they were called, which will run as one program.
+class Tape {
+ public:
+  static constexpr int kNoDonor = -1;
+  struct Output {
+    Slot slot;
+    int donor = kNoDonor;  // The input whose buffer it takes over.
+  };
+
+  Tape() { clear(); }
+  void clear();
+
+  Slot use(const ArrayPtr& array);
+  // Returns the slot of the first result; the others follow it.
+  Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
+              std::span<const int32_t> words, hlo::Precision precision);
+  // A handle to the value in a slot. What has a handle at the cut is what the program returns.
+  ArrayPtr array(Slot slot);
+  // Notes that `slot` is written over `old`, and so should get its buffer.
+  void overwrite(const Array& old, Slot slot);
+  // Bytes of uploads that nothing but this tape keeps alive.
+  int64_t orphaned_upload_bytes() const;
+
+  // Ends the recording: settles the outputs, the donations and the key.
+  void seal(int64_t options_id);
+  // Two sealed tapes that do what this one did. It is left empty.
+  std::array<std::unique_ptr<Tape>, 2> split();
+
+  bool empty() const { return nodes_.empty(); }
+  bool has_checks() const { return check_count_ > 0; }
+  size_t check_count() const { return check_count_; }
+  size_t slot_count() const { return results_.size(); }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<ArrayPtr>& inputs() const { return inputs_; }
+  const std::vector<Output>& outputs() const { return outputs_; }
+  const std::vector<int32_t>& words() const { return words_; }
+  std::span<const Slot> operands(const Node& node) const {
+    return {operands_.data() + node.first_operand, node.fragment->array_count};
+  }
+  Array& result(const Output& output) const { return *results_[output.slot].array; }
+  // Equal for tapes that differ only in their arrays' contents and their scalars.
+  const std::vector<int64_t>& key() const { return key_; }
+
+ private:
+  struct Result {
+    const hlo::TypePtr* type;
+    ArrayPtr array;
+    int overwrites = kNoDonor;
+  };
+
+  void choose_donors();
+  std::unique_ptr<Tape> extract(size_t begin, size_t end);
+
+  uint64_t serial_ = 0;
+  size_t check_count_ = 0;
+  std::vector<Node> nodes_;
+  std::vector<Slot> operands_;
+  std::vector<int32_t> words_;
+  std::vector<ArrayPtr> inputs_;
+  std::vector<Result> results_;
+  std::vector<Output> outputs_;
+  std::vector<int64_t> key_;
+  std::vector<bool> donatable_;
+};
+
+}  // namespace systole::graph

@@ -1,0 +1,91 @@
+#include "hlo/builder.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace systole::hlo {
+namespace {
+
+thread_local Builder* innermost = nullptr;
+
+std::vector<Id> ids_of(const Values& values) {
+  std::vector<Id> ids;
+  ids.reserve(values.size());
+  for (const Value& value : values) {
+    require(value.defined(), "an undefined tensor was used");
+    ids.push_back(value.id());
+  }
+  return ids;
+}
+
+// XLA aborts on a shape whose size is negative or overflows.
+void check_size(const Type& type) {
+  double bytes = item_size(type.dtype);
+  for (int64_t size : type.dims) {
+    require(size >= 0, "negative size in ", type);
+    bytes *= static_cast<double>(std::max<int64_t>(size, 1));
+  }
+  require(bytes < 0x1p60, type, " is too large");
+}
+
+}  // namespace
+
+int64_t Value::size(int64_t dim) const {
+  require(dim >= -rank() && dim < rank(), type_, " has no dimension ", dim);
+  return type_.dims[dim < 0 ? dim + rank() : dim];
+}
+
+Builder::Builder() : outer_(std::exchange(innermost, this)) {}
+
+Builder::~Builder() { innermost = outer_; }
+
+Builder& Builder::current() { return *innermost; }
+
+Value Builder::define(Type type) {
+  check_size(type);
+  function_.types.push_back(type);
+  return {static_cast<Id>(function_.types.size() - 1), std::move(type)};
+}
+
+Value Builder::parameter(Type type) {
+  Value value = define(std::move(type));
+  function_.body.parameters.push_back(value.id());
+  return value;
+}
+
+Values Builder::append(std::string_view name, const Values& operands, std::vector<Type> types,
+                       Attributes attributes, std::vector<Block> regions) {
+  Values results;
+  for (Type& type : types) results.push_back(define(std::move(type)));
+  block_->instructions.push_back(
+      {name, ids_of(operands), ids_of(results), std::move(attributes), std::move(regions)});
+  return results;
+}
+
+Block Builder::region(const std::vector<Type>& parameters, const RegionBody& body) {
+  Values arguments;
+  for (const Type& type : parameters) arguments.push_back(define(type));
+  Block block{ids_of(arguments), {}, {}};
+  Block* outer = std::exchange(block_, &block);
+  try {
+    block.results = ids_of(body(arguments));
+  } catch (...) {
+    block_ = outer;
+    throw;
+  }
+  block_ = outer;
+  return block;
+}
+
+Function Builder::finish(const Values& results) {
+  function_.body.results = ids_of(results);
+  return std::move(function_);
+}
+
+Value emit(std::string_view name, const Values& operands, Type type, Attributes attributes,
+           std::vector<Block> regions) {
+  return Builder::current().append(name, operands, {std::move(type)}, std::move(attributes),
+                                   std::move(regions))[0];
+}
+
+}  // namespace systole::hlo

@@ -1,0 +1,232 @@
+#include "hlo/elementwise.h"
+
+#include <bit>
+#include <charconv>
+#include <cmath>
+
+#include "hlo/movement.h"
+
+namespace systole::hlo {
+namespace {
+
+Value constant(DType dtype, const std::string& literal) {
+  const std::string name(info(dtype).mlir_name);
+  return emit("constant", {}, {dtype, {}},
+              {"value = dense<" + literal + "> : tensor<" + name + ">", {}});
+}
+
+std::string hexadecimal(uint64_t bits) {
+  std::array<char, 16> digits{};
+  char* end = std::to_chars(digits.data(), digits.data() + digits.size(), bits, 16).ptr;
+  return std::string("0x").append(digits.data(), end);
+}
+
+Values unify(const Operand& a, const Operand& b, const Dims& least = {}) {
+  require(!a.literal || !b.literal, "two numbers need a dtype");
+  const DType dtype = (a.literal ? b : a).value.dtype();
+  const Value x = a.as(dtype), y = b.as(dtype);
+  require(x.dtype() == y.dtype(), "dtypes differ: ", x.type(), " and ", y.type());
+  const Dims dims = broadcast_dims(broadcast_dims(x.dims(), y.dims()), least);
+  return {broadcast_to(x, dims), broadcast_to(y, dims)};
+}
+
+bool is_pred(const Operand& a, const Operand& b) {
+  return (a.literal ? b : a).value.dtype() == pred;
+}
+
+Value compare(const char* direction, const Operand& a, const Operand& b) {
+  const Values operands = unify(a, b);
+  const bool ordered = direction[0] == 'L' || direction[0] == 'G';
+  require(!ordered || !is_complex(operands[0].dtype()), "complex numbers have no order");
+  std::string text = "comparison_direction = #stablehlo<comparison_direction ";
+  return emit("compare", operands, {pred, operands[0].dims()},
+              {text.append(direction).append(">"), {}});
+}
+
+// An op that only some dtypes have: those for which `allowed` holds.
+Value restricted(bool (*allowed)(DType), std::string_view name, const Operand& a,
+                 const Operand& b) {
+  Value result = binary(name, a, b);
+  require(allowed(result.dtype()), name, " is not defined for ", result.dtype());
+  return result;
+}
+
+Value restricted(bool (*allowed)(DType), std::string_view name, const Value& x) {
+  require(allowed(x.dtype()), name, " is not defined for ", x.dtype());
+  return unary(name, x);
+}
+
+bool is_number(DType dtype) { return dtype != pred; }
+bool is_bits(DType dtype) { return !is_inexact(dtype); }
+bool is_ordered(DType dtype) { return !is_complex(dtype); }
+bool is_real_number(DType dtype) { return is_number(dtype) && is_ordered(dtype); }
+
+}  // namespace
+
+Value Operand::as(DType dtype) const {
+  if (!literal) return value;
+  if (dtype == pred) return constant(pred, real != 0 ? "true" : "false");
+  if (is_complex(dtype)) return complex(as(real_type(dtype)), 0);
+  if (dtype == f64) return constant(f64, hexadecimal(std::bit_cast<uint64_t>(real)));
+  if (is_float(dtype)) {
+    return constant(f32, hexadecimal(std::bit_cast<uint32_t>(static_cast<float>(real)))).to(dtype);
+  }
+  require(exact || (std::abs(real) < 0x1p63 && real == std::trunc(real)), real, " is no integer");
+  const int spare = 64 - 8 * item_size(dtype);
+  const auto bits = static_cast<uint64_t>(exact ? integer : static_cast<int64_t>(real)) << spare;
+  return constant(dtype, is_unsigned(dtype) ? std::to_string(bits >> spare)
+                                            : std::to_string(static_cast<int64_t>(bits) >> spare));
+}
+
+Value Value::to(DType target) const {
+  if (dtype() == target) return *this;
+  if (target == pred) return *this != 0;
+  if (is_complex(dtype()) && !is_complex(target)) return real(*this).to(target);
+  if (!is_complex(dtype()) && is_complex(target)) return complex(to(real_type(target)), 0);
+  // XLA saturates where PyTorch wraps around.
+  if (is_float(dtype()) && is_integer(target) && item_size(target) < 4) return to(i32).to(target);
+  return emit("convert", {*this}, {target, dims()});
+}
+
+Value full(const Dims& dims, DType dtype, const Operand& fill) {
+  return broadcast_to(fill.as(dtype).to(dtype), dims);
+}
+
+Value scalar(DType dtype, const Operand& number) { return full({}, dtype, number); }
+Value full_like(const Value& like, const Operand& fill) { return full(like.dims(), like.dtype(), fill); }
+Value zeros(const Dims& dims, DType dtype) { return full(dims, dtype, 0); }
+Value zeros_like(const Value& like) { return full_like(like, 0); }
+
+Value lowest(DType dtype) {
+  if (is_inexact(dtype)) return scalar(dtype, -kInfinity);
+  return scalar(dtype, is_signed_integer(dtype) ? ~uint64_t{0} << (8 * item_size(dtype) - 1) : 0);
+}
+
+Value highest(DType dtype) { return is_inexact(dtype) ? scalar(dtype, kInfinity) : ~lowest(dtype); }
+
+Value iota(const Dims& dims, int64_t dim, DType dtype) {
+  require(dim >= 0 && dim < std::ssize(dims), "no dimension ", dim, " in ", to_string(dims));
+  const DType counter = is_integer(dtype) ? dtype : dims[dim] > INT32_MAX ? i64 : i32;
+  return emit("iota", {}, {counter, dims}, {"iota_dimension = $0 : i64", {{dim}}}).to(dtype);
+}
+
+Value flat_iota(const Dims& dims, DType dtype) {
+  if (dims.empty()) return scalar(dtype, 0);
+  Value index = iota(dims, 0, dtype);
+  for (int64_t dim = 1; dim < std::ssize(dims); ++dim) {
+    index = index * dims[dim] + iota(dims, dim, dtype);
+  }
+  return index;
+}
+
+Value bitcast(const Value& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  require(is_real_number(x.dtype()) && is_real_number(dtype), "cannot bitcast ", x.type());
+  const int from = item_size(x.dtype()), to = item_size(dtype);
+  Dims dims = x.dims();
+  if (from > to) dims.push_back(from / to);
+  if (from < to) {
+    require(x.size(-1) == to / from, "cannot bitcast ", x.type(), " to ", dtype);
+    dims.pop_back();
+  }
+  return emit("bitcast_convert", {x}, {dtype, dims});
+}
+
+Value unary(std::string_view name, const Value& x) { return emit(name, {x}, x.type()); }
+
+Value binary(std::string_view name, const Operand& a, const Operand& b) {
+  const Values operands = unify(a, b);
+  return emit(name, operands, operands[0].type());
+}
+
+Value operator+(const Operand& a, const Operand& b) { return binary(is_pred(a, b) ? "or" : "add", a, b); }
+Value operator*(const Operand& a, const Operand& b) { return binary(is_pred(a, b) ? "and" : "multiply", a, b); }
+Value operator-(const Operand& a, const Operand& b) { return restricted(is_number, "subtract", a, b); }
+Value operator/(const Operand& a, const Operand& b) { return restricted(is_number, "divide", a, b); }
+Value operator%(const Operand& a, const Operand& b) { return restricted(is_real_number, "remainder", a, b); }
+Value operator&(const Operand& a, const Operand& b) { return restricted(is_bits, "and", a, b); }
+Value operator|(const Operand& a, const Operand& b) { return restricted(is_bits, "or", a, b); }
+Value operator^(const Operand& a, const Operand& b) { return restricted(is_bits, "xor", a, b); }
+Value operator<<(const Operand& a, const Operand& b) { return restricted(is_integer, "shift_left", a, b); }
+
+Value operator>>(const Operand& a, const Operand& b) {
+  const bool logical = is_unsigned((a.literal ? b : a).value.dtype());
+  return restricted(is_integer, logical ? "shift_right_logical" : "shift_right_arithmetic", a, b);
+}
+
+Value operator==(const Operand& a, const Operand& b) { return compare("EQ", a, b); }
+Value operator!=(const Operand& a, const Operand& b) { return compare("NE", a, b); }
+Value operator<(const Operand& a, const Operand& b) { return compare("LT", a, b); }
+Value operator<=(const Operand& a, const Operand& b) { return compare("LE", a, b); }
+Value operator>(const Operand& a, const Operand& b) { return compare("GT", a, b); }
+Value operator>=(const Operand& a, const Operand& b) { return compare("GE", a, b); }
+Value operator-(const Value& x) { return is_unsigned(x.dtype()) ? 0 - x : restricted(is_number, "negate", x); }
+Value operator~(const Value& x) { return restricted(is_bits, "not", x); }
+
+Value maximum(const Operand& a, const Operand& b) { return restricted(is_ordered, is_pred(a, b) ? "or" : "maximum", a, b); }
+Value minimum(const Operand& a, const Operand& b) { return restricted(is_ordered, is_pred(a, b) ? "and" : "minimum", a, b); }
+Value clamp(const Value& x, const Operand& low, const Operand& high) { return minimum(maximum(x, low), high); }
+Value power(const Operand& a, const Operand& b) { return restricted(is_number, "power", a, b); }
+Value atan2(const Operand& a, const Operand& b) { return restricted(is_float, "atan2", a, b); }
+
+Value select(const Value& condition, const Operand& a, const Operand& b) {
+  require(condition.dtype() == pred, "a condition must be boolean, not ", condition.dtype());
+  const Values choices = unify(a, b, condition.dims());
+  return emit("select", {broadcast_to(condition, choices[0].dims()), choices[0], choices[1]},
+              choices[0].type());
+}
+
+Value abs(const Value& x) {
+  if (is_unsigned(x.dtype()) || x.dtype() == pred) return x;
+  return emit("abs", {x}, {real_type(x.dtype()), x.dims()});
+}
+
+Value sign(const Value& x) {
+  return is_unsigned(x.dtype()) || x.dtype() == pred ? (x != 0).to(x.dtype()) : unary("sign", x);
+}
+
+Value floor(const Value& x) { return restricted(is_float, "floor", x); }
+Value ceil(const Value& x) { return restricted(is_float, "ceil", x); }
+Value trunc(const Value& x) { return select(x < 0, ceil(x), floor(x)); }
+Value round_even(const Value& x) { return restricted(is_float, "round_nearest_even", x); }
+Value exp(const Value& x) { return restricted(is_inexact, "exponential", x); }
+Value expm1(const Value& x) { return restricted(is_inexact, "exponential_minus_one", x); }
+Value log(const Value& x) { return restricted(is_inexact, "log", x); }
+Value log1p(const Value& x) { return restricted(is_inexact, "log_plus_one", x); }
+Value sqrt(const Value& x) { return restricted(is_inexact, "sqrt", x); }
+Value rsqrt(const Value& x) { return restricted(is_inexact, "rsqrt", x); }
+Value sin(const Value& x) { return restricted(is_inexact, "sine", x); }
+Value cos(const Value& x) { return restricted(is_inexact, "cosine", x); }
+Value tanh(const Value& x) { return restricted(is_inexact, "tanh", x); }
+Value logistic(const Value& x) { return restricted(is_inexact, "logistic", x); }
+Value erf(const Value& x) { return restricted(is_float, "chlo.erf", x); }
+
+Value is_nan(const Value& x) { return is_inexact(x.dtype()) ? x != x : zeros(x.dims(), pred); }
+
+Value is_inf(const Value& x) {
+  if (is_complex(x.dtype())) return is_inf(real(x)) | is_inf(imag(x));
+  return is_float(x.dtype()) ? abs(x) == kInfinity : zeros(x.dims(), pred);
+}
+
+Value is_finite(const Value& x) {
+  if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
+  return is_float(x.dtype()) ? emit("is_finite", {x}, {pred, x.dims()}) : full(x.dims(), pred, 1);
+}
+
+Value sign_bit(const Value& x) {
+  // Narrowing keeps the sign, and a TPU has no 64-bit bitcast.
+  return is_float(x.dtype()) ? bitcast(x.to(f32), i32) < 0 : x < 0;
+}
+
+Value real(const Value& x) { return is_complex(x.dtype()) ? emit("real", {x}, {real_type(x.dtype()), x.dims()}) : x; }
+Value imag(const Value& x) { return is_complex(x.dtype()) ? emit("imag", {x}, {real_type(x.dtype()), x.dims()}) : zeros_like(x); }
+Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
+
+Value complex(const Operand& real, const Operand& imag) {
+  const Values parts = unify(real, imag);
+  const DType dtype = parts[0].dtype();
+  require(dtype == f32 || dtype == f64, "there is no complex type of ", dtype);
+  return emit("complex", parts, {complex_type(dtype), parts[0].dims()});
+}
+
+}  // namespace systole::hlo

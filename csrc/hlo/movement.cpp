@@ -1,0 +1,183 @@
+#include "hlo/movement.h"
+
+#include <algorithm>
+
+namespace systole::hlo {
+namespace {
+
+Dims positions_of(const Value& indices) { return drop(indices.dims(), {indices.rank() - 1}); }
+
+// The shape that `addressing` takes out of `x`.
+Dims addressed_dims(const Value& x, const Value& indices, const Addressing& addressing) {
+  require(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(addressing.indexed) &&
+              pick(x.dims(), addressing.batch) == pick(indices.dims(), addressing.index_batch),
+          indices.type(), " cannot index ", x.type());
+  return join(positions_of(indices), drop(x.dims(), join(addressing.indexed, addressing.batch)));
+}
+
+// The lists that gather's and scatter's dimension numbers share.
+std::vector<Dims> dimension_numbers(int64_t rank, const Value& indices, const Addressing& addressing) {
+  Dims collapsed = addressing.indexed;
+  std::ranges::sort(collapsed);
+  return {range(indices.rank() - 1, rank), collapsed, addressing.batch, addressing.index_batch,
+          addressing.indexed, {indices.rank() - 1}};
+}
+
+void check_window(const Value& x, const Values& starts, const Dims& sizes) {
+  require(std::ssize(starts) == x.rank() && std::ssize(sizes) == x.rank() &&
+              std::ranges::equal(sizes, x.dims(), std::less_equal<>()),
+          "no window of ", to_string(sizes), " in ", x.type());
+}
+
+}  // namespace
+
+Value reshape(const Value& x, const Dims& dims) {
+  if (x.dims() == dims) return x;
+  if (x.numel() != product(dims)) fail("cannot reshape ", x.type(), " to ", to_string(dims));
+  return emit("reshape", {x}, {x.dtype(), dims});
+}
+
+Value flatten(const Value& x) { return reshape(x, {x.numel()}); }
+Value unsqueeze(const Value& x, int64_t dim) { return reshape(x, inserted(x.dims(), dim, 1)); }
+Value squeeze(const Value& x, int64_t dim) { return reshape(x, drop(x.dims(), {dim})); }
+
+Value transpose(const Value& x, const Dims& permutation) {
+  const Dims identity = range(x.rank());
+  if (permutation == identity) return x;
+  require(std::ranges::is_permutation(permutation, identity), "no permutation of ", x.type());
+  return emit("transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
+              {"permutation = @0", {permutation}});
+}
+
+Value move_dim(const Value& x, int64_t from, int64_t to) {
+  return transpose(x, inserted(drop(range(x.rank()), {from}), to, from));
+}
+
+Value broadcast_in_dim(const Value& x, const Dims& dims, const Dims& mapping) {
+  if (x.dims() == dims && mapping == range(x.rank())) return x;
+  const auto fits = [&](int64_t size, int64_t dim) {
+    return dim >= 0 && dim < std::ssize(dims) && (size == 1 || size == dims[dim]);
+  };
+  if (!std::ranges::equal(x.dims(), mapping, fits)) {
+    fail("cannot broadcast ", x.type(), " to ", to_string(dims));
+  }
+  return emit("broadcast_in_dim", {x}, {x.dtype(), dims}, {"broadcast_dimensions = @0", {mapping}});
+}
+
+Value broadcast_to(const Value& x, const Dims& dims) {
+  if (x.dims() == dims) return x;
+  return broadcast_in_dim(x, dims, range(std::ssize(dims) - x.rank(), std::ssize(dims)));
+}
+
+Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps) {
+  Dims dims;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    require(0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) && steps.at(i) > 0,
+            "no slice ", starts[i], ":", limits.at(i), " in dimension ", i, " of ", x.type());
+    dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
+  }
+  if (dims == x.dims()) return x;
+  return emit("slice", {x}, {x.dtype(), dims},
+              {"start_indices = @0, limit_indices = @1, strides = @2", {starts, limits, steps}});
+}
+
+Value narrow(const Value& x, int64_t dim, int64_t start, int64_t length, int64_t step) {
+  const int64_t limit = length == 0 ? start : start + (length - 1) * step + 1;
+  return slice(x, with(Dims(x.rank()), dim, start), with(x.dims(), dim, limit),
+               with(Dims(x.rank(), 1), dim, step));
+}
+
+Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes) {
+  check_window(x, starts, sizes);
+  if (sizes == x.dims()) return x;
+  Values operands{x};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return emit("dynamic_slice", operands, {x.dtype(), sizes}, {"slice_sizes = @0", {sizes}});
+}
+
+Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
+  check_window(x, starts, update.dims());
+  require(x.dtype() == update.dtype(), "cannot write ", update.type(), " into ", x.type());
+  if (update.dims() == x.dims()) return update;
+  Values operands{x, update};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return emit("dynamic_update_slice", operands, x.type());
+}
+
+Value concatenate(const Values& parts, int64_t dim) {
+  require(!parts.empty() && dim >= 0 && dim < parts[0].rank(), "nothing to concatenate");
+  Type type{parts[0].dtype(), with(parts[0].dims(), dim, 0)};
+  int64_t total = 0;
+  for (const Value& part : parts) {
+    total += part.size(dim);
+    require(Type{part.dtype(), with(part.dims(), dim, 0)} == type, "cannot concatenate ",
+            parts[0].type(), " and ", part.type());
+  }
+  if (parts.size() == 1) return parts[0];
+  type.dims[dim] = total;
+  return emit("concatenate", parts, type, {"dimension = $0 : i64", {{dim}}});
+}
+
+Value stack(const Values& parts, int64_t dim) {
+  Values layers;
+  for (const Value& part : parts) layers.push_back(unsqueeze(part, dim));
+  return concatenate(layers, dim);
+}
+
+Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high, Dims interior) {
+  interior.resize(x.rank());
+  const Dims none(x.rank());
+  if (low == none && high == none && interior == none) return x;
+  require(std::ssize(low) == x.rank() && std::ssize(high) == x.rank(), "cannot pad ", x.type());
+  Dims dims;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    require(interior[i] >= 0, "negative interior padding");
+    dims.push_back(low[i] + high[i] + x.size(i) + std::max<int64_t>(x.size(i) - 1, 0) * interior[i]);
+  }
+  return emit("pad", {x, scalar(x.dtype(), fill)}, {x.dtype(), dims},
+              {"edge_padding_low = @0, edge_padding_high = @1, interior_padding = @2",
+               {low, high, interior}});
+}
+
+Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high, int64_t interior) {
+  const Dims none(x.rank());
+  return pad(x, fill, with(none, dim, low), with(none, dim, high), with(none, dim, interior));
+}
+
+Value reverse(const Value& x, const Dims& dims) {
+  return dims.empty() ? x : emit("reverse", {x}, x.type(), {"dimensions = @0", {dims}});
+}
+
+Value gather(const Value& x, const Value& indices, const Addressing& addressing) {
+  const Dims dims = addressed_dims(x, indices, addressing);
+  if (x.numel() == 0 || product(dims) == 0) return zeros(dims, x.dtype());
+  std::vector<Dims> lists = dimension_numbers(std::ssize(dims), indices, addressing);
+  Dims& sizes = lists.emplace_back(x.dims());
+  for (int64_t dim : join(addressing.indexed, addressing.batch)) sizes.at(dim) = 1;
+  return emit("gather", {x, indices}, {x.dtype(), dims},
+              {"dimension_numbers = #stablehlo.gather<offset_dims = [$0], "
+               "collapsed_slice_dims = [$1], operand_batching_dims = [$2], "
+               "start_indices_batching_dims = [$3], start_index_map = [$4], "
+               "index_vector_dim = $5>, slice_sizes = @6",
+               lists});
+}
+
+Value scatter(const Value& x, const Value& indices, const Value& updates,
+              const Addressing& addressing, const Combiner& combine) {
+  require(updates.type() == Type{x.dtype(), addressed_dims(x, indices, addressing)},
+          "cannot scatter ", updates.type(), " into ", x.type(), " at ", indices.type());
+  if (x.numel() == 0 || updates.numel() == 0) return x;
+  const Type element{x.dtype(), {}};
+  Block body = Builder::current().region({element, element}, [&](const Values& pair) {
+    return Values{combine ? combine(pair[0], pair[1]) : pair[1]};
+  });
+  return emit("scatter", {x, indices, updates}, x.type(),
+              {"scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [$0], "
+               "inserted_window_dims = [$1], input_batching_dims = [$2], "
+               "scatter_indices_batching_dims = [$3], scatter_dims_to_operand_dims = [$4], "
+               "index_vector_dim = $5>",
+               dimension_numbers(updates.rank(), indices, addressing)},
+              {std::move(body)});
+}
+
+}  // namespace systole::hlo

@@ -1,0 +1,156 @@
+#include "hlo/reduction.h"
+
+#include <algorithm>
+
+namespace systole::hlo {
+namespace {
+
+std::vector<Type> types_with(const Values& values, const Dims& dims) {
+  std::vector<Type> types;
+  for (const Value& value : values) {
+    require(value.dims() == values[0].dims(), "shapes differ: ", value.type(), " and ", values[0].type());
+    types.push_back({value.dtype(), dims});
+  }
+  return types;
+}
+
+std::vector<Type> types_of(const Values& values) {
+  std::vector<Type> types;
+  for (const Value& value : values) types.push_back(value.type());
+  return types;
+}
+
+Values append_reduction(std::string_view name, Values inputs, const Values& initial, const Dims& dims,
+                        Attributes attributes, const Reducer& reducer) {
+  std::vector<Type> types = types_with(inputs, dims);
+  Values twice = inputs;
+  twice.insert(twice.end(), inputs.begin(), inputs.end());
+  Block body = Builder::current().region(types_with(twice, {}), [&](const Values& both) {
+    const auto middle = both.begin() + std::ssize(both) / 2;
+    return reducer({both.begin(), middle}, {middle, both.end()});
+  });
+  inputs.insert(inputs.end(), initial.begin(), initial.end());
+  return Builder::current().append(name, inputs, std::move(types), std::move(attributes), {std::move(body)});
+}
+
+Reducer of_one_input(const Combiner& combine) {
+  return [&](const Values& left, const Values& right) { return Values{combine(left[0], right[0])}; };
+}
+
+}  // namespace
+
+Values reduce(const Values& inputs, const Values& initial, const Dims& dims, const Reducer& reducer) {
+  if (dims.empty()) return inputs;
+  const Dims kept = drop(inputs[0].dims(), dims);
+  require(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ", inputs[0].type(), " over these dimensions");
+  return append_reduction("reduce", inputs, initial, kept, {"dimensions = @0", {dims}}, reducer);
+}
+
+Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine, bool keepdim) {
+  Value result = reduce(Values{x}, Values{scalar(x.dtype(), initial)}, dims, of_one_input(combine))[0];
+  if (!keepdim) return result;
+  Dims kept = x.dims();
+  for (int64_t dim : dims) kept[dim] = 1;
+  return reshape(result, kept);
+}
+
+Value sum(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, 0, dims, std::plus<>(), keepdim); }
+Value prod(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, 1, dims, std::multiplies<>(), keepdim); }
+Value amax(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, lowest(x.dtype()), dims, maximum, keepdim); }
+Value amin(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, highest(x.dtype()), dims, minimum, keepdim); }
+Value any(const Value& x) { return amax(x.to(pred), range(x.rank())); }
+
+Dims Window::resolve(const Dims& dims) {
+  for (Dims* list : {&strides, &dilations, &input_dilations}) list->resize(dims.size(), 1);
+  for (Dims* list : {&low, &high}) list->resize(dims.size(), 0);
+  require(sizes.size() == dims.size(), "a window needs a size for each dimension");
+  Dims result;
+  for (size_t i = 0; i < dims.size(); ++i) {
+    require(std::min({sizes[i], strides[i], dilations[i], input_dilations[i]}) > 0,
+            "a window's sizes, strides and dilations must be positive");
+    const int64_t input = dims[i] == 0 ? 0 : (dims[i] - 1) * input_dilations[i] + 1;
+    const int64_t room = low[i] + input + high[i] - ((sizes[i] - 1) * dilations[i] + 1);
+    result.push_back(room < 0 ? 0 : room / strides[i] + 1);
+  }
+  return result;
+}
+
+std::string Window::padding_text() const {
+  std::string rows;
+  for (size_t i = 0; i < low.size(); ++i) rows.append(i > 0 ? ", " : "").append(to_string({low[i], high[i]}));
+  return concat("padding = dense<", low.empty() ? "" : "[" + rows + "]", "> : tensor<", low.size(), "x2xi64>");
+}
+
+Values reduce_window(const Values& inputs, const Values& initial, Window window, const Reducer& reducer) {
+  const Dims dims = window.resolve(inputs[0].dims());
+  return append_reduction("reduce_window", inputs, initial, dims,
+      {"window_dimensions = @0, window_strides = @1, window_dilations = @2, base_dilations = @3, " + window.padding_text(),
+       {window.sizes, window.strides, window.dilations, window.input_dilations}},
+      reducer);
+}
+
+Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& combine) {
+  if (x.numel() == 0) return x;
+  // XLA recognises this window and rewrites it as a tree.
+  const int64_t size = x.size(dim);
+  return reduce_window({x}, {scalar(x.dtype(), initial)},
+                       {.sizes = with(Dims(x.rank(), 1), dim, size), .low = with(Dims(x.rank()), dim, size - 1)},
+                       of_one_input(combine))[0];
+}
+
+Value dot_general(const Value& a, const Value& b, const Contraction& contraction, DType dtype) {
+  const Dims left = join(contraction.left_batch, contraction.left);
+  const Dims right = join(contraction.right_batch, contraction.right);
+  require(a.dtype() == b.dtype() && pick(a.dims(), left) == pick(b.dims(), right),
+          "cannot multiply ", a.type(), " and ", b.type());
+  const Dims dims = join(pick(a.dims(), contraction.left_batch), join(drop(a.dims(), left), drop(b.dims(), right)));
+  if (a.numel() == 0 || b.numel() == 0) return zeros(dims, dtype);
+  // More passes buy nothing for operands that one pass holds exactly.
+  const bool one_pass = a.dtype() == bf16 || is_float8(a.dtype());
+  return emit("dot_general", {a, b}, {dtype, dims},
+              {std::string("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
+               "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "
+               "rhs_contracting_dimensions = [$3]>") + (one_pass ? "" : ", precision_config = [$P, $P]"),
+               {contraction.left_batch, contraction.right_batch, contraction.left, contraction.right}});
+}
+
+Values sort(const Values& inputs, int64_t dim, const std::function<Value(const Values&, const Values&)>& before) {
+  std::vector<Type> types = types_with(inputs, inputs[0].dims());
+  if (inputs[0].numel() == 0) return inputs;
+  std::vector<Type> pairs;
+  for (const Value& input : inputs) pairs.insert(pairs.end(), 2, {input.dtype(), {}});
+  Block comparator = Builder::current().region(pairs, [&](const Values& interleaved) {
+    std::array<Values, 2> sides;
+    for (size_t i = 0; i < interleaved.size(); ++i) sides[i % 2].push_back(interleaved[i]);
+    return Values{before(sides[0], sides[1])};
+  });
+  return Builder::current().append("sort", inputs, std::move(types),
+                                   {"dimension = $0 : i64, is_stable = true", {{dim}}}, {std::move(comparator)});
+}
+
+Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition, const RegionBody& body) {
+  Builder& builder = Builder::current();
+  const std::vector<Type> types = types_of(state);
+  Block test = builder.region(types, [&](const Values& now) { return Values{condition(now)}; });
+  Block step = builder.region(types, [&](const Values& now) {
+    Values next = body(now);
+    require(types_of(next) == types, "a loop's state must keep its types");
+    return next;
+  });
+  return builder.append("while", state, types, {}, {std::move(test), std::move(step)});
+}
+
+Values for_loop(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& body) {
+  state.push_back(scalar(i32, 0));
+  state = while_loop(
+      state, [&](const Values& now) { return now.back() < count; },
+      [&](const Values& now) {
+        Values next = body(now.back(), {now.begin(), now.end() - 1});
+        next.push_back(now.back() + 1);
+        return next;
+      });
+  state.pop_back();
+  return state;
+}
+
+}  // namespace systole::hlo

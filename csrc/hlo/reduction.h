@@ -1,0 +1,60 @@
+#pragma once
+
+#include "hlo/movement.h"
+
+// Ops that combine many elements: reductions, windows, contractions, sorts and loops.
+namespace systole::hlo {
+
+// Combines one element of each input with another of each. It may not use outer values.
+using Reducer = std::function<Values(const Values& left, const Values& right)>;
+
+Values reduce(const Values& inputs, const Values& initial, const Dims& dims, const Reducer& reducer);
+Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
+             bool keepdim = false);
+// An empty `dims` reduces nothing.
+Value sum(const Value& x, const Dims& dims, bool keepdim = false);
+Value prod(const Value& x, const Dims& dims, bool keepdim = false);
+Value amax(const Value& x, const Dims& dims, bool keepdim = false);
+Value amin(const Value& x, const Dims& dims, bool keepdim = false);
+Value any(const Value& x);
+
+// One entry for each dimension; an empty list means the default.
+struct Window {
+  Dims sizes;
+  Dims strides = {};
+  Dims low = {};
+  Dims high = {};
+  Dims dilations = {};
+  Dims input_dilations = {};
+
+  // Fills in the defaults, and returns the shape that sliding over `dims` gives.
+  Dims resolve(const Dims& dims);
+  // `low` and `high` as an MLIR attribute.
+  std::string padding_text() const;
+};
+
+Values reduce_window(const Values& inputs, const Values& initial, Window window, const Reducer& reducer);
+// The running combination of the elements along `dim`, each included.
+Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& combine);
+
+struct Contraction {
+  Dims left;
+  Dims right;
+  Dims left_batch = {};
+  Dims right_batch = {};
+};
+
+// The result, of `dtype`, is [batch..., the rest of a..., the rest of b...].
+Value dot_general(const Value& a, const Value& b, const Contraction& contraction, DType dtype);
+
+// Stable. `before` gets one element of each input from either side, and may not use outer values.
+Values sort(const Values& inputs, int64_t dim,
+            const std::function<Value(const Values& left, const Values& right)>& before);
+
+// Both functions may use outer values.
+Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
+                  const RegionBody& body);
+// Runs `body(i, state)` for i in [0, count), where i is an i32 scalar.
+Values for_loop(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& body);
+
+}  // namespace systole::hlo

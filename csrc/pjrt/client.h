@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "pjrt/handles.h"
+#include "pjrt/options.h"
+
+namespace systole::pjrt {
+
+struct MemoryStats {
+  int64_t in_use;
+  int64_t limit;
+};
+
+// Lives until the process ends, since buffers may outlive any owner that it could have.
+class Client {
+ public:
+  Client(const Plugin& plugin, const Options& options);
+
+  const Plugin& plugin() const { return plugin_; }
+  std::string platform() const;
+  std::span<PJRT_Device* const> devices() const;
+  std::string kind(PJRT_Device* device) const;
+  // Nothing where the plugin keeps no count.
+  std::optional<MemoryStats> memory_stats(PJRT_Device* device) const;
+
+  // `data` is dense and row-major, and is the caller's again on return.
+  Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
+  LoadedExecutable compile(std::string stablehlo, const Options& overrides) const;
+
+ private:
+  const Plugin& plugin_;
+  PJRT_Client* client_;
+};
+
+// A set of chips that can be compiled for without being there, such as "v6e:2x2".
+class Topology : public Handle<PJRT_TopologyDescription> {
+ public:
+  Topology(const Plugin& plugin, const std::string& name);
+  Executable compile(std::string stablehlo, const Options& overrides) const;
+};
+
+}  // namespace systole::pjrt

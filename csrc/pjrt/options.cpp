@@ -1,0 +1,46 @@
+#include "pjrt/options.h"
+
+#include <bit>
+
+namespace systole::pjrt {
+namespace {
+
+// The few pieces of protobuf's wire format that the options need.
+std::string varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
+  return bytes + static_cast<char>(value);
+}
+
+std::string integer_field(uint64_t number, uint64_t value) { return varint(number << 3) + varint(value); }
+
+std::string bytes_field(uint64_t number, const std::string& bytes) {
+  return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
+}
+
+std::string double_field(uint64_t number, double value) {
+  std::string bytes = varint(number << 3 | 1);
+  for (int shift = 0; shift < 64; shift += 8) bytes += static_cast<char>(std::bit_cast<uint64_t>(value) >> shift);
+  return bytes;
+}
+
+std::string override_proto(const Option& option) {
+  if (const auto* text = std::get_if<std::string>(&option)) return bytes_field(1, *text);
+  if (const auto* flag = std::get_if<bool>(&option)) return integer_field(2, *flag ? 1 : 0);
+  if (const auto* integer = std::get_if<int64_t>(&option)) return integer_field(3, *integer);
+  return double_field(4, std::get<double>(option));
+}
+
+}  // namespace
+
+std::string compile_options(const Options& overrides) {
+  constexpr int kBuildOptions = 3, kReplicas = 4, kPartitions = 5, kPortable = 4, kOverride = 7;
+  std::string proto = bytes_field(kBuildOptions, integer_field(kReplicas, 1) + integer_field(kPartitions, 1)) +
+      integer_field(kPortable, 1);
+  for (const auto& [name, option] : overrides) {
+    proto += bytes_field(kOverride, bytes_field(1, name) + bytes_field(2, override_proto(option)));
+  }
+  return proto;
+}
+
+}  // namespace systole::pjrt

@@ -1,0 +1,153 @@
+// torch_tpu._C: bindings only. Nothing here is public.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+
+#include "aten/foreach.h"
+#include "aten/generator.h"
+#include "aten/kernel.h"
+#include "aten/mode.h"
+
+namespace systole::python {
+namespace {
+
+namespace py = pybind11;
+using aten::settings;
+using graph::Runtime;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Waits without the GIL, and takes it now and then to let Python's signal handlers run.
+void wait_interruptibly(const std::function<bool()>& poll) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  while (!poll()) {
+    if (Py_IsInitialized() == 0) continue;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() == 0) continue;
+    python_error error;
+    error.persist();
+    throw std::move(error);
+  }
+}
+
+template <class Function>
+auto released(Function function) {
+  return torch::wrap_pybind_function_no_gil(std::move(function));
+}
+
+py::dict metrics() {
+  const graph::Metrics& totals = graph::metrics();
+  using py::literals::operator""_a;
+  return py::dict("compiles"_a = totals.compiles.load(),
+                  "compile_seconds"_a = static_cast<double>(totals.compile_nanoseconds) / 1e9,
+                  "disk_hits"_a = 0, "launches"_a = totals.launches.load(), "ops"_a = totals.ops.load(),
+                  "bytes_to_device"_a = totals.bytes_to_device.load(),
+                  "bytes_from_device"_a = totals.bytes_from_device.load(), "fallbacks"_a = totals.fallbacks());
+}
+
+std::map<std::string, int64_t> cut_counts() {
+  std::map<std::string, int64_t> counts;
+  for (size_t i = 0; i < graph::metrics().cuts.size(); ++i) counts[describe(static_cast<graph::Cut>(i))] = graph::metrics().cuts[i];
+  return counts;
+}
+
+void shut_down() {
+  Runtime* runtime = Runtime::if_open();
+  if (runtime == nullptr) return;
+  for (const auto& device : runtime->devices()) device->shut_down();
+  runtime->programs().wait_for_compiles();
+}
+
+template <class T>
+void bind_setting(py::module_& module, const std::string& name, std::atomic<T>& setting) {
+  module.def(("get_" + name).c_str(), [&setting] { return setting.load(); });
+  module.def(("set_" + name).c_str(), [&setting](T value) { setting = value; });
+}
+
+void bind_settings(py::module_& module) {
+  py::enum_<aten::Mode>(module, "Mode", py::module_local()).value("debug", aten::Mode::debug).value("strict", aten::Mode::strict).value("fused", aten::Mode::fused);
+  py::enum_<aten::FallbackPolicy>(module, "FallbackPolicy", py::module_local()).value("warn", aten::FallbackPolicy::warn).value("error", aten::FallbackPolicy::error).value("silent", aten::FallbackPolicy::silent);
+  py::enum_<lowering::Target>(module, "Target", py::module_local()).value("cpu", lowering::Target::cpu).value("cuda", lowering::Target::gpu).value("tpu", lowering::Target::tpu);
+  py::enum_<hlo::Precision>(module, "Precision", py::module_local()).value("DEFAULT", hlo::Precision::fastest).value("HIGH", hlo::Precision::high).value("HIGHEST", hlo::Precision::highest);
+  bind_setting(module, "mode", settings.mode);
+  bind_setting(module, "check_nan", settings.check_nan);
+  bind_setting(module, "fallback", settings.fallback);
+  bind_setting(module, "target", settings.target);
+  bind_setting(module, "precision", settings.precision);
+  module.def("set_compile_options", released([](const pjrt::Options& options) { Runtime::get().programs().set_options(options); }));
+  module.def("set_dump_directory", released([](const std::string& path) { Runtime::get().programs().set_dump_directory(path); }));
+}
+
+void bind_runtime(py::module_& module) {
+  using graph::Platform;
+  py::class_<Platform>(module, "Platform", py::module_local())
+      .def(py::init())
+      .def_readwrite("library", &Platform::library)
+      .def_readwrite("device_count", &Platform::device_count)
+      .def_readwrite("client_options", &Platform::client_options)
+      .def_readwrite("compile_options", &Platform::compile_options)
+      .def_readwrite("dump_directory", &Platform::dump_directory)
+      .def_readwrite("error", &Platform::error)
+      .def_readwrite("advice", &Platform::advice)
+      .def_readwrite("on_open", &Platform::on_open);
+  module.def("configure", Runtime::configure);
+  module.def("open", released([] { Runtime::get(); }));
+  module.def("is_open", [] { return Runtime::if_open() != nullptr; });
+  module.def("in_forked_child", pjrt::in_forked_child);
+  module.def("shut_down", released([] { shut_down(); }));
+  module.def("device_count", Runtime::device_count);
+  module.def("check_device_index", graph::check_device_index);
+  module.def("platform_name", released([] { return Runtime::get().client().platform(); }));
+  module.def("device_kind", released([](int index) { return Runtime::get().device(index).kind(); }));
+  module.def("set_memory_limit", released([](int index, int64_t bytes) { Runtime::get().device(index).memory().set_limit(bytes); }));
+  module.def("cut_after_optimizer", released([] { aten::flush_all(graph::Cut::optimizer); }));
+  module.def("cut_for_settings", released([] { aten::flush_all(graph::Cut::settings); }));
+  module.def("clear_programs", released([] { Runtime::get().programs().clear(); }));
+  module.def("default_generator", [](c10::DeviceIndex index) {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
+  });
+}
+
+void bind_reports(py::module_& module) {
+  using graph::CompileRecord;
+  py::class_<CompileRecord>(module, "CompileRecord", py::module_local())
+      .def_readonly("number", &CompileRecord::number)
+      .def_readonly("reason", &CompileRecord::reason)
+      .def_readonly("node_count", &CompileRecord::node_count)
+      .def_readonly("ops", &CompileRecord::ops)
+      .def_readonly("seconds", &CompileRecord::seconds)
+      .def_property_readonly("cut", [](const CompileRecord& record) { return describe(record.cut); });
+  module.def("metrics", metrics);
+  module.def("compile_log", [] { return graph::metrics().compile_log(); });
+  module.def("cut_counts", cut_counts);
+  module.def("registration_problems", aten::registration_problems);
+}
+
+// Compiles for chips that are not there, and returns the bytes of memory that the program needs.
+int64_t compile_for(const pjrt::Topology& topology, const std::string& text, const pjrt::Options& options) {
+  const pjrt::Footprint footprint = topology.compile(text, options).footprint();
+  return footprint.arguments + footprint.outputs - footprint.aliased + footprint.scratch + footprint.code;
+}
+
+void bind_topology(py::module_& module) {
+  py::class_<pjrt::Topology>(module, "Topology", py::module_local())
+      .def(py::init([](const std::string& library, const std::string& name) {
+        return std::make_unique<pjrt::Topology>(pjrt::Plugin::load(library), name);
+      }))
+      .def("compile", compile_for, WithoutGil());
+}
+
+}  // namespace
+}  // namespace systole::python
+
+PYBIND11_MODULE(_C, module) {
+  namespace python = systole::python;
+  systole::graph::set_waiter(python::wait_interruptibly);
+  systole::aten::register_lowerings();
+  systole::aten::register_foreach();
+  python::bind_settings(module);
+  python::bind_runtime(module);
+  python::bind_reports(module);
+  python::bind_topology(module);
+}
