@@ -2,12 +2,60 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
-BIN := $(abspath $(VENV))/bin
 TORCH ?= torch==2.13.0
+JOBS ?= $(shell nproc)
+BIN := $(abspath $(VENV))/bin
+CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
+# The accelerators' plugins take the whole device, so only the CPU plugin runs tests in parallel.
+WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build
-build:
-	@test -f $(BUILD)/build.ninja || cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DSYSTOLE_WERROR=ON -DPython_EXECUTABLE=$(BIN)/python
-	@cmake --build $(BUILD) -j $$(nproc) -- -k 0
-	@cmake --install $(BUILD) --prefix src > /dev/null
+.PHONY: setup build demo test test-full bench lint format
+
+setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . \
+	  -Cwheel.cmake=false -Ceditable.mode=inplace
+	touch $@
+
+$(VENV)/.cuda: $(VENV)/.installed
+	$(BIN)/pip install --quiet 'jax-cuda12-plugin[with-cuda]==0.10.2'
+	touch $@
+
+$(BUILD)/build.ninja: | $(VENV)/.installed
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DSYSTOLE_WERROR=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python
+
+build: $(VENV)/.installed $(BUILD)/build.ninja
+	@$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+	@$(BIN)/cmake --install $(BUILD) --prefix src > /dev/null
+
+demo: setup
+	$(BIN)/python examples/mingpt/train.py $(ARGS)
+
+test: setup
+	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(ARGS)
+
+test-full: setup
+	$(BIN)/pytest -q -n $(WORKERS)
+	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
+	  --resume $(BUILD)/conformance.jsonl $(ARGS)
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py $(BUILD) $(ARGS)
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CPP)

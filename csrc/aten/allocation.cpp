@@ -15,7 +15,8 @@ constexpr uint32_t kFirstNumber = 1 << 17, kEndNumber = 1 << 23, kChunk = 1024;
 class Pool {
  public:
   Allocation& at(uint32_t number) {
-    TORCH_CHECK(number < kEndNumber && chunks_[number / kChunk], "not an address on the tpu device");
+    TORCH_CHECK(number < kEndNumber && chunks_[number / kChunk],
+                "not an address on the tpu device");
     return (*chunks_[number / kChunk])[number % kChunk];
   }
 
@@ -34,7 +35,8 @@ class Pool {
 
  private:
   void grow() {
-    TORCH_CHECK_WITH(OutOfMemoryError, end_ < kEndNumber, "TPU out of memory: too many live tensors");
+    TORCH_CHECK_WITH(OutOfMemoryError, end_ < kEndNumber,
+                     "TPU out of memory: too many live tensors");
     chunks_[end_ / kChunk] = std::make_unique<std::array<Allocation, kChunk>>();
     for (Allocation& allocation : *chunks_[end_ / kChunk]) {
       allocation.number = end_++;
@@ -70,14 +72,16 @@ class Allocator final : public c10::DeviceAllocator {
   // Pending ops are all that keeps a freed tensor's memory.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     if (graph::Runtime* runtime = graph::Runtime::if_open()) {
-      for (const auto& device : runtime->devices()) device->wait(device->flush(graph::Cut::synchronize));
+      for (const auto& device : runtime->devices())
+        device->wait(device->flush(graph::Cut::synchronize));
     }
   }
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const graph::MemoryLedger& memory = device_at(index).memory();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+    for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
+                        &stats.requested_bytes}) {
       (*bytes)[0].current = memory.allocated();
       (*bytes)[0].peak = memory.peak();
     }
@@ -120,8 +124,12 @@ c10::DataPtr allocate(graph::Device& device, size_t bytes) {
 
 at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, allocate(device, bytes), &allocator, /*resizable=*/true);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::scalarTypeToTypeMeta(dtype));
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                       allocate(device, bytes), &allocator,
+                                                       /*resizable=*/true);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+      c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

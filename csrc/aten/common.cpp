@@ -7,14 +7,18 @@ using c10::ScalarType;
 
 // In the order of DType.
 constexpr std::array kTorchDtypes{
-    ScalarType::Bool, ScalarType::Byte, ScalarType::Char, ScalarType::Short, ScalarType::Int, ScalarType::Long,
-    ScalarType::UInt16, ScalarType::UInt32, ScalarType::UInt64, ScalarType::Half, ScalarType::BFloat16,
-    ScalarType::Float, ScalarType::Double, ScalarType::ComplexFloat, ScalarType::ComplexDouble,
-    ScalarType::Float8_e4m3fn, ScalarType::Float8_e5m2, ScalarType::Float8_e4m3fnuz, ScalarType::Float8_e5m2fnuz};
+    ScalarType::Bool,           ScalarType::Byte,         ScalarType::Char,
+    ScalarType::Short,          ScalarType::Int,          ScalarType::Long,
+    ScalarType::UInt16,         ScalarType::UInt32,       ScalarType::UInt64,
+    ScalarType::Half,           ScalarType::BFloat16,     ScalarType::Float,
+    ScalarType::Double,         ScalarType::ComplexFloat, ScalarType::ComplexDouble,
+    ScalarType::Float8_e4m3fn,  ScalarType::Float8_e5m2,  ScalarType::Float8_e4m3fnuz,
+    ScalarType::Float8_e5m2fnuz};
 
 constexpr auto kComputeDtypes = [] {
   std::array<std::optional<DType>, static_cast<size_t>(ScalarType::NumOptions)> table{};
-  for (size_t i = 0; i < kTorchDtypes.size(); ++i) table[static_cast<size_t>(kTorchDtypes[i])] = static_cast<DType>(i);
+  for (size_t i = 0; i < kTorchDtypes.size(); ++i)
+    table[static_cast<size_t>(kTorchDtypes[i])] = static_cast<DType>(i);
   return table;
 }();
 
@@ -29,7 +33,9 @@ graph::Device& device_at(c10::DeviceIndex index) {
   return graph::Runtime::get().device(index < 0 ? current_device_index() : index);
 }
 
-std::optional<DType> compute_dtype(ScalarType type) { return kComputeDtypes[static_cast<size_t>(type)]; }
+std::optional<DType> compute_dtype(ScalarType type) {
+  return kComputeDtypes[static_cast<size_t>(type)];
+}
 
 DType storage_dtype(ScalarType type) {
   if (const std::optional<DType> dtype = compute_dtype(type)) return *dtype;

@@ -9,8 +9,12 @@ namespace systole::aten {
 
 inline constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
 
-inline bool on_tpu(const at::Tensor& tensor) { return tensor.defined() && tensor.device().type() == kTpu; }
-inline c10::Device torch_device(const graph::Device& device) { return {kTpu, static_cast<c10::DeviceIndex>(device.index())}; }
+inline bool on_tpu(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.device().type() == kTpu;
+}
+inline c10::Device torch_device(const graph::Device& device) {
+  return {kTpu, static_cast<c10::DeviceIndex>(device.index())};
+}
 
 c10::DeviceIndex& current_device_index();
 // Opens the plugin if need be. A negative index stands for the thread's current device.

@@ -12,10 +12,13 @@ namespace systole::aten {
 namespace {
 
 // The length is a shape, but the start and the step stay out of the key.
-at::Tensor& arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step, at::Tensor& out) {
-  TORCH_CHECK_NOT_IMPLEMENTED(out.scalar_type() != at::kBool && !out.is_complex(), "\"arange\" not implemented for '", out.scalar_type(), "'");
-  const int64_t size = out.scalar_type() == at::kLong ? at::native::compute_arange_size<int64_t>(start, end, step)
-                                                      : at::native::compute_arange_size<double>(start, end, step);
+at::Tensor& arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+                   at::Tensor& out) {
+  TORCH_CHECK_NOT_IMPLEMENTED(out.scalar_type() != at::kBool && !out.is_complex(),
+                              "\"arange\" not implemented for '", out.scalar_type(), "'");
+  const int64_t size = out.scalar_type() == at::kLong
+                           ? at::native::compute_arange_size<int64_t>(start, end, step)
+                           : at::native::compute_arange_size<double>(start, end, step);
   if (out.numel() != size) at::native::resize_output(out, {size});
   call_op("systole::arange_", {out, start, step});
   return out;
@@ -26,12 +29,15 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                          const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                          std::optional<double> /*scale*/, bool enable_gqa) {
   const auto regular = [&](const at::Tensor& tensor) {
-    return !tensor.is_nested() && tensor.dim() == 4 && tensor.numel() > 0 && tensor.is_floating_point() && tensor.size(0) == query.size(0);
+    return !tensor.is_nested() && tensor.dim() == 4 && tensor.numel() > 0 &&
+           tensor.is_floating_point() && tensor.size(0) == query.size(0);
   };
   const auto mask_fits = [&] {
-    return !is_causal && at::is_expandable_to(mask->sizes(), {query.size(0), query.size(1), query.size(2), key.size(2)});
+    return !is_causal && at::is_expandable_to(mask->sizes(), {query.size(0), query.size(1),
+                                                              query.size(2), key.size(2)});
   };
-  const bool fused = regular(query) && regular(key) && regular(value) && query.size(3) == key.size(3) &&
+  const bool fused =
+      regular(query) && regular(key) && regular(value) && query.size(3) == key.size(3) &&
       key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
       (enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1)) &&
       (!mask || !mask->defined() || mask_fits()) && dropout >= 0 && dropout < 1;
@@ -43,7 +49,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_fused_sdp_choice", choose_attention);
 }
 
-const at::native::RegisterPRIVATEUSE1Dispatch<decltype(at::native::_fused_sdp_choice_stub)> attention_choice(at::native::_fused_sdp_choice_stub, choose_attention);
+const at::native::RegisterPRIVATEUSE1Dispatch<decltype(at::native::_fused_sdp_choice_stub)>
+    attention_choice(at::native::_fused_sdp_choice_stub, choose_attention);
 
 }  // namespace
 }  // namespace systole::aten

@@ -18,12 +18,13 @@ namespace {
 // Up to this size it is cheaper to fetch a whole storage than to compile a program for a part.
 constexpr int64_t kSmallStorageBytes = 256 << 10;
 
-graph::Device& device_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
+graph::Device& owner_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
 
 // Whether two dense tensors hold equal values exactly when they hold equal bytes.
 bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
-  return a.scalar_type() == b.scalar_type() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
-         a.sizes() == b.sizes() && (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+  return a.scalar_type() == b.scalar_type() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg() && a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
 }
 
 at::Tensor with_bits_of(const at::Tensor& like, at::Tensor tensor) {
@@ -38,23 +39,26 @@ at::Tensor dense_like(const at::Tensor& tensor, c10::Device device) {
 }
 
 void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
-  if (to.scalar_type() != from.scalar_type() && !(compute_dtype(to.scalar_type()) && compute_dtype(from.scalar_type()))) {
+  if (to.scalar_type() != from.scalar_type() &&
+      !(compute_dtype(to.scalar_type()) && compute_dtype(from.scalar_type()))) {
     const at::Tensor converted = from.cpu().to(to.scalar_type());
-    report_fallback("aten::copy_", concat("XLA cannot convert ", from.scalar_type(), " to ", to.scalar_type()));
+    report_fallback("aten::copy_",
+                    concat("XLA cannot convert ", from.scalar_type(), " to ", to.scalar_type()));
     to.copy_(converted);
     return;
   }
   if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {
     TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
   }
-  Recorder recorder(device_of(to));
+  Recorder recorder(owner_of(to));
   const Place source(from), destination(to);
   if (source.whole && destination.whole && same_bytes(to, from)) {
     // Arrays never change, so two storages can share one.
     destination.allocation.array = source.allocation.array;
     destination.allocation.untyped = source.allocation.untyped;
   } else {
-    write(recorder, to, cast(recorder, read(recorder, from), from, storage_dtype(to.scalar_type())));
+    write(recorder, to,
+          cast(recorder, read(recorder, from), from, storage_dtype(to.scalar_type())));
   }
 }
 
@@ -64,21 +68,25 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
     to.copy_(at::empty(from.sizes(), to.options()).copy_(from));
     return;
   }
-  const at::Tensor host = from.is_cpu() && !from._is_zerotensor() && same_bytes(to, from) ? from
-      : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(), to.options().device(at::kCPU))).copy_(from);
+  const at::Tensor host = from.is_cpu() && !from._is_zerotensor() && same_bytes(to, from)
+                              ? from
+                              : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(),
+                                                                   to.options().device(at::kCPU)))
+                                    .copy_(from);
   const auto* bytes = static_cast<const std::byte*>(host.const_data_ptr());
   Allocation& allocation = place.allocation;
   // Bytes that fill a bare storage, as in torch.load, have no type until a tensor uses them.
   const bool untyped = !allocation.likely_dtype && to.scalar_type() == at::kByte && to.dim() == 1;
   std::vector<std::byte> kept(bytes, untyped ? bytes + allocation.bytes : bytes);
-  graph::ArrayPtr array = untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
+  graph::ArrayPtr array =
+      untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
   const Recorder lock(*allocation.device);
   allocation.array.swap(array);
   allocation.untyped.swap(kept);
 }
 
 void download(const at::Tensor& to, const at::Tensor& from) {
-  graph::Device& device = device_of(from);
+  graph::Device& device = owner_of(from);
   const Place place(from);
   const int64_t bytes = place.allocation.bytes;
   if (bytes > std::max<int64_t>(kSmallStorageBytes, 2 * static_cast<int64_t>(from.nbytes()))) {
@@ -94,7 +102,8 @@ void download(const at::Tensor& to, const at::Tensor& from) {
     const Recorder lock(device);
     array = place.allocation.array;
     if (!array) staging = at::empty({bytes}, host_bytes).zero_();
-    if (const auto& untyped = place.allocation.untyped; !untyped.empty()) std::memcpy(staging.mutable_data_ptr(), untyped.data(), untyped.size());
+    if (const auto& untyped = place.allocation.untyped; !untyped.empty())
+      std::memcpy(staging.mutable_data_ptr(), untyped.data(), untyped.size());
   }
   if (array) {
     if (to.is_cpu() && place.whole && array->type->bytes() == bytes && same_bytes(to, from)) {
@@ -103,7 +112,8 @@ void download(const at::Tensor& to, const at::Tensor& from) {
     staging = at::empty({array->type->bytes()}, host_bytes);
     device.download(array, staging.mutable_data_ptr());
   }
-  const at::Tensor view = staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());
+  const at::Tensor view =
+      staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());
   to.copy_(with_bits_of(from, view.as_strided(from.sizes(), from.strides(), place.offset)));
 }
 
@@ -123,13 +133,14 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   if (from._is_zerotensor()) return to.zero_();
   if (to.sizes() != from.sizes()) {
     const auto shape = at::infer_size_dimvector(to.sizes(), from.sizes());
-    TORCH_CHECK(to.sizes() == c10::IntArrayRef(shape), "output with shape ", to.sizes(), " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
+    TORCH_CHECK(to.sizes() == c10::IntArrayRef(shape), "output with shape ", to.sizes(),
+                " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
   }
   if (to.numel() == 0) return to;
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);
   const OpScope scope;
-  graph::Device& device = device_of(on_tpu(to) ? to : from);
+  graph::Device& device = owner_of(on_tpu(to) ? to : from);
   with_torch_errors([&] {
     if (!on_tpu(from)) return upload(to, from);
     if (!on_tpu(to)) return download(to, from);
@@ -151,7 +162,10 @@ c10::Scalar item(const at::Tensor& self) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("copy_", copy);
   m.impl("_local_scalar_dense", item);
-  m.impl("_copy_from", [](const at::Tensor& from, const at::Tensor& to, bool non_blocking) -> at::Tensor { return to.copy_(from, non_blocking); });
+  m.impl("_copy_from",
+         [](const at::Tensor& from, const at::Tensor& to, bool non_blocking) -> at::Tensor {
+           return to.copy_(from, non_blocking);
+         });
   // A clone is already lazy here, and PyTorch's own would miss our writes.
   m.impl("_lazy_clone", [](const at::Tensor& self) { return self.clone(); });
 }

@@ -16,10 +16,13 @@ Built nan_check(const hlo::Fragment& fragment) {
     if (is_inexact(type.dtype)) found = found | hlo::any(hlo::is_nan(array));
   };
   hlo::Value before = hlo::scalar(pred, 0), after = before;
-  for (size_t i = 0; i < fragment.array_count; ++i) add(before, fragment.function.types[fragment.function.body.parameters[i]]);
+  for (size_t i = 0; i < fragment.array_count; ++i)
+    add(before, fragment.function.types[fragment.function.body.parameters[i]]);
   for (const hlo::TypePtr& type : fragment.results) add(after, *type);
-  builder.check(after & ~before, {}, {ErrorKind::runtime,
-      "NaN was made from inputs that had none. To allow that, set torch.tpu.check_nan = False"});
+  builder.check(
+      after & ~before, {},
+      {ErrorKind::runtime,
+       "NaN was made from inputs that had none. To allow that, set torch.tpu.check_nan = False"});
   return builder.finish({});
 }
 
@@ -35,19 +38,24 @@ bool has_nan_number(const Call& call) {
 
 void record_nan_check(Recorder& recorder, const graph::Op& op, const hlo::Fragment& fragment,
                       std::span<const graph::Slot> inputs, graph::Slot first_result) {
-  if (std::ranges::none_of(fragment.results, [](const hlo::TypePtr& type) { return is_inexact(type->dtype); })) return;
+  if (std::ranges::none_of(fragment.results,
+                           [](const hlo::TypePtr& type) { return is_inexact(type->dtype); }))
+    return;
   static auto& checks = *new Memo<Built>(4096);
-  const auto built = checks.get(fragment.digest, [&] { return std::make_shared<Built>(nan_check(fragment)); });
+  const auto built =
+      checks.get(fragment.digest, [&] { return std::make_shared<Built>(nan_check(fragment)); });
   const auto input_count = static_cast<int>(inputs.size());
   std::vector<graph::Slot> operands;
-  for (int used : built->arrays) operands.push_back(used < input_count ? inputs[used] : first_result + used - input_count);
+  for (int used : built->arrays)
+    operands.push_back(used < input_count ? inputs[used] : first_result + used - input_count);
   recorder.record(op, built->fragment, operands);
 }
 
 Rollback::~Rollback() {
   if (std::uncaught_exceptions() == exceptions_) return;
   const Recorder lock(device_);
-  for (auto& [allocation, array] : std::views::reverse(saved_)) allocation->array = std::move(array);
+  for (auto& [allocation, array] : std::views::reverse(saved_))
+    allocation->array = std::move(array);
 }
 
 void Rollback::remember(const at::Tensor& tensor) {

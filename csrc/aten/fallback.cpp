@@ -31,10 +31,12 @@ bool is_written(const c10::Argument& argument) {
 c10::Device device_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   std::optional<c10::Device> device, other;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].isDevice() && arguments[i].toDevice().type() == kTpu && !device) device = arguments[i].toDevice();
+    if (arguments[i].isDevice() && arguments[i].toDevice().type() == kTpu && !device)
+      device = arguments[i].toDevice();
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (on_tpu(tensor) && !device) device = tensor.device();
-      const bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !is_written(op.schema().arguments()[i]);
+      const bool is_number =
+          tensor.is_cpu() && tensor.dim() == 0 && !is_written(op.schema().arguments()[i]);
       if (tensor.device() != device && !is_number) other = tensor.device();
       return tensor;
     });
@@ -52,12 +54,15 @@ at::Tensor to_device(const at::Tensor& tensor, c10::Device device) {
 
 void fall_back_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const OpScope scope;
-  graph::Device& device = device_at(device_of(op, torch::jit::last(*stack, op.schema().arguments().size())).index());
+  graph::Device& device =
+      device_at(device_of(op, torch::jit::last(*stack, op.schema().arguments().size())).index());
   fall_back(op, *stack, "it has no lowering");
   scope.finish(device);
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back_unlowered>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back_unlowered>());
+}
 
 }  // namespace
 
@@ -67,23 +72,27 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
   const torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
   const c10::Device device = device_of(op, arguments);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), name,
-                              " cannot run on tpu, because ", reason, ", and it has no CPU kernel either");
+                              " cannot run on tpu, because ", reason,
+                              ", and it has no CPU kernel either");
 
   std::vector<std::pair<at::Tensor, at::Tensor>> copies, written;
   torch::jit::Stack host;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& formal = schema.arguments()[i];
-    TORCH_CHECK_NOT_IMPLEMENTED(formal.alias_info() == nullptr || formal.alias_info()->isWrite(), name,
-                                " returns a view, which the tpu device cannot make. Move the tensor to the CPU first");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        formal.alias_info() == nullptr || formal.alias_info()->isWrite(), name,
+        " returns a view, which the tpu device cannot make. Move the tensor to the CPU first");
     if (arguments[i].isDevice()) {
       host.emplace_back(c10::Device(at::kCPU));
     } else if (*formal.type() == *c10::OptionalType::create(c10::GeneratorType::get())) {
-      const uint64_t key = next_random_key(arguments[i].toOptional<at::Generator>(), device_at(device.index()));
+      const uint64_t key =
+          next_random_key(arguments[i].toOptional<at::Generator>(), device_at(device.index()));
       host.emplace_back(at::detail::createCPUGenerator(key));
     } else {
       host.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
         // A tensor that is passed twice stays one tensor.
-        auto copy = std::ranges::find_if(copies, [&](const auto& pair) { return pair.first.is_same(tensor); });
+        auto copy = std::ranges::find_if(
+            copies, [&](const auto& pair) { return pair.first.is_same(tensor); });
         if (copy == copies.end()) copy = copies.emplace(copy, tensor, tensor.cpu());
         if (is_written(formal)) {
           at::assert_no_internal_overlap(tensor);
@@ -99,13 +108,15 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
   for (const auto& [tensor, copy] : written) {
     if (tensor.sizes() != copy.sizes()) {
       tensor.resize_(copy.sizes());
-      if (copy.is_non_overlapping_and_dense()) tensor.unsafeGetTensorImpl()->set_sizes_and_strides(copy.sizes(), copy.strides());
+      if (copy.is_non_overlapping_and_dense())
+        tensor.unsafeGetTensorImpl()->set_sizes_and_strides(copy.sizes(), copy.strides());
     }
     tensor.copy_(copy);
   }
   for (const c10::IValue& result : host) {
     stack.push_back(map_tensors(result, [&](const at::Tensor& tensor) {
-      const auto origin = std::ranges::find_if(written, [&](const auto& pair) { return pair.second.is_same(tensor); });
+      const auto origin = std::ranges::find_if(
+          written, [&](const auto& pair) { return pair.second.is_same(tensor); });
       return origin != written.end() ? origin->first : to_device(tensor, device);
     }));
   }
@@ -113,8 +124,10 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
 
 void report_fallback(const std::string& op, const std::string& reason) {
   const FallbackPolicy policy = settings.fallback;
-  TORCH_CHECK_NOT_IMPLEMENTED(policy != FallbackPolicy::error, op, " cannot run on tpu, because ", reason,
-      ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU. Set it to warn, or move the tensors to the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(policy != FallbackPolicy::error, op, " cannot run on tpu, because ",
+                              reason,
+                              ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU. Set "
+                              "it to warn, or move the tensors to the CPU");
   if (graph::metrics().count_fallback(op) == 1 && policy == FallbackPolicy::warn) {
     TORCH_WARN(op, " falls back to the CPU, because ", reason,
                ". It copies its tensors and waits. torch.tpu.metrics() counts fallbacks, and "

@@ -22,13 +22,16 @@ void run_loop(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 void register_foreach() {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
+                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (!name.name.starts_with("aten::_foreach_")) continue;
     const auto op = dispatcher.findSchema(name);
-    if (op && op->hasKernelForDispatchKey(kLoop) && !op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
-      library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<run_loop>());
+    if (op && op->hasKernelForDispatchKey(kLoop) &&
+        !op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<run_loop>());
     }
   }
 }

@@ -20,7 +20,8 @@ constexpr uint64_t kOffsetStep = 4;
 class Generator final : public c10::GeneratorImpl {
  public:
   Generator(c10::DeviceIndex index, State state)
-      : GeneratorImpl({kTpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), state_(state) {}
+      : GeneratorImpl({kTpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        state_(state) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_.seed; }
@@ -36,7 +37,8 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size: a tpu generator's has 16 bytes, not ", bytes.numel());
+    TORCH_CHECK(bytes.numel() == sizeof(State),
+                "RNG state is wrong size: a tpu generator's has 16 bytes, not ", bytes.numel());
     State state;
     std::memcpy(&state, bytes.data(), sizeof state);
     set_offset(state.offset);
@@ -74,11 +76,18 @@ const at::Generator& default_generator(c10::DeviceIndex index) {
   return generators[resolve(index)];
 }
 
-at::Generator new_generator(c10::DeviceIndex index) { return at::make_generator<Generator>(resolve(index), State()); }
+at::Generator new_generator(c10::DeviceIndex index) {
+  return at::make_generator<Generator>(resolve(index), State());
+}
 
-uint64_t next_random_key(const std::optional<at::Generator>& generator, const graph::Device& device) {
-  at::Generator source = generator && generator->defined() ? *generator : default_generator(torch_device(device).index());
-  TORCH_CHECK(source.device().type() == kTpu, "Expected a 'tpu' device type for generator but found '", source.device().type(), "'");
+uint64_t next_random_key(const std::optional<at::Generator>& generator,
+                         const graph::Device& device) {
+  at::Generator source = generator && generator->defined()
+                             ? *generator
+                             : default_generator(torch_device(device).index());
+  TORCH_CHECK(source.device().type() == kTpu,
+              "Expected a 'tpu' device type for generator but found '", source.device().type(),
+              "'");
   const std::lock_guard lock(source.mutex());
   const uint64_t offset = source.get_offset();
   source.set_offset(offset + kOffsetStep);

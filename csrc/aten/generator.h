@@ -10,6 +10,7 @@ const at::Generator& default_generator(c10::DeviceIndex index);
 at::Generator new_generator(c10::DeviceIndex index);
 
 // Advances the generator, or the device's own, and returns the key of one op's random bits.
-uint64_t next_random_key(const std::optional<at::Generator>& generator, const graph::Device& device);
+uint64_t next_random_key(const std::optional<at::Generator>& generator,
+                         const graph::Device& device);
 
 }  // namespace systole::aten

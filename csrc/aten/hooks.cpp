@@ -32,9 +32,13 @@ class PinnedAllocator final : public at::HostAllocator {
     const auto block = blocks_.lower_bound(address);
     return block != blocks_.end() && address < block->first + block->second;
   }
-  void copy_data(void* destination, const void* source, size_t bytes) const override { default_copy_data(destination, source, bytes); }
+  void copy_data(void* destination, const void* source, size_t bytes) const override {
+    default_copy_data(destination, source, bytes);
+  }
   // A copy has left the host's memory by the time it returns.
-  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override { return true; }
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
   void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
@@ -55,8 +59,12 @@ class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return deviceCount() > 0; }
-  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return graph::Runtime::if_open() != nullptr; }
-  c10::DeviceIndex deviceCount() const override { return static_cast<c10::DeviceIndex>(graph::Runtime::device_count()); }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
+    return graph::Runtime::if_open() != nullptr;
+  }
+  c10::DeviceIndex deviceCount() const override {
+    return static_cast<c10::DeviceIndex>(graph::Runtime::device_count());
+  }
   c10::DeviceIndex getCurrentDevice() const override { return current_device_index(); }
   void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
@@ -64,15 +72,26 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     graph::check_device_index(index);
     return std::exchange(current_device_index(), index);
   }
-  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override { return exchangeDevice(index); }
-  c10::Device getDeviceFromPtr(void* data) const override {
-    return data == nullptr ? c10::Device(kTpu, current_device_index()) : torch_device(*Allocation::containing(data).device);
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
+    return exchangeDevice(index);
   }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return default_generator(index); }
-  at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(index); }
-  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::instance().owns(data); }
+  c10::Device getDeviceFromPtr(void* data) const override {
+    return data == nullptr ? c10::Device(kTpu, current_device_index())
+                           : torch_device(*Allocation::containing(data).device);
+  }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return default_generator(index);
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return new_generator(index);
+  }
+  bool isPinnedPtr(const void* data) const override {
+    return PinnedAllocator::instance().owns(data);
+  }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override { resize_storage(*storage.unsafeGetStorageImpl(), bytes); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(*storage.unsafeGetStorageImpl(), bytes);
+  }
 };
 
 [[maybe_unused]] const bool registered = [] {

@@ -19,9 +19,12 @@ using Outputs = c10::SmallVector<at::Tensor, 4>;
 hlo::Precision matmul_precision() {
   if (const std::optional<hlo::Precision> chosen = settings.precision) return *chosen;
   // These are the two flags that set_float32_matmul_precision sets; its getter can raise.
-  const auto of = [](at::Float32Backend backend) { return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL); };
+  const auto of = [](at::Float32Backend backend) {
+    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+  };
   if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return hlo::Precision::fastest;
-  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? hlo::Precision::high : hlo::Precision::highest;
+  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? hlo::Precision::high
+                                                                    : hlo::Precision::highest;
 }
 
 Outputs prepare_outputs(const Plan& plan, const Call& call) {
@@ -29,12 +32,15 @@ Outputs prepare_outputs(const Plan& plan, const Call& call) {
   Outputs outputs;
   for (const Plan::Output& output : plan.outputs) {
     if (!signature.destinations.empty()) {
-      const at::Tensor& tensor = outputs.emplace_back(call.arguments[signature.destinations[outputs.size()]].toTensor());
-      if (output.defined && signature.resizes_destinations && at::native::resize_output(tensor, output.sizes)) {
+      const at::Tensor& tensor =
+          outputs.emplace_back(call.arguments[signature.destinations[outputs.size()]].toTensor());
+      if (output.defined && signature.resizes_destinations &&
+          at::native::resize_output(tensor, output.sizes)) {
         tensor.unsafeGetTensorImpl()->set_sizes_and_strides(output.sizes, output.strides);
       }
     } else if (output.defined) {
-      outputs.push_back(make_tensor(*call.device, output.dtype, output.sizes, output.strides, output.bytes));
+      outputs.push_back(
+          make_tensor(*call.device, output.dtype, output.sizes, output.strides, output.bytes));
     } else {
       outputs.emplace_back();
     }
@@ -46,33 +52,42 @@ Outputs prepare_outputs(const Plan& plan, const Call& call) {
 void check_not_resizing_operand(const Plan& plan, const Call& call) {
   for (size_t i = 0; i < call.signature.destinations.size(); ++i) {
     const at::Tensor& out = call.arguments[call.signature.destinations[i]].toTensor();
-    if (!plan.outputs[i].defined || out.sizes() == c10::IntArrayRef(plan.outputs[i].sizes)) continue;
+    if (!plan.outputs[i].defined || out.sizes() == c10::IntArrayRef(plan.outputs[i].sizes))
+      continue;
     for (int operand : plan.reads) {
-      TORCH_CHECK(!call.operands[operand]->toTensor().is_same(out), "output with shape ", out.sizes(),
-                  " doesn't match the broadcast shape ", c10::IntArrayRef(plan.outputs[i].sizes));
+      TORCH_CHECK(!call.operands[operand]->toTensor().is_same(out), "output with shape ",
+                  out.sizes(), " doesn't match the broadcast shape ",
+                  c10::IntArrayRef(plan.outputs[i].sizes));
     }
   }
 }
 
-void record(const Plan& plan, const Call& call, std::span<const int32_t> words, const Outputs& outputs, Rollback* rollback) {
-  const hlo::Precision precision = plan.fragment->has_matmul ? matmul_precision() : hlo::Precision::highest;
-  const bool watch_nan = settings.mode == Mode::debug && settings.check_nan && !has_nan_number(call);
+void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
+            const Outputs& outputs, Rollback* rollback) {
+  const hlo::Precision precision =
+      plan.fragment->has_matmul ? matmul_precision() : hlo::Precision::highest;
+  const bool watch_nan =
+      settings.mode == Mode::debug && settings.check_nan && !has_nan_number(call);
   Recorder recorder(*call.device);
   c10::SmallVector<graph::Slot, 8> inputs;
-  for (int operand : plan.reads) inputs.push_back(read(recorder, call.operands[operand]->toTensor()));
-  const graph::Slot first = recorder.record(call.signature.op, plan.fragment, inputs, words, precision);
+  for (int operand : plan.reads)
+    inputs.push_back(read(recorder, call.operands[operand]->toTensor()));
+  const graph::Slot first =
+      recorder.record(call.signature.op, plan.fragment, inputs, words, precision);
   if (watch_nan) record_nan_check(recorder, call.signature.op, *plan.fragment, inputs, first);
 
   const auto store = [&](const at::Tensor& tensor, int result) {
     if (rollback != nullptr) rollback->remember(tensor);
     write(recorder, tensor, first + result);
   };
-  for (const Plan::Update& update : plan.updates) store(call.operands[update.operand]->toTensor(), update.result);
+  for (const Plan::Update& update : plan.updates)
+    store(call.operands[update.operand]->toTensor(), update.result);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const int result = plan.outputs[i].result;
     if (result < 0) continue;
     if (call.signature.destinations.empty()) {
-      Allocation::containing(outputs[i].storage().data()).array = recorder.tape().array(first + result);
+      Allocation::containing(outputs[i].storage().data()).array =
+          recorder.tape().array(first + result);
     } else {
       store(outputs[i], result);
     }
@@ -109,16 +124,19 @@ void Kernel::check_overlap(const Call& call) const {
     const at::Tensor& destination = call.arguments[position].toTensor();
     at::assert_no_internal_overlap(destination);
     for (const c10::IValue* operand : call.operands) {
-      if (operand->isTensor() && on_tpu(operand->toTensor())) at::assert_no_partial_overlap(destination, operand->toTensor());
+      if (operand->isTensor() && on_tpu(operand->toTensor()))
+        at::assert_no_partial_overlap(destination, operand->toTensor());
     }
   }
 }
 
-void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) const {
+void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                        torch::jit::Stack* stack) const {
   const OpScope scope;
-  const std::span arguments(stack->end() - static_cast<ptrdiff_t>(signature_.argument_count), stack->end());
+  const std::span arguments(stack->end() - static_cast<ptrdiff_t>(signature_.argument_count),
+                            stack->end());
   if (signature_.indices_position) prepare_indices(arguments, *signature_.indices_position);
-  const Call call(signature_, {arguments.data(), arguments.size()});
+  const Call call(signature_, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()));
   const std::shared_ptr<const Plan> plan = plan_for(call);
   check_overlap(call);
   // The CPU either computes what we cannot, or raises its own exception for invalid arguments.
@@ -131,9 +149,11 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   const auto words = bind_scalars(*plan, call);
   Outputs outputs = prepare_outputs(*plan, call);
   std::optional<Rollback> rollback;
-  if (!plan->fragment->checks.empty() && settings.mode == Mode::debug) rollback.emplace(*call.device);
+  if (!plan->fragment->checks.empty() && settings.mode == Mode::debug)
+    rollback.emplace(*call.device);
   if (!plan->fragment->results.empty() || !plan->fragment->checks.empty()) {
-    with_torch_errors([&] { record(*plan, call, words, outputs, rollback ? &*rollback : nullptr); });
+    with_torch_errors(
+        [&] { record(*plan, call, words, outputs, rollback ? &*rollback : nullptr); });
   }
   scope.finish(*call.device);
   push_results(signature_, outputs, *stack);

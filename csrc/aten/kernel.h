@@ -10,7 +10,8 @@ namespace systole::aten {
 class Kernel final : public c10::OperatorKernel {
  public:
   Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowering);
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const;
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const;
 
  private:
   void check_overlap(const Call& call) const;

@@ -14,7 +14,8 @@ void cut_when_backward_ends() {
   thread_local int last_task = -1;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0 || task == std::exchange(last_task, task)) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([] { flush_all(graph::Cut::backward); });
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [] { flush_all(graph::Cut::backward); });
 }
 
 }  // namespace

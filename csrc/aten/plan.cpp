@@ -26,15 +26,23 @@ class Planner {
 
   Plan make() {
     const Signature& signature = call_.signature;
+    if (!signature.destinations.empty()) {
+      context_.destination_dtype =
+          lowerable(call_.arguments[signature.destinations[0]].toTensor().scalar_type());
+    }
     std::vector<Argument> arguments;
     for (const Signature::Parameter& parameter : signature.parameters) {
       const c10::IValue& value = call_.arguments[parameter.position];
       arguments.push_back(parameter.role == lowering::Role::unused ? Argument()
-                          : parameter.role == lowering::Role::operand ? operands(value) : fixed(value, parameter.is_dtype));
+                          : parameter.role == lowering::Role::operand
+                              ? operands(value)
+                              : fixed(value, parameter.is_dtype));
     }
     const lowering::Tensors results = signature.lowering(arguments);
-    const bool lists = signature.returns.size() == 1 && signature.returns[0] == Signature::Return::tensors;
-    require(lists || results.size() == std::max(signature.returns.size(), signature.destinations.size()),
+    const bool lists =
+        signature.returns.size() == 1 && signature.returns[0] == Signature::Return::tensors;
+    require(lists ||
+                results.size() == std::max(signature.returns.size(), signature.destinations.size()),
             "the lowering has ", results.size(), " results");
     for (const Tensor& result : results) plan_.outputs.push_back(output(result));
     for (const auto& [operand, value] : context_.updates) {
@@ -45,7 +53,8 @@ class Planner {
     plan_.fragment = built.fragment;
     for (int array : built.arrays) plan_.reads.push_back(array_sources_[array]);
     for (int scalar : built.scalars) plan_.scalars.push_back(context_.scalars[scalar]);
-    plan_.is_random = std::ranges::any_of(plan_.scalars, [](const auto& scalar) { return scalar.sources[0] < 0; });
+    plan_.is_random = std::ranges::any_of(plan_.scalars,
+                                          [](const auto& scalar) { return scalar.sources[0] < 0; });
     plan_.guards = std::move(context_.guards);
     return std::move(plan_);
   }
@@ -68,10 +77,12 @@ class Planner {
       tensor = type.numel() > 0 ? context_.fragment.array(type) : hlo::zeros(type.dims, type.dtype);
       tensor.strides = value.toTensor().strides().vec();
     } else {
-      const c10::ScalarType type = value.isTensor() ? value.toTensor().scalar_type() : value.toScalar().type();
+      const c10::ScalarType type =
+          value.isTensor() ? value.toTensor().scalar_type() : value.toScalar().type();
       tensor = context_.scalar({lowerable(type), {source}});
       tensor.on_host = true;
-      tensor.is_number = !value.isTensor() || value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+      tensor.is_number =
+          !value.isTensor() || value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
     }
     tensor.source = source;
     return operands_.emplace_back(tensor);
@@ -97,22 +108,30 @@ class Planner {
     if (!result.defined()) return {};
     const Signature& signature = call_.signature;
     Dims order = result.layout;
-    if (order.empty()) order = signature.lowering.pointwise ? lowering::pointwise_order(result.dims(), operands_) : range(result.rank());
+    if (order.empty())
+      order = signature.lowering.pointwise ? lowering::pointwise_order(result.dims(), operands_)
+                                           : range(result.rank());
     hlo::Value value = result;
     if (signature.destinations.empty()) {
       value = hlo::transpose(value, order);
     } else {
-      const at::Tensor& destination = call_.arguments[signature.destinations[plan_.outputs.size()]].toTensor();
+      const at::Tensor& destination =
+          call_.arguments[signature.destinations[plan_.outputs.size()]].toTensor();
       const DType dtype = lowerable(destination.scalar_type());
-      require(signature.lowering.pointwise ? lowering::can_cast(value.dtype(), dtype) : value.dtype() == dtype,
+      require(signature.lowering.pointwise ? lowering::can_cast(value.dtype(), dtype)
+                                           : value.dtype() == dtype,
               "a result of ", value.dtype(), " cannot be written to a tensor of ", dtype);
-      require(signature.resizes_destinations || destination.sizes() == c10::IntArrayRef(value.dims()),
-              "the result does not have the shape of the tensor that it is written to");
+      require(
+          signature.resizes_destinations || destination.sizes() == c10::IntArrayRef(value.dims()),
+          "the result does not have the shape of the tensor that it is written to");
       value = value.to(dtype);
     }
-    return {true, torch_dtype(value.dtype()), result.dims(),
+    return {true,
+            torch_dtype(value.dtype()),
+            result.dims(),
             pick(row_major_strides(pick(result.dims(), order)), inverse_permutation(order)),
-            static_cast<size_t>(value.type().bytes()), value.numel() > 0 ? add_result(value) : -1};
+            static_cast<size_t>(value.type().bytes()),
+            value.numel() > 0 ? add_result(value) : -1};
   }
 
   int add_result(const hlo::Value& value) {
@@ -137,7 +156,8 @@ std::shared_ptr<const Plan> plan_for(const Call& call) {
     } catch (const Error& error) {
       return std::make_shared<Plan>(Plan{.refusal = error.what()});
     } catch (const std::logic_error& error) {
-      return std::make_shared<Plan>(Plan{.refusal = concat("its arguments are out of range: ", error.what())});
+      return std::make_shared<Plan>(
+          Plan{.refusal = concat("its arguments are out of range: ", error.what())});
     }
   });
 }

@@ -3,7 +3,6 @@
 
 #include <map>
 
-
 #include "aten/kernel.h"
 
 namespace systole::aten {
@@ -48,16 +47,21 @@ class Registrar {
     const std::string name = lowering.name;
     if (name.starts_with("systole::")) {
       own_.def(lowering.name);
-      return implement(own_, c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, name.find('(')).c_str(), ""), lowering);
+      return implement(own_,
+                       c10::Dispatcher::singleton().findSchemaOrThrow(
+                           name.substr(0, name.find('(')).c_str(), ""),
+                       lowering);
     }
     const size_t dot = name.find('.');
     const auto op = c10::Dispatcher::singleton().findSchema(
         {"aten::" + name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
     if (!op) fail("this torch has no aten::", name);
     require(!is_made_of_others(*op), "aten::", name, " is a composite: lower its parts");
-    require(!op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1), "aten::", name, " has two kernels");
+    require(!op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1), "aten::", name,
+            " has two kernels");
     implement(aten_, *op, lowering);
-    if (!op->schema().name().ends_with('_') && !op->schema().arguments().back().is_out()) functional_.emplace_back(*op, &lowering);
+    if (!op->schema().name().ends_with('_') && !op->schema().arguments().back().is_out())
+      functional_.emplace_back(*op, &lowering);
   }
 
   // This comes last, so that an entry for a form itself takes precedence.
@@ -65,12 +69,13 @@ class Registrar {
     const Overloads overloads = all_overloads();
     for (const auto& [functional, lowering] : functional_) {
       const std::string& name = functional.schema().name();
-      const std::string in_place = name.ends_with("_functional") ? name.substr(0, name.rfind('_')) + "_" : name + "_";
+      const std::string in_place =
+          name.ends_with("_functional") ? name.substr(0, name.rfind('_')) + "_" : name + "_";
       for (const std::string& candidate : {name, in_place}) {
         for (auto [entry, end] = overloads.equal_range(candidate); entry != end; ++entry) {
           const c10::OperatorHandle& form = entry->second;
-          if (!form.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) && !is_made_of_others(form) &&
-              is_form_of(form.schema(), functional.schema())) {
+          if (!form.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
+              !is_made_of_others(form) && is_form_of(form.schema(), functional.schema())) {
             implement(aten_, form, *lowering);
           }
         }
@@ -79,12 +84,16 @@ class Registrar {
   }
 
  private:
-  static void implement(torch::Library& library, const c10::OperatorHandle& op, const lowering::Lowering& lowering) {
+  static void implement(torch::Library& library, const c10::OperatorHandle& op,
+                        const lowering::Lowering& lowering) {
     library.impl(c10::toString(op.operator_name()).c_str(),
-                 torch::dispatch(c10::DispatchKey::PrivateUse1, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op.schema(), lowering))));
+                 torch::dispatch(c10::DispatchKey::PrivateUse1,
+                                 torch::CppFunction::makeFromBoxedFunctor(
+                                     std::make_unique<Kernel>(op.schema(), lowering))));
   }
 
-  torch::Library aten_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__};
+  torch::Library aten_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__,
+                       __LINE__};
   torch::Library own_{torch::Library::FRAGMENT, "systole", std::nullopt, __FILE__, __LINE__};
   std::vector<std::pair<c10::OperatorHandle, const lowering::Lowering*>> functional_;
 };

@@ -12,7 +12,19 @@ namespace {
 using c10::TypeKind;
 
 // Marks in a key, each of which says what follows it.
-enum Tag : int64_t { kNone = -100, kList, kInteger, kReal, kBool, kComplex, kText, kUnsigned, kTensor, kHostTensor, kWrappedNumber };
+enum Tag : int64_t {
+  kNone = -100,
+  kList,
+  kInteger,
+  kReal,
+  kBool,
+  kComplex,
+  kText,
+  kUnsigned,
+  kTensor,
+  kHostTensor,
+  kWrappedNumber
+};
 
 TypeKind kind_of(const c10::Argument& argument) {
   c10::TypePtr type = argument.real_type();
@@ -29,12 +41,15 @@ bool is_written_tensor(const c10::Argument& argument) {
 
 bool is_implicit(const c10::Argument& argument) {
   const TypeKind kind = kind_of(argument);
-  return kind == TypeKind::GeneratorType || kind == TypeKind::DeviceObjType || kind == TypeKind::LayoutType ||
-         kind == TypeKind::MemoryFormatType || argument.name() == "pin_memory";
+  return kind == TypeKind::GeneratorType || kind == TypeKind::DeviceObjType ||
+         kind == TypeKind::LayoutType || kind == TypeKind::MemoryFormatType ||
+         argument.name() == "pin_memory";
 }
 
 Signature::Signature(const c10::FunctionSchema& schema, const lowering::Lowering& lowering)
-    : op(c10::toString(schema.operator_name())), lowering(lowering), argument_count(schema.arguments().size()) {
+    : op(c10::toString(schema.operator_name())),
+      lowering(lowering),
+      argument_count(schema.arguments().size()) {
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = schema.arguments()[position];
     const TypeKind kind = kind_of(argument);
@@ -42,22 +57,29 @@ Signature::Signature(const c10::FunctionSchema& schema, const lowering::Lowering
     if (kind == TypeKind::DeviceObjType) device_position = position;
     if (*argument.type() == *c10::ListType::ofOptionalTensors()) indices_position = position;
     const bool in_place = position == 0 && schema.name().ends_with('_');
-    if (is_written_tensor(argument) && (argument.is_out() || in_place)) destinations.push_back(position);
+    if (is_written_tensor(argument) && (argument.is_out() || in_place))
+      destinations.push_back(position);
     resizes_destinations = resizes_destinations || argument.is_out();
     // A lowering takes the `out`s, which come last, only if it needs them.
     const bool full = parameters.size() == lowering.roles.size();
-    if (is_implicit(argument) || (full && argument.is_out() && is_written_tensor(argument))) continue;
+    if (is_implicit(argument) || (full && argument.is_out() && is_written_tensor(argument)))
+      continue;
     require(!full, "the lowering of ", op.name, " has no parameter for ", argument.name());
-    parameters.push_back({position, lowering.roles[parameters.size()], kind == TypeKind::ScalarTypeType});
+    parameters.push_back(
+        {position, lowering.roles[parameters.size()], kind == TypeKind::ScalarTypeType});
   }
-  require(parameters.size() == lowering.roles.size(), "the lowering of ", op.name, " has too many parameters");
+  require(parameters.size() == lowering.roles.size(), "the lowering of ", op.name,
+          " has too many parameters");
   for (const c10::Argument& result : schema.returns()) {
     const TypeKind kind = result.type()->kind();
-    returns.push_back(kind == TypeKind::TensorType ? Return::tensor : kind == TypeKind::ListType ? Return::tensors : Return::integer);
+    returns.push_back(kind == TypeKind::TensorType ? Return::tensor
+                      : kind == TypeKind::ListType ? Return::tensors
+                                                   : Return::integer);
   }
 }
 
-Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments) : signature(signature), arguments(arguments) {
+Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
+    : signature(signature), arguments(arguments) {
   key.push_back(reinterpret_cast<intptr_t>(&signature));
   key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
                 static_cast<int64_t>(settings.target.load(std::memory_order_relaxed)));
@@ -82,7 +104,8 @@ Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments) : s
 void Call::add_device(const at::Tensor& tensor) {
   const c10::Device place = tensor.device();
   if (place.type() != kTpu || (index_ >= 0 && place.index() != index_)) {
-    raise_mixed_devices(signature.op.name, {kTpu, index_ < 0 ? current_device_index() : index_}, place);
+    raise_mixed_devices(signature.op.name, {kTpu, index_ < 0 ? current_device_index() : index_},
+                        place);
   }
   index_ = place.index();
 }
@@ -105,7 +128,11 @@ void Call::add_operand(const c10::IValue& value) {
     key.push_back(kNone);
     return;
   } else {
-    key.push_back(value.isDouble() ? kReal : value.isInt() ? kInteger : value.isBool() ? kBool : value.isComplexDouble() ? kComplex : kUnsigned);
+    key.push_back(value.isDouble()          ? kReal
+                  : value.isInt()           ? kInteger
+                  : value.isBool()          ? kBool
+                  : value.isComplexDouble() ? kComplex
+                                            : kUnsigned);
   }
   operands.push_back(&value);
 }
@@ -133,13 +160,16 @@ c10::Scalar host_number(const c10::IValue& operand) {
   if (!operand.isTensor()) return operand.toScalar();
   const at::Tensor& tensor = operand.toTensor();
   // The dtypes of Python's numbers skip the dispatcher.
-  if (tensor.scalar_type() == at::kDouble) return *static_cast<const double*>(tensor.const_data_ptr());
-  if (tensor.scalar_type() == at::kLong) return *static_cast<const int64_t*>(tensor.const_data_ptr());
+  if (tensor.scalar_type() == at::kDouble)
+    return *static_cast<const double*>(tensor.const_data_ptr());
+  if (tensor.scalar_type() == at::kLong)
+    return *static_cast<const int64_t*>(tensor.const_data_ptr());
   return tensor.item();
 }
 
 void raise_mixed_devices(const std::string& op, c10::Device first, c10::Device second) {
-  TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two devices, ",
+  TORCH_CHECK(false,
+              "Expected all tensors to be on the same device, but found at least two devices, ",
               first, " and ", second, "! (in ", op, "; move one with .to())");
 }
 

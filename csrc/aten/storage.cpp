@@ -18,8 +18,10 @@ using Key = c10::SmallVector<int64_t, 32>;
 enum class Step : uint8_t { read, write, zeros, cast, conjugate, negate, grow };
 
 const graph::Op& op_of(Step step) {
-  static const auto& ops = *new std::array{graph::Op("view"), graph::Op("write to a view"), graph::Op("empty"),
-      graph::Op("aten::copy_"), graph::Op("aten::conj"), graph::Op("aten::neg"), graph::Op("aten::resize_")};
+  static const auto& ops = *new std::array{graph::Op("view"),         graph::Op("write to a view"),
+                                           graph::Op("empty"),        graph::Op("aten::copy_"),
+                                           graph::Op("aten::conj"),   graph::Op("aten::neg"),
+                                           graph::Op("aten::resize_")};
   return ops[static_cast<size_t>(step)];
 }
 
@@ -32,11 +34,14 @@ Key key_of(const Type& type) {
   return key;
 }
 
-Type logical_type(const at::Tensor& tensor) { return {storage_dtype(tensor.scalar_type()), tensor.sizes().vec()}; }
+Type logical_type(const at::Tensor& tensor) {
+  return {storage_dtype(tensor.scalar_type()), tensor.sizes().vec()};
+}
 
 // Records `formula` of one array. `detail` holds all else that the formula depends on.
 template <class Formula>
-Slot transform(Recorder& recorder, Step step, Slot input, const Type& type, int64_t detail, const Formula& formula) {
+Slot transform(Recorder& recorder, Step step, Slot input, const Type& type, int64_t detail,
+               const Formula& formula) {
   Key key = key_of(type);
   key.append({detail, static_cast<int64_t>(step)});
   const auto built = steps.get(key, [&] {
@@ -53,14 +58,17 @@ Slot resolve_bits(Recorder& recorder, const at::Tensor& tensor, Slot value) {
   if (tensor.scalar_type() == c10::ScalarType::ComplexHalf) {
     // It is stored as 32 bits, with the imaginary part above the real one.
     const uint32_t signs = (tensor.is_conj() ? 0x80000000 : 0) ^ (tensor.is_neg() ? 0x80008000 : 0);
-    return transform(recorder, Step::negate, value, type, signs, [&](const hlo::Value& x) { return x ^ signs; });
+    return transform(recorder, Step::negate, value, type, signs,
+                     [&](const hlo::Value& x) { return x ^ signs; });
   }
   if (tensor.is_conj()) value = transform(recorder, Step::conjugate, value, type, 0, hlo::conj);
-  return tensor.is_neg() ? transform(recorder, Step::negate, value, type, 0, std::negate<>()) : value;
+  return tensor.is_neg() ? transform(recorder, Step::negate, value, type, 0, std::negate<>())
+                         : value;
 }
 
 // Gives the allocation an array if it has none, in the type that its first use suggests.
-const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place, const at::Tensor& tensor) {
+const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place,
+                                   const at::Tensor& tensor) {
   Allocation& allocation = place.allocation;
   if (allocation.array) return allocation.array;
   const DType dtype = storage_dtype(tensor.scalar_type());
@@ -73,9 +81,11 @@ const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place, const
     type = {dtype, {allocation.bytes / item_size(dtype)}};
   }
   if (allocation.untyped.empty()) {
-    allocation.array = recorder.tape().array(transform(recorder, Step::zeros, 0, type, 0, hlo::zeros_like));
+    allocation.array =
+        recorder.tape().array(transform(recorder, Step::zeros, 0, type, 0, hlo::zeros_like));
   } else {
-    allocation.array = recorder.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
+    allocation.array =
+        recorder.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
     allocation.untyped = std::vector<std::byte>();
   }
   return allocation.array;
@@ -87,17 +97,21 @@ bool is_plain(const at::Tensor& tensor, const Place& place, const Type& stored) 
 }
 
 // Records a read or a write through the tensor's strides. `value` is what a write stores.
-Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const Place& place, const Type& stored, Slot value) {
-  const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), place.offset);
-  TORCH_CHECK(needed <= static_cast<size_t>(place.allocation.bytes), "a tensor of sizes ", tensor.sizes(),
-              " needs a storage of ", needed, " bytes, but its storage has ", place.allocation.bytes);
+Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const Place& place,
+                  const Type& stored, Slot value) {
+  const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                         tensor.itemsize(), place.offset);
+  TORCH_CHECK(needed <= static_cast<size_t>(place.allocation.bytes), "a tensor of sizes ",
+              tensor.sizes(), " needs a storage of ", needed, " bytes, but its storage has ",
+              place.allocation.bytes);
   const DType dtype = storage_dtype(tensor.scalar_type());
   Key key = key_of(stored);
   key.append({static_cast<int64_t>(dtype), tensor.dim()});
   key.append(tensor.sizes().begin(), tensor.sizes().end());
   key.append(tensor.strides().begin(), tensor.strides().end());
   const auto view = views.get(key, [&] {
-    return std::make_shared<lowering::View>(stored, dtype, tensor.sizes().vec(), tensor.strides().vec());
+    return std::make_shared<lowering::View>(stored, dtype, tensor.sizes().vec(),
+                                            tensor.strides().vec());
   });
   thread_local std::vector<int32_t> words;
   words.clear();
@@ -107,7 +121,8 @@ Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const
     return std::make_shared<Built>(step == Step::read ? view->reader(form) : view->writer(form));
   });
   c10::SmallVector<Slot, 2> operands;
-  for (int used : built->arrays) operands.push_back(used == 0 ? recorder.tape().use(place.allocation.array) : value);
+  for (int used : built->arrays)
+    operands.push_back(used == 0 ? recorder.tape().use(place.allocation.array) : value);
   // A window as large as the storage has no use for its offset.
   words.resize(built->fragment->word_count);
   return recorder.record(op_of(step), built->fragment, operands, words);
@@ -115,26 +130,30 @@ Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const
 
 const void* address_of(const at::Tensor& tensor) {
   const void* address = tensor.unsafeGetTensorImpl()->unsafe_storage().data();
-  TORCH_CHECK(address != nullptr, "a tensor of sizes ", tensor.sizes(), " has a storage of 0 bytes: it was resized or freed");
+  TORCH_CHECK(address != nullptr, "a tensor of sizes ", tensor.sizes(),
+              " has a storage of 0 bytes: it was resized or freed");
   return address;
 }
 
 }  // namespace
 
-Place::Place(const at::Tensor& tensor) : allocation(Allocation::containing(address_of(tensor))), offset(tensor.storage_offset()) {
+Place::Place(const at::Tensor& tensor)
+    : allocation(Allocation::containing(address_of(tensor))), offset(tensor.storage_offset()) {
   const auto item = static_cast<int64_t>(tensor.itemsize());
   if (const int64_t bytes = Allocation::offset_of(address_of(tensor)); bytes != 0) {
     TORCH_CHECK(bytes % item == 0, "a slice of a tpu storage must be aligned to its dtype");
     offset += bytes / item;
   }
-  whole = offset == 0 && tensor.numel() * item == allocation.bytes && tensor.is_non_overlapping_and_dense();
+  whole = offset == 0 && tensor.numel() * item == allocation.bytes &&
+          tensor.is_non_overlapping_and_dense();
 }
 
 Type memory_type(const at::Tensor& tensor) {
   Type type = logical_type(tensor);
   if (tensor.is_contiguous()) return type;
   Dims order = range(tensor.dim());
-  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) { return tensor.stride(a) > tensor.stride(b); });
+  std::ranges::stable_sort(
+      order, [&](int64_t a, int64_t b) { return tensor.stride(a) > tensor.stride(b); });
   return {type.dtype, pick(type.dims, order)};
 }
 
@@ -142,7 +161,8 @@ Slot read(Recorder& recorder, const at::Tensor& tensor) {
   const Place place(tensor);
   const graph::ArrayPtr& array = typed_array(recorder, place, tensor);
   return resolve_bits(recorder, tensor,
-                      is_plain(tensor, place, *array->type) ? recorder.tape().use(array)
+                      is_plain(tensor, place, *array->type)
+                          ? recorder.tape().use(array)
                           : through_view(recorder, Step::read, tensor, place, *array->type, 0));
 }
 
@@ -152,11 +172,13 @@ void write(Recorder& recorder, const at::Tensor& tensor, Slot value) {
   value = resolve_bits(recorder, tensor, value);
   // A storage keeps its shape where it can, so that its buffer can be reused.
   const Type* stored = allocation.array ? allocation.array->type.get() : nullptr;
-  const bool keeps_type = stored != nullptr && stored->dtype == storage_dtype(tensor.scalar_type()) &&
+  const bool keeps_type = stored != nullptr &&
+                          stored->dtype == storage_dtype(tensor.scalar_type()) &&
                           stored->bytes() == allocation.bytes;
   if (!place.whole || keeps_type) {
     const Type& type = *typed_array(recorder, place, tensor)->type;
-    if (!is_plain(tensor, place, type)) value = through_view(recorder, Step::write, tensor, place, type, value);
+    if (!is_plain(tensor, place, type))
+      value = through_view(recorder, Step::write, tensor, place, type, value);
     recorder.tape().overwrite(*allocation.array, value);
   } else if (!tensor.is_contiguous()) {
     value = through_view(recorder, Step::write, tensor, place, memory_type(tensor), value);
@@ -187,8 +209,9 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
     if (after.array && after.array->type->bytes() < after.bytes) {
       const Type& type = *before.array->type;
       const int64_t more = (after.bytes - type.bytes() - 1) / item_size(type.dtype) + 1;
-      after.array = recorder.tape().array(transform(recorder, Step::grow, recorder.tape().use(before.array), type, more,
-                    [&](const hlo::Value& x) { return hlo::pad_dim(hlo::flatten(x), 0, 0, 0, more); }));
+      after.array = recorder.tape().array(transform(
+          recorder, Step::grow, recorder.tape().use(before.array), type, more,
+          [&](const hlo::Value& x) { return hlo::pad_dim(hlo::flatten(x), 0, 0, 0, more); }));
     }
   }
   storage.set_data_ptr_noswap(std::move(data));
@@ -200,8 +223,10 @@ void copy_bytes(void* destination, const void* source, int64_t bytes) {
   if (bytes == 0) return;
   const auto tensor_at = [&](const void* address) {
     const c10::Device device = torch_device(*Allocation::containing(address).device);
-    return at::for_blob(const_cast<void*>(address), {bytes}).target_device(device)
-        .options(at::TensorOptions(device).dtype(at::kByte)).make_tensor();
+    return at::for_blob(const_cast<void*>(address), {bytes})
+        .target_device(device)
+        .options(at::TensorOptions(device).dtype(at::kByte))
+        .make_tensor();
   };
   tensor_at(destination).copy_(tensor_at(source));
 }

@@ -26,24 +26,30 @@ void note_likely_type(const at::Tensor& tensor) {
   place.allocation.likely_dims = std::move(type.dims);
 }
 
-at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<c10::ScalarType> dtype,
-                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device, std::optional<bool> pin_memory) {
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         std::optional<c10::ScalarType> dtype,
+                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                         std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   at::detail::check_size_nonnegative(sizes);
-  TORCH_CHECK(std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }), "strides must not be negative, but got ", strides);
+  TORCH_CHECK(std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
+              "strides must not be negative, but got ", strides);
   const c10::ScalarType type = c10::dtype_or_default(dtype);
   const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type));
-  at::Tensor tensor = make_tensor(device_at(device ? device->index() : c10::DeviceIndex{-1}), type, sizes, strides, bytes);
+  at::Tensor tensor = make_tensor(device_at(device ? device->index() : c10::DeviceIndex{-1}), type,
+                                  sizes, strides, bytes);
   note_likely_type(tensor);
   return tensor;
 }
 
-at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
-                 std::optional<c10::Device> device, std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
+                 std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                 std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
   at::detail::check_size_nonnegative(sizes);
   // This raises where the strides would overflow.
   at::detail::computeStorageNbytesContiguous(sizes, 1);
-  at::Tensor tensor = empty_strided(sizes, row_major_strides(sizes.vec()), dtype, layout, device, pin_memory);
+  at::Tensor tensor =
+      empty_strided(sizes, row_major_strides(sizes.vec()), dtype, layout, device, pin_memory);
   if (format && format != c10::MemoryFormat::Contiguous) {
     tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
     note_likely_type(tensor);
@@ -52,11 +58,13 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype, s
 }
 
 // The storage grows first, so that a tensor stays whole if that fails.
-void set_geometry(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
+void set_geometry(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                  int64_t offset) {
   at::detail::check_size_nonnegative(sizes);
   const bool contiguous = strides.data() == nullptr;
-  const size_t bytes = contiguous ? at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset)
-                                  : at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset);
+  const size_t bytes =
+      contiguous ? at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset)
+                 : at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset);
   c10::StorageImpl& storage = *self.storage().unsafeGetStorageImpl();
   const bool grows = bytes > storage.nbytes() && c10::multiply_integers(sizes) > 0;
   if (grows) resize_storage(storage, bytes);
@@ -65,7 +73,8 @@ void set_geometry(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayR
   if (grows) note_likely_type(self);
 }
 
-const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes, std::optional<c10::MemoryFormat> format) {
+const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
+                         std::optional<c10::MemoryFormat> format) {
   if (self.sizes() != sizes) set_geometry(self, sizes, {}, self.storage_offset());
   if (format) {
     TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format ", *format);
@@ -74,26 +83,32 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes, std::op
   return self;
 }
 
-at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
+                        c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   set_geometry(self, sizes, strides, offset);
   return self;
 }
 
 at::Tensor& set_nothing(at::Tensor& self) {
-  return set_storage(self, make_tensor(device_at(self.device().index()), at::kByte, {0}, {1}, 0).storage(), 0, {0}, {});
+  return set_storage(
+      self, make_tensor(device_at(self.device().index()), at::kByte, {0}, {1}, 0).storage(), 0, {0},
+      {});
 }
 
 // With this, Module.to moves a parameter's data and keeps the parameter, so tied ones stay tied.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& other) {
   const auto plain = [](const at::Tensor& tensor) {
-    return (on_tpu(tensor) || tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == at::kStrided &&
-           !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python);
+    return (on_tpu(tensor) || tensor.is_cpu() || tensor.is_cuda()) &&
+           tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
+           !tensor.key_set().has(c10::DispatchKey::Python);
   };
-  return (plain(self) && plain(other)) || self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
+  return (plain(self) && plain(other)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
 }
 
-at::Tensor as_strided(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<int64_t> offset) {
+at::Tensor as_strided(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                      std::optional<int64_t> offset) {
   return at::native::as_strided_tensorimpl(self, sizes, strides, offset);
 }
 
@@ -103,7 +118,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("resize_", resize);
   m.impl("set_", set_nothing);
   m.impl("set_.source_Storage_storage_offset", set_storage);
-  m.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, c10::Storage)>(at::native::set_));
+  m.impl("set_.source_Storage",
+         static_cast<at::Tensor& (*)(at::Tensor&, c10::Storage)>(at::native::set_));
   m.impl("set_.source_Tensor", at::native::set_tensor_);
   m.impl("is_set_to", at::native::is_set_to);
   m.impl("as_strided", as_strided);

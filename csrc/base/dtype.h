@@ -7,8 +7,25 @@
 namespace systole {
 
 enum class DType : uint8_t {
-  pred, u8, i8, i16, i32, i64, u16, u32, u64, f16, bf16, f32, f64, c64, c128,
-  f8e4m3fn, f8e5m2, f8e4m3fnuz, f8e5m2fnuz,
+  pred,
+  u8,
+  i8,
+  i16,
+  i32,
+  i64,
+  u16,
+  u32,
+  u64,
+  f16,
+  bf16,
+  f32,
+  f64,
+  c64,
+  c128,
+  f8e4m3fn,
+  f8e5m2,
+  f8e4m3fnuz,
+  f8e5m2fnuz,
 };
 using enum DType;
 
@@ -19,9 +36,9 @@ struct DTypeInfo {
 
 constexpr DTypeInfo info(DType dtype) {
   constexpr std::array<DTypeInfo, 19> table{{
-      {"i1", 1}, {"ui8", 1}, {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},
-      {"ui16", 2}, {"ui32", 4}, {"ui64", 8}, {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8},
-      {"complex<f32>", 8}, {"complex<f64>", 16},
+      {"i1", 1},       {"ui8", 1},    {"i8", 1},         {"i16", 2},          {"i32", 4},
+      {"i64", 8},      {"ui16", 2},   {"ui32", 4},       {"ui64", 8},         {"f16", 2},
+      {"bf16", 2},     {"f32", 4},    {"f64", 8},        {"complex<f32>", 8}, {"complex<f64>", 16},
       {"f8E4M3FN", 1}, {"f8E5M2", 1}, {"f8E4M3FNUZ", 1}, {"f8E5M2FNUZ", 1},
   }};
   return table[static_cast<size_t>(dtype)];

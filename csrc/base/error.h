@@ -7,7 +7,14 @@
 namespace systole {
 
 // Which Python exception an error becomes.
-enum class ErrorKind : unsigned char { runtime, index, value, out_of_memory, not_implemented, linalg };
+enum class ErrorKind : unsigned char {
+  runtime,
+  index,
+  value,
+  out_of_memory,
+  not_implemented,
+  linalg
+};
 
 class Error : public std::runtime_error {
  public:

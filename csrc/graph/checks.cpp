@@ -11,7 +11,8 @@ bool in_doubt(const VerdictPtr& verdict) { return verdict && !verdict->passed();
 
 Error describe(const Op& op, const hlo::Check& check, int64_t detail) {
   std::string message = check.message;
-  if (const size_t at = message.find("{}"); at != std::string::npos) message.replace(at, 2, std::to_string(detail));
+  if (const size_t at = message.find("{}"); at != std::string::npos)
+    message.replace(at, 2, std::to_string(detail));
   return {check.kind, concat(message, " (in ", op.name, " on tpu)")};
 }
 
@@ -34,7 +35,8 @@ std::unique_ptr<Checks> Checks::trace(const Tape& tape) {
     }
     std::fill_n(by_slot.begin() + node.first_result, node.fragment->results.size(), verdict);
   }
-  for (const Tape::Output& output : tape.outputs()) tape.result(output).verdict = by_slot[output.slot];
+  for (const Tape::Output& output : tape.outputs())
+    tape.result(output).verdict = by_slot[output.slot];
   return checks;
 }
 
@@ -48,7 +50,8 @@ VerdictPtr Checks::merge(const VerdictPtr& a, const VerdictPtr& b) {
 }
 
 VerdictPtr Checks::add_verdict(VerdictPtr a, VerdictPtr b) {
-  return verdicts_.emplace_back(std::make_shared<Verdict>(Verdict{.parents = {std::move(a), std::move(b)}}));
+  return verdicts_.emplace_back(
+      std::make_shared<Verdict>(Verdict{.parents = {std::move(a), std::move(b)}}));
 }
 
 void Checks::fetch(pjrt::Buffer status) {
@@ -62,16 +65,19 @@ std::vector<FailurePtr> Checks::settle() {
   for (size_t i = 0; i < results_.size(); ++i) {
     if (results_[i] == hlo::kPassed) continue;
     const Pending& pending = pending_[i];
-    failures.push_back(std::make_shared<Failure>(describe(*pending.op, *pending.check, results_[i])));
+    failures.push_back(
+        std::make_shared<Failure>(describe(*pending.op, *pending.check, results_[i])));
     pending.verdict->failures.push_back(failures.back());
   }
   for (const VerdictPtr& verdict : verdicts_) {
     // Inherited failures go first: they are the cause of the later ones.
     std::vector<FailurePtr> all;
-    for (const Verdict* source : {verdict->parents[0].get(), verdict->parents[1].get(), verdict.get()}) {
+    for (const Verdict* source :
+         {verdict->parents[0].get(), verdict->parents[1].get(), verdict.get()}) {
       if (source == nullptr) continue;
       for (const FailurePtr& failure : source->failures) {
-        if (all.size() < kMostFailuresPerValue && std::ranges::find(all, failure) == all.end()) all.push_back(failure);
+        if (all.size() < kMostFailuresPerValue && std::ranges::find(all, failure) == all.end())
+          all.push_back(failure);
       }
     }
     *verdict = {.settled = true, .failures = std::move(all)};

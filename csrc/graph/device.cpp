@@ -30,12 +30,17 @@ void wait_unlocked(std::unique_lock<std::mutex>& lock, const pjrt::Event& event)
 }  // namespace
 
 Device::Device(int index, const pjrt::Client& client, ProgramCache& programs)
-    : index_(index), client_(client), handle_(client.devices()[index]), programs_(programs),
+    : index_(index),
+      client_(client),
+      handle_(client.devices()[index]),
+      programs_(programs),
       memory_(capacity_of(client, handle_)) {}
 
-Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
-                              std::span<const int32_t> words, hlo::Precision precision) {
-  if (device_.recently_uploaded_bytes_.load(std::memory_order_relaxed) > CutPolicy::kFullBytes / 16) {
+Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
+                              std::span<const Slot> operands, std::span<const int32_t> words,
+                              hlo::Precision precision) {
+  if (device_.recently_uploaded_bytes_.load(std::memory_order_relaxed) >
+      CutPolicy::kFullBytes / 16) {
     device_.recently_uploaded_bytes_ = 0;
     device_.policy_.set_held_bytes(tape().orphaned_upload_bytes());
   }
@@ -92,7 +97,8 @@ void Device::flush(Lock& lock, Cut cut) {
   if (!open_->empty()) {
     open_->seal(programs_.options_id());
     metrics().cuts[static_cast<size_t>(cut)].fetch_add(1, std::memory_order_relaxed);
-    sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()), cut});
+    sealed_.push_back(
+        {std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()), cut});
     policy_ = {};
     full_.store(false, std::memory_order_relaxed);
     recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
@@ -105,7 +111,8 @@ void Device::flush(Lock& lock, Cut cut) {
       wait(lock, in_flight_[kMostLaunchesInFlight / 2].number);
     } else if (in_flight_.size() > 1 && bytes_in_flight_ > kMostBytesInFlight) {
       wait(lock, in_flight_.front().number);
-    } else if (const ProgramPtr program = sealed_.front().program; program && !program->compiled.is_set()) {
+    } else if (const ProgramPtr program = sealed_.front().program;
+               program && !program->compiled.is_set()) {
       wait_unlocked(lock, program->compiled);
     } else {
       launch_oldest();
@@ -119,7 +126,8 @@ void Device::launch_oldest() {
   const Tape& tape = *oldest.tape;
   if (tape.outputs().empty() && !tape.has_checks()) return recycle_oldest();
   for (const ArrayPtr& input : tape.inputs()) {
-    if (!input->buffer) return abandon_oldest({ErrorKind::runtime, "the device has been shut down"}, input->verdict);
+    if (!input->buffer)
+      return abandon_oldest({ErrorKind::runtime, "the device has been shut down"}, input->verdict);
   }
   try {
     if (!oldest.program) oldest.program = programs_.get(tape, oldest.cut);
@@ -151,9 +159,11 @@ void Device::launch(const Tape& tape, const Program& program) {
   pjrt::Event done = program.executable.launch(handle_, arguments_, results_);
   metrics().launches.fetch_add(1, std::memory_order_relaxed);
 
-  const int64_t bytes = program.footprint.outputs - program.footprint.aliased + tape.orphaned_upload_bytes();
+  const int64_t bytes =
+      program.footprint.outputs - program.footprint.aliased + tape.orphaned_upload_bytes();
   bytes_in_flight_ += bytes;
-  const Launch& started = in_flight_.emplace_back(Launch{++launch_count_, std::move(done), Checks::trace(tape), bytes});
+  const Launch& started =
+      in_flight_.emplace_back(Launch{++launch_count_, std::move(done), Checks::trace(tape), bytes});
   for (size_t i = 0; i < tape.outputs().size(); ++i) {
     Array& array = tape.result(tape.outputs()[i]);
     array.buffer = {client_.plugin(), results_[i]};
@@ -174,11 +184,14 @@ void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
   }
   VerdictPtr verdict = cause;
   if (!verdict) {
-    const std::string message = concat(error.what(), " (in ", oldest.tape->nodes()[0].op->name, " on tpu)");
-    verdict = std::make_shared<Verdict>(Verdict{.settled = true, .failures = {std::make_shared<Failure>(Error(error.kind(), message))}});
+    const std::string message =
+        concat(error.what(), " (in ", oldest.tape->nodes()[0].op->name, " on tpu)");
+    verdict = std::make_shared<Verdict>(Verdict{
+        .settled = true, .failures = {std::make_shared<Failure>(Error(error.kind(), message))}});
     remember(verdict->failures[0]);
   }
-  for (const Tape::Output& output : oldest.tape->outputs()) oldest.tape->result(output).verdict = verdict;
+  for (const Tape::Output& output : oldest.tape->outputs())
+    oldest.tape->result(output).verdict = verdict;
   recycle_oldest();
 }
 
@@ -194,13 +207,15 @@ const pjrt::Event* Device::Launch::unfinished() const {
 }
 
 void Device::retire_finished() {
-  for (; !in_flight_.empty() && in_flight_.front().unfinished() == nullptr; in_flight_.pop_front()) {
+  for (; !in_flight_.empty() && in_flight_.front().unfinished() == nullptr;
+       in_flight_.pop_front()) {
     const Launch& oldest = in_flight_.front();
     try {
       oldest.done.await();
     } catch (const Error& error) {
       // PJRT hands the error on to every launch that uses the results: it is still one failure.
-      if (!failed_launch_ || failed_launch_->reported) remember(failed_launch_ = std::make_shared<Failure>(error));
+      if (!failed_launch_ || failed_launch_->reported)
+        remember(failed_launch_ = std::make_shared<Failure>(error));
     }
     if (oldest.checks) {
       for (FailurePtr& failure : oldest.checks->settle()) remember(std::move(failure));
@@ -226,7 +241,8 @@ void Device::wait(uint64_t launch) {
 }
 
 void Device::wait(Lock& lock, uint64_t launch) {
-  for (retire_finished(); !in_flight_.empty() && in_flight_.front().number <= launch; retire_finished()) {
+  for (retire_finished(); !in_flight_.empty() && in_flight_.front().number <= launch;
+       retire_finished()) {
     // The latest is the one most likely to finish last.
     const pjrt::Event* event = in_flight_[launch - in_flight_.front().number].unfinished();
     if (event == nullptr) event = in_flight_.front().unfinished();
@@ -237,7 +253,8 @@ void Device::wait(Lock& lock, uint64_t launch) {
 void Device::when_idle(std::function<void()> callback) {
   const Lock lock(mutex_);
   // The last owner to let go calls back.
-  const std::shared_ptr<void> token(nullptr, [callback = std::move(callback)](void*) { callback(); });
+  const std::shared_ptr<void> token(nullptr,
+                                    [callback = std::move(callback)](void*) { callback(); });
   for (const Launch& launch : in_flight_) launch.done.on_ready([token] {});
 }
 
@@ -246,7 +263,8 @@ void Device::synchronize() {
   flush(lock, Cut::synchronize);
   wait(lock, launch_count_);
   std::erase_if(unread_, [](const FailurePtr& old) { return old->reported.load(); });
-  if (!unread_.empty()) raise_failures(std::make_shared<Verdict>(Verdict{.failures = std::exchange(unread_, {})}));
+  if (!unread_.empty())
+    raise_failures(std::make_shared<Verdict>(Verdict{.failures = std::exchange(unread_, {})}));
 }
 
 void Device::shut_down() {

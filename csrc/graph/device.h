@@ -22,7 +22,8 @@ class Device {
     Device& device() const { return device_; }
     Tape& tape() const { return *device_.open_; }
     Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
-                std::span<const int32_t> words = {}, hlo::Precision precision = hlo::Precision::highest);
+                std::span<const int32_t> words = {},
+                hlo::Precision precision = hlo::Precision::highest);
 
    private:
     Device& device_;

@@ -10,7 +10,17 @@
 namespace systole::graph {
 
 // Why a tape was cut.
-enum class Cut : uint8_t { op, read, synchronize, backward, optimizer, full, settings, event, count };
+enum class Cut : uint8_t {
+  op,
+  read,
+  synchronize,
+  backward,
+  optimizer,
+  full,
+  settings,
+  event,
+  count
+};
 const char* describe(Cut cut);
 
 struct CompileRecord {

@@ -16,7 +16,8 @@ std::string joined(const Names& names) {
 }
 
 // The node's scalars, as constants or read from the vector of words from `position` on.
-Names print_scalars(hlo::Printer& printer, const Tape& tape, const Node& node, const WordPlan& plan, int64_t& position) {
+Names print_scalars(hlo::Printer& printer, const Tape& tape, const Node& node, const WordPlan& plan,
+                    int64_t& position) {
   hlo::Builder builder;
   const hlo::Value words = builder.parameter({i32, {std::ssize(plan.passed())}});
   hlo::Values scalars;
@@ -46,14 +47,17 @@ WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.wor
   for (const Node& node : tape.nodes()) {
     // A node's scalars, such as the coordinates of a slice, tend to change together.
     bool steady = true;
-    for (size_t i = node.first_word; earlier != nullptr && i < node.first_word + node.fragment->word_count; ++i) {
+    for (size_t i = node.first_word;
+         earlier != nullptr && i < node.first_word + node.fragment->word_count; ++i) {
       steady = steady && (!earlier->baked_[i] || earlier->values_[i] == values_[i]);
     }
     for (const hlo::ScalarSlot& slot : node.fragment->scalars) {
       const size_t first = baked_.size();
-      const bool wanted = earlier != nullptr ? steady && earlier->baked_[first]
-          : slot.baking == hlo::Baking::always ||
-            (slot.baking == hlo::Baking::if_round && hlo::is_round(std::span(values_).subspan(first), slot.dtype));
+      const bool wanted = earlier != nullptr
+                              ? steady && earlier->baked_[first]
+                              : slot.baking == hlo::Baking::always ||
+                                    (slot.baking == hlo::Baking::if_round &&
+                                     hlo::is_round(std::span(values_).subspan(first), slot.dtype));
       for (int i = 0; i < hlo::word_count(slot.dtype); ++i) {
         (wanted ? constant_ : passed_).push_back(baked_.size());
         baked_.push_back(wanted);
@@ -81,9 +85,11 @@ std::string program_text(const Tape& tape, const WordPlan& words) {
   int64_t word_position = 0;
   for (const Node& node : tape.nodes()) {
     Names arguments;
-    for (Slot slot : tape.operands(node)) arguments.push_back(slot < 0 ? inputs[~slot] : slots[slot]);
+    for (Slot slot : tape.operands(node))
+      arguments.push_back(slot < 0 ? inputs[~slot] : slots[slot]);
     if (!node.fragment->scalars.empty()) {
-      std::ranges::move(print_scalars(printer, tape, node, words, word_position), std::back_inserter(arguments));
+      std::ranges::move(print_scalars(printer, tape, node, words, word_position),
+                        std::back_inserter(arguments));
     }
     const Names results = printer.inline_call(node.fragment->function, arguments, node.precision);
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
@@ -103,8 +109,8 @@ std::string program_text(const Tape& tape, const WordPlan& words) {
     results.push_back(print_status(printer, checks));
     types.push_back(hlo::type_text({i64, {std::ssize(checks)}}));
   }
-  return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n", printer.text(),
-                "  return ", joined(results), " : ", joined(types), "\n}\n");
+  return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
+                printer.text(), "  return ", joined(results), " : ", joined(types), "\n}\n");
 }
 
 }  // namespace systole::graph

@@ -45,21 +45,25 @@ ProgramPtr ProgramCache::get(const Tape& tape, Cut cut) {
   by_key_.emplace(entries_.front().key, entries_.begin());
   weight_ += weight;
 
-  const char* reason = earlier ? "an offset or coefficient changed, and is passed at run time from now on"
-                               : "new ops, shapes, dtypes or live results";
+  const char* reason =
+      earlier ? "an offset or coefficient changed, and is passed at run time from now on"
+              : "new ops, shapes, dtypes or live results";
   compile(program, std::move(text), option_sets_[tape.key().back()],
           {++metrics().compiles, reason, cut, tape.nodes().size(), summarize_ops(tape)});
   return program;
 }
 
-void ProgramCache::compile(ProgramPtr program, std::string text, const pjrt::Options& options, CompileRecord record) {
+void ProgramCache::compile(ProgramPtr program, std::string text, const pjrt::Options& options,
+                           CompileRecord record) {
   if (!dump_directory_.empty()) {
-    std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", record.number, ".mlir")) << text;
+    std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", record.number, ".mlir"))
+        << text;
   }
   std::erase_if(compiling_, [](const ProgramPtr& other) { return other->compiled.is_set(); });
   compiling_.push_back(program);
   // On a thread, so that the caller can wait without its locks and be interrupted.
-  std::thread([this, program = std::move(program), text = std::move(text), options, record = std::move(record)]() mutable {
+  std::thread([this, program = std::move(program), text = std::move(text), options,
+               record = std::move(record)]() mutable {
     const auto start = std::chrono::steady_clock::now();
     try {
       program->executable = client_.compile(std::move(text), options);

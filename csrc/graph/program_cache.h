@@ -35,7 +35,8 @@ class ProgramCache {
   };
   using Entries = std::list<Entry>;
 
-  void compile(ProgramPtr program, std::string text, const pjrt::Options& options, CompileRecord record);
+  void compile(ProgramPtr program, std::string text, const pjrt::Options& options,
+               CompileRecord record);
   ProgramPtr remove(Entries::iterator entry);
 
   const pjrt::Client& client_;

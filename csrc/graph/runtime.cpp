@@ -12,7 +12,9 @@ void Runtime::configure(Platform platform) { configured = std::move(platform); }
 
 int Runtime::device_count() { return configured.device_count; }
 
-Runtime* Runtime::if_open() { return pjrt::in_forked_child() ? nullptr : instance.load(std::memory_order_acquire); }
+Runtime* Runtime::if_open() {
+  return pjrt::in_forked_child() ? nullptr : instance.load(std::memory_order_acquire);
+}
 
 Runtime& Runtime::get() {
   if (Runtime* runtime = if_open()) return *runtime;
@@ -29,7 +31,8 @@ Runtime& Runtime::get() {
     try {
       instance = new Runtime(configured);
     } catch (const Error& error) {
-      failure = concat("The PJRT plugin ", configured.library, " failed: ", error.what(), "\n", configured.advice);
+      failure = concat("The PJRT plugin ", configured.library, " failed: ", error.what(), "\n",
+                       configured.advice);
     }
   }
   require(failure.empty(), failure);
@@ -38,10 +41,12 @@ Runtime& Runtime::get() {
   return *instance;
 }
 
-Runtime::Runtime(const Platform& platform) : client_(pjrt::Plugin::load(platform.library), platform.client_options) {
+Runtime::Runtime(const Platform& platform)
+    : client_(pjrt::Plugin::load(platform.library), platform.client_options) {
   const auto count = std::min<int64_t>(std::ssize(client_.devices()), platform.device_count);
   require(count > 0, "it found no device");
-  for (int index = 0; index < count; ++index) devices_.push_back(std::make_unique<Device>(index, client_, programs_));
+  for (int index = 0; index < count; ++index)
+    devices_.push_back(std::make_unique<Device>(index, client_, programs_));
   programs_.set_options(platform.compile_options);
   programs_.set_dump_directory(platform.dump_directory);
   // The plugin knows better than the guess that was made without it.
@@ -57,7 +62,8 @@ void check_device_index(int index) {
   const int count = Runtime::device_count();
   if (index >= 0 && index < count) return;
   fail("invalid device ordinal: there is no tpu:", index, ". ",
-       count == 1 ? "The only device is tpu:0." : concat("The devices are tpu:0 to tpu:", count - 1, "."));
+       count == 1 ? "The only device is tpu:0."
+                  : concat("The devices are tpu:0 to tpu:", count - 1, "."));
 }
 
 }  // namespace systole::graph

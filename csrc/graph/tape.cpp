@@ -107,8 +107,11 @@ std::unique_ptr<Tape> Tape::extract(size_t begin, size_t end) {
   const Slot base = nodes_[begin].first_result;
   for (const Node& node : std::span(nodes_).subspan(begin, end - begin)) {
     std::vector<Slot> slots;
-    for (Slot slot : operands(node)) slots.push_back(slot >= base ? slot - base : part->use(array(slot)));
-    part->record(*node.op, node.fragment, slots, std::span(words_).subspan(node.first_word, node.fragment->word_count), node.precision);
+    for (Slot slot : operands(node))
+      slots.push_back(slot >= base ? slot - base : part->use(array(slot)));
+    part->record(*node.op, node.fragment, slots,
+                 std::span(words_).subspan(node.first_word, node.fragment->word_count),
+                 node.precision);
   }
   for (size_t i = 0; i < part->results_.size(); ++i) {
     Result& old = results_[base + i];

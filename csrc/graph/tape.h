@@ -7,7 +7,8 @@ namespace systole::graph {
 
 // The op that a node stands for. It lives as long as the process.
 struct Op {
-  explicit Op(std::string name) : name(std::move(name)), hash(std::hash<std::string>()(this->name)) {}
+  explicit Op(std::string name)
+      : name(std::move(name)), hash(std::hash<std::string>()(this->name)) {}
   std::string name;
   uint64_t hash;
 };

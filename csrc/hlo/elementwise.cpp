@@ -93,7 +93,9 @@ Value full(const Dims& dims, DType dtype, const Operand& fill) {
 }
 
 Value scalar(DType dtype, const Operand& number) { return full({}, dtype, number); }
-Value full_like(const Value& like, const Operand& fill) { return full(like.dims(), like.dtype(), fill); }
+Value full_like(const Value& like, const Operand& fill) {
+  return full(like.dims(), like.dtype(), fill);
+}
 Value zeros(const Dims& dims, DType dtype) { return full(dims, dtype, 0); }
 Value zeros_like(const Value& like) { return full_like(like, 0); }
 
@@ -139,15 +141,27 @@ Value binary(std::string_view name, const Operand& a, const Operand& b) {
   return emit(name, operands, operands[0].type());
 }
 
-Value operator+(const Operand& a, const Operand& b) { return binary(is_pred(a, b) ? "or" : "add", a, b); }
-Value operator*(const Operand& a, const Operand& b) { return binary(is_pred(a, b) ? "and" : "multiply", a, b); }
-Value operator-(const Operand& a, const Operand& b) { return restricted(is_number, "subtract", a, b); }
-Value operator/(const Operand& a, const Operand& b) { return restricted(is_number, "divide", a, b); }
-Value operator%(const Operand& a, const Operand& b) { return restricted(is_real_number, "remainder", a, b); }
+Value operator+(const Operand& a, const Operand& b) {
+  return binary(is_pred(a, b) ? "or" : "add", a, b);
+}
+Value operator*(const Operand& a, const Operand& b) {
+  return binary(is_pred(a, b) ? "and" : "multiply", a, b);
+}
+Value operator-(const Operand& a, const Operand& b) {
+  return restricted(is_number, "subtract", a, b);
+}
+Value operator/(const Operand& a, const Operand& b) {
+  return restricted(is_number, "divide", a, b);
+}
+Value operator%(const Operand& a, const Operand& b) {
+  return restricted(is_real_number, "remainder", a, b);
+}
 Value operator&(const Operand& a, const Operand& b) { return restricted(is_bits, "and", a, b); }
 Value operator|(const Operand& a, const Operand& b) { return restricted(is_bits, "or", a, b); }
 Value operator^(const Operand& a, const Operand& b) { return restricted(is_bits, "xor", a, b); }
-Value operator<<(const Operand& a, const Operand& b) { return restricted(is_integer, "shift_left", a, b); }
+Value operator<<(const Operand& a, const Operand& b) {
+  return restricted(is_integer, "shift_left", a, b);
+}
 
 Value operator>>(const Operand& a, const Operand& b) {
   const bool logical = is_unsigned((a.literal ? b : a).value.dtype());
@@ -160,12 +174,20 @@ Value operator<(const Operand& a, const Operand& b) { return compare("LT", a, b)
 Value operator<=(const Operand& a, const Operand& b) { return compare("LE", a, b); }
 Value operator>(const Operand& a, const Operand& b) { return compare("GT", a, b); }
 Value operator>=(const Operand& a, const Operand& b) { return compare("GE", a, b); }
-Value operator-(const Value& x) { return is_unsigned(x.dtype()) ? 0 - x : restricted(is_number, "negate", x); }
+Value operator-(const Value& x) {
+  return is_unsigned(x.dtype()) ? 0 - x : restricted(is_number, "negate", x);
+}
 Value operator~(const Value& x) { return restricted(is_bits, "not", x); }
 
-Value maximum(const Operand& a, const Operand& b) { return restricted(is_ordered, is_pred(a, b) ? "or" : "maximum", a, b); }
-Value minimum(const Operand& a, const Operand& b) { return restricted(is_ordered, is_pred(a, b) ? "and" : "minimum", a, b); }
-Value clamp(const Value& x, const Operand& low, const Operand& high) { return minimum(maximum(x, low), high); }
+Value maximum(const Operand& a, const Operand& b) {
+  return restricted(is_ordered, is_pred(a, b) ? "or" : "maximum", a, b);
+}
+Value minimum(const Operand& a, const Operand& b) {
+  return restricted(is_ordered, is_pred(a, b) ? "and" : "minimum", a, b);
+}
+Value clamp(const Value& x, const Operand& low, const Operand& high) {
+  return minimum(maximum(x, low), high);
+}
 Value power(const Operand& a, const Operand& b) { return restricted(is_number, "power", a, b); }
 Value atan2(const Operand& a, const Operand& b) { return restricted(is_float, "atan2", a, b); }
 
@@ -218,8 +240,13 @@ Value sign_bit(const Value& x) {
   return is_float(x.dtype()) ? bitcast(x.to(f32), i32) < 0 : x < 0;
 }
 
-Value real(const Value& x) { return is_complex(x.dtype()) ? emit("real", {x}, {real_type(x.dtype()), x.dims()}) : x; }
-Value imag(const Value& x) { return is_complex(x.dtype()) ? emit("imag", {x}, {real_type(x.dtype()), x.dims()}) : zeros_like(x); }
+Value real(const Value& x) {
+  return is_complex(x.dtype()) ? emit("real", {x}, {real_type(x.dtype()), x.dims()}) : x;
+}
+Value imag(const Value& x) {
+  return is_complex(x.dtype()) ? emit("imag", {x}, {real_type(x.dtype()), x.dims()})
+                               : zeros_like(x);
+}
 Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
 
 Value complex(const Operand& real, const Operand& imag) {

@@ -34,11 +34,13 @@ void set_digest(Fragment& fragment) {
   }
   for (ScalarSlot slot : fragment.scalars) text += static_cast<char>(slot.baking);
   Printer printer;
-  for (const std::string& result : printer.inline_call(function, names)) text.append(result).append(",");
+  for (const std::string& result : printer.inline_call(function, names))
+    text.append(result).append(",");
   text.append(std::to_string(fragment.checks.size())).append(printer.text());
   uint64_t fnv = 0xcbf29ce484222325;
   for (char c : text) fnv = (fnv ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  fragment.digest = {static_cast<int64_t>(fnv), static_cast<int64_t>(std::hash<std::string>()(text))};
+  fragment.digest = {static_cast<int64_t>(fnv),
+                     static_cast<int64_t>(std::hash<std::string>()(text))};
   fragment.has_matmul = printer.text().find("precision_config") != std::string::npos;
 }
 
@@ -47,7 +49,8 @@ void set_digest(Fragment& fragment) {
 Value decode_scalar(const Value& words, int64_t position, DType dtype) {
   if (is_complex(dtype)) {
     const DType part = real_type(dtype);
-    return complex(decode_scalar(words, position, part), decode_scalar(words, position + word_count(part), part));
+    return complex(decode_scalar(words, position, part),
+                   decode_scalar(words, position + word_count(part), part));
   }
   const auto word = [&](int64_t i) { return reshape(narrow(words, 0, position + i, 1), {}); };
   if (word_count(dtype) == 1) return bitcast(word(0), wire_type(dtype)).to(dtype);
@@ -57,7 +60,8 @@ Value decode_scalar(const Value& words, int64_t position, DType dtype) {
 Value constant_scalar(std::span<const int32_t> words, DType dtype) {
   if (!is_complex(dtype)) return scalar(dtype, literal(words, dtype));
   const DType part = real_type(dtype);
-  return complex(constant_scalar(words, part), constant_scalar(words.subspan(word_count(part)), part));
+  return complex(constant_scalar(words, part),
+                 constant_scalar(words.subspan(word_count(part)), part));
 }
 
 bool is_round(std::span<const int32_t> words, DType dtype) {
@@ -67,7 +71,9 @@ bool is_round(std::span<const int32_t> words, DType dtype) {
   return size == 0 || size == 0.5 || size == 1 || size == 2 || size == 3;
 }
 
-Value FragmentBuilder::array(Type type) { return arrays_.emplace_back(builder_.parameter(std::move(type))); }
+Value FragmentBuilder::array(Type type) {
+  return arrays_.emplace_back(builder_.parameter(std::move(type)));
+}
 
 Value FragmentBuilder::scalar(DType dtype, Baking baking) {
   bakings_.push_back(baking);
@@ -80,7 +86,8 @@ void FragmentBuilder::check(const Value& failed, const Value& detail, Check chec
     const Value number = detail.dtype() == i64 ? detail : detail.to(i32);
     const Value none = lowest(number.dtype());
     const Value worst = amax(flatten(select(failed, maximum(number, none + 1), none)), {0});
-    statuses_.push_back(number.dtype() == i64 ? worst : select(worst == none, kPassed, worst.to(i64)));
+    statuses_.push_back(number.dtype() == i64 ? worst
+                                              : select(worst == none, kPassed, worst.to(i64)));
   } else {
     statuses_.push_back(select(any(failed), hlo::scalar(i64, 0), kPassed));
   }
@@ -89,7 +96,8 @@ void FragmentBuilder::check(const Value& failed, const Value& detail, Check chec
 
 FragmentBuilder::Built FragmentBuilder::finish(Values results) {
   auto fragment = std::make_shared<Fragment>();
-  for (const Value& result : results) fragment->results.push_back(std::make_shared<Type>(result.type()));
+  for (const Value& result : results)
+    fragment->results.push_back(std::make_shared<Type>(result.type()));
   results.insert(results.end(), statuses_.begin(), statuses_.end());
   fragment->checks = std::move(checks_);
   fragment->function = builder_.finish(results);

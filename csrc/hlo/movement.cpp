@@ -16,11 +16,12 @@ Dims addressed_dims(const Value& x, const Value& indices, const Addressing& addr
 }
 
 // The lists that gather's and scatter's dimension numbers share.
-std::vector<Dims> dimension_numbers(int64_t rank, const Value& indices, const Addressing& addressing) {
+std::vector<Dims> dimension_numbers(int64_t rank, const Value& indices,
+                                    const Addressing& addressing) {
   Dims collapsed = addressing.indexed;
   std::ranges::sort(collapsed);
-  return {range(indices.rank() - 1, rank), collapsed, addressing.batch, addressing.index_batch,
-          addressing.indexed, {indices.rank() - 1}};
+  return {range(indices.rank() - 1, rank), collapsed,          addressing.batch,
+          addressing.index_batch,          addressing.indexed, {indices.rank() - 1}};
 }
 
 void check_window(const Value& x, const Values& starts, const Dims& sizes) {
@@ -72,8 +73,9 @@ Value broadcast_to(const Value& x, const Dims& dims) {
 Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps) {
   Dims dims;
   for (int64_t i = 0; i < x.rank(); ++i) {
-    require(0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) && steps.at(i) > 0,
-            "no slice ", starts[i], ":", limits.at(i), " in dimension ", i, " of ", x.type());
+    require(
+        0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) && steps.at(i) > 0,
+        "no slice ", starts[i], ":", limits.at(i), " in dimension ", i, " of ", x.type());
     dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (dims == x.dims()) return x;
@@ -132,14 +134,16 @@ Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high
   Dims dims;
   for (int64_t i = 0; i < x.rank(); ++i) {
     require(interior[i] >= 0, "negative interior padding");
-    dims.push_back(low[i] + high[i] + x.size(i) + std::max<int64_t>(x.size(i) - 1, 0) * interior[i]);
+    dims.push_back(low[i] + high[i] + x.size(i) +
+                   std::max<int64_t>(x.size(i) - 1, 0) * interior[i]);
   }
   return emit("pad", {x, scalar(x.dtype(), fill)}, {x.dtype(), dims},
               {"edge_padding_low = @0, edge_padding_high = @1, interior_padding = @2",
                {low, high, interior}});
 }
 
-Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high, int64_t interior) {
+Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high,
+              int64_t interior) {
   const Dims none(x.rank());
   return pad(x, fill, with(none, dim, low), with(none, dim, high), with(none, dim, interior));
 }

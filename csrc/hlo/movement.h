@@ -23,8 +23,10 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
 Value concatenate(const Values& parts, int64_t dim);
 Value stack(const Values& parts, int64_t dim);
 // Negative edges crop. `interior` puts that many fills between neighbours.
-Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high, Dims interior = {});
-Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high, int64_t interior = 0);
+Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high,
+          Dims interior = {});
+Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high,
+              int64_t interior = 0);
 Value reverse(const Value& x, const Dims& dims);
 
 // Which elements a gather or scatter addresses. `indices` has the shape [positions..., k], and each

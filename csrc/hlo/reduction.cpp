@@ -8,7 +8,8 @@ namespace {
 std::vector<Type> types_with(const Values& values, const Dims& dims) {
   std::vector<Type> types;
   for (const Value& value : values) {
-    require(value.dims() == values[0].dims(), "shapes differ: ", value.type(), " and ", values[0].type());
+    require(value.dims() == values[0].dims(), "shapes differ: ", value.type(), " and ",
+            values[0].type());
     types.push_back({value.dtype(), dims});
   }
   return types;
@@ -20,8 +21,8 @@ std::vector<Type> types_of(const Values& values) {
   return types;
 }
 
-Values append_reduction(std::string_view name, Values inputs, const Values& initial, const Dims& dims,
-                        Attributes attributes, const Reducer& reducer) {
+Values append_reduction(std::string_view name, Values inputs, const Values& initial,
+                        const Dims& dims, Attributes attributes, const Reducer& reducer) {
   std::vector<Type> types = types_with(inputs, dims);
   Values twice = inputs;
   twice.insert(twice.end(), inputs.begin(), inputs.end());
@@ -30,34 +31,48 @@ Values append_reduction(std::string_view name, Values inputs, const Values& init
     return reducer({both.begin(), middle}, {middle, both.end()});
   });
   inputs.insert(inputs.end(), initial.begin(), initial.end());
-  return Builder::current().append(name, inputs, std::move(types), std::move(attributes), {std::move(body)});
+  return Builder::current().append(name, inputs, std::move(types), std::move(attributes),
+                                   {std::move(body)});
 }
 
 Reducer of_one_input(const Combiner& combine) {
-  return [&](const Values& left, const Values& right) { return Values{combine(left[0], right[0])}; };
+  return
+      [&](const Values& left, const Values& right) { return Values{combine(left[0], right[0])}; };
 }
 
 }  // namespace
 
-Values reduce(const Values& inputs, const Values& initial, const Dims& dims, const Reducer& reducer) {
+Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
+              const Reducer& reducer) {
   if (dims.empty()) return inputs;
   const Dims kept = drop(inputs[0].dims(), dims);
-  require(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ", inputs[0].type(), " over these dimensions");
+  require(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ",
+          inputs[0].type(), " over these dimensions");
   return append_reduction("reduce", inputs, initial, kept, {"dimensions = @0", {dims}}, reducer);
 }
 
-Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine, bool keepdim) {
-  Value result = reduce(Values{x}, Values{scalar(x.dtype(), initial)}, dims, of_one_input(combine))[0];
+Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
+             bool keepdim) {
+  Value result =
+      reduce(Values{x}, Values{scalar(x.dtype(), initial)}, dims, of_one_input(combine))[0];
   if (!keepdim) return result;
   Dims kept = x.dims();
   for (int64_t dim : dims) kept[dim] = 1;
   return reshape(result, kept);
 }
 
-Value sum(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, 0, dims, std::plus<>(), keepdim); }
-Value prod(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, 1, dims, std::multiplies<>(), keepdim); }
-Value amax(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, lowest(x.dtype()), dims, maximum, keepdim); }
-Value amin(const Value& x, const Dims& dims, bool keepdim) { return reduce(x, highest(x.dtype()), dims, minimum, keepdim); }
+Value sum(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(x, 0, dims, std::plus<>(), keepdim);
+}
+Value prod(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(x, 1, dims, std::multiplies<>(), keepdim);
+}
+Value amax(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(x, lowest(x.dtype()), dims, maximum, keepdim);
+}
+Value amin(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(x, highest(x.dtype()), dims, minimum, keepdim);
+}
 Value any(const Value& x) { return amax(x.to(pred), range(x.rank())); }
 
 Dims Window::resolve(const Dims& dims) {
@@ -77,14 +92,19 @@ Dims Window::resolve(const Dims& dims) {
 
 std::string Window::padding_text() const {
   std::string rows;
-  for (size_t i = 0; i < low.size(); ++i) rows.append(i > 0 ? ", " : "").append(to_string({low[i], high[i]}));
-  return concat("padding = dense<", low.empty() ? "" : "[" + rows + "]", "> : tensor<", low.size(), "x2xi64>");
+  for (size_t i = 0; i < low.size(); ++i)
+    rows.append(i > 0 ? ", " : "").append(to_string({low[i], high[i]}));
+  return concat("padding = dense<", low.empty() ? "" : "[" + rows + "]", "> : tensor<", low.size(),
+                "x2xi64>");
 }
 
-Values reduce_window(const Values& inputs, const Values& initial, Window window, const Reducer& reducer) {
+Values reduce_window(const Values& inputs, const Values& initial, Window window,
+                     const Reducer& reducer) {
   const Dims dims = window.resolve(inputs[0].dims());
-  return append_reduction("reduce_window", inputs, initial, dims,
-      {"window_dimensions = @0, window_strides = @1, window_dilations = @2, base_dilations = @3, " + window.padding_text(),
+  return append_reduction(
+      "reduce_window", inputs, initial, dims,
+      {"window_dimensions = @0, window_strides = @1, window_dilations = @2, base_dilations = @3, " +
+           window.padding_text(),
        {window.sizes, window.strides, window.dilations, window.input_dilations}},
       reducer);
 }
@@ -93,9 +113,10 @@ Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& 
   if (x.numel() == 0) return x;
   // XLA recognises this window and rewrites it as a tree.
   const int64_t size = x.size(dim);
-  return reduce_window({x}, {scalar(x.dtype(), initial)},
-                       {.sizes = with(Dims(x.rank(), 1), dim, size), .low = with(Dims(x.rank()), dim, size - 1)},
-                       of_one_input(combine))[0];
+  return reduce_window(
+      {x}, {scalar(x.dtype(), initial)},
+      {.sizes = with(Dims(x.rank(), 1), dim, size), .low = with(Dims(x.rank()), dim, size - 1)},
+      of_one_input(combine))[0];
 }
 
 Value dot_general(const Value& a, const Value& b, const Contraction& contraction, DType dtype) {
@@ -103,18 +124,22 @@ Value dot_general(const Value& a, const Value& b, const Contraction& contraction
   const Dims right = join(contraction.right_batch, contraction.right);
   require(a.dtype() == b.dtype() && pick(a.dims(), left) == pick(b.dims(), right),
           "cannot multiply ", a.type(), " and ", b.type());
-  const Dims dims = join(pick(a.dims(), contraction.left_batch), join(drop(a.dims(), left), drop(b.dims(), right)));
+  const Dims dims = join(pick(a.dims(), contraction.left_batch),
+                         join(drop(a.dims(), left), drop(b.dims(), right)));
   if (a.numel() == 0 || b.numel() == 0) return zeros(dims, dtype);
   // More passes buy nothing for operands that one pass holds exactly.
   const bool one_pass = a.dtype() == bf16 || is_float8(a.dtype());
-  return emit("dot_general", {a, b}, {dtype, dims},
-              {std::string("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
-               "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "
-               "rhs_contracting_dimensions = [$3]>") + (one_pass ? "" : ", precision_config = [$P, $P]"),
-               {contraction.left_batch, contraction.right_batch, contraction.left, contraction.right}});
+  return emit(
+      "dot_general", {a, b}, {dtype, dims},
+      {std::string("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
+                   "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "
+                   "rhs_contracting_dimensions = [$3]>") +
+           (one_pass ? "" : ", precision_config = [$P, $P]"),
+       {contraction.left_batch, contraction.right_batch, contraction.left, contraction.right}});
 }
 
-Values sort(const Values& inputs, int64_t dim, const std::function<Value(const Values&, const Values&)>& before) {
+Values sort(const Values& inputs, int64_t dim,
+            const std::function<Value(const Values&, const Values&)>& before) {
   std::vector<Type> types = types_with(inputs, inputs[0].dims());
   if (inputs[0].numel() == 0) return inputs;
   std::vector<Type> pairs;
@@ -125,10 +150,12 @@ Values sort(const Values& inputs, int64_t dim, const std::function<Value(const V
     return Values{before(sides[0], sides[1])};
   });
   return Builder::current().append("sort", inputs, std::move(types),
-                                   {"dimension = $0 : i64, is_stable = true", {{dim}}}, {std::move(comparator)});
+                                   {"dimension = $0 : i64, is_stable = true", {{dim}}},
+                                   {std::move(comparator)});
 }
 
-Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition, const RegionBody& body) {
+Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
+                  const RegionBody& body) {
   Builder& builder = Builder::current();
   const std::vector<Type> types = types_of(state);
   Block test = builder.region(types, [&](const Values& now) { return Values{condition(now)}; });
@@ -140,7 +167,8 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
   return builder.append("while", state, types, {}, {std::move(test), std::move(step)});
 }
 
-Values for_loop(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& body) {
+Values for_loop(int64_t count, Values state,
+                const std::function<Values(const Value&, const Values&)>& body) {
   state.push_back(scalar(i32, 0));
   state = while_loop(
       state, [&](const Values& now) { return now.back() < count; },

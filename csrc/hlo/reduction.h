@@ -8,7 +8,8 @@ namespace systole::hlo {
 // Combines one element of each input with another of each. It may not use outer values.
 using Reducer = std::function<Values(const Values& left, const Values& right)>;
 
-Values reduce(const Values& inputs, const Values& initial, const Dims& dims, const Reducer& reducer);
+Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
+              const Reducer& reducer);
 Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
              bool keepdim = false);
 // An empty `dims` reduces nothing.
@@ -33,7 +34,8 @@ struct Window {
   std::string padding_text() const;
 };
 
-Values reduce_window(const Values& inputs, const Values& initial, Window window, const Reducer& reducer);
+Values reduce_window(const Values& inputs, const Values& initial, Window window,
+                     const Reducer& reducer);
 // The running combination of the elements along `dim`, each included.
 Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& combine);
 
@@ -55,6 +57,7 @@ Values sort(const Values& inputs, int64_t dim,
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
                   const RegionBody& body);
 // Runs `body(i, state)` for i in [0, count), where i is an i32 scalar.
-Values for_loop(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& body);
+Values for_loop(int64_t count, Values state,
+                const std::function<Values(const Value&, const Values&)>& body);
 
 }  // namespace systole::hlo

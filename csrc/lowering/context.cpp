@@ -31,6 +31,10 @@ Value Context::scalar(HostScalar scalar, Baking baking) {
 
 Target target() { return Context::current().target; }
 
+DType destination_dtype(DType otherwise) {
+  return Context::current().destination_dtype.value_or(otherwise);
+}
+
 void update(const Tensor& argument, const Value& value) {
   require(argument.source >= 0 && !argument.on_host, "only a tensor on the device can be written");
   require(value.dims() == argument.dims(), "cannot write ", value.type(), " to ", argument.type());
@@ -38,11 +42,13 @@ void update(const Tensor& argument, const Value& value) {
 }
 
 Value on_host(const Tensors& numbers, DType dtype, HostFunction function) {
-  return Context::current().scalar({.dtype = dtype, .sources = host_sources(numbers), .function = std::move(function)});
+  return Context::current().scalar(
+      {.dtype = dtype, .sources = host_sources(numbers), .function = std::move(function)});
 }
 
 void guard(const Tensors& numbers, HostFunction holds, std::string message) {
-  Context::current().guards.push_back({host_sources(numbers), std::move(holds), std::move(message)});
+  Context::current().guards.push_back(
+      {host_sources(numbers), std::move(holds), std::move(message)});
 }
 
 void raise_if(const Value& failed, ErrorKind kind, std::string message, const Value& detail) {
@@ -54,7 +60,8 @@ Value checked_index(const Value& index, int64_t size, ErrorKind kind, bool wrap)
   const DType dtype = size > INT32_MAX ? i64 : i32;
   const Value wide = index.to(promote(index.dtype(), dtype));
   raise_if((wide < (wrap ? -size : 0)) | (wide >= size), kind,
-           concat("index out of range: index {} is out of bounds for a dimension of size ", size), wide);
+           concat("index out of range: index {} is out of bounds for a dimension of size ", size),
+           wide);
   const Value narrow = index.to(dtype);
   return wrap ? select(narrow < 0, narrow + size, narrow) : narrow;
 }

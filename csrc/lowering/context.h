@@ -40,6 +40,7 @@ class Context {
 
   const Target target;
   const DType default_dtype;
+  std::optional<DType> destination_dtype;
   FragmentBuilder fragment;
   std::vector<HostScalar> scalars;
   std::vector<Guard> guards;
@@ -52,6 +53,9 @@ class Context {
 
 // What the program is for. Consult it only where no one form suits all.
 Target target();
+
+// The dtype of the first `out`, or of `self` in an in-place op; `otherwise` in a functional one.
+DType destination_dtype(DType otherwise);
 
 // Writes to an argument, other than as the op's result.
 void update(const Tensor& argument, const Value& value);

@@ -10,9 +10,13 @@ std::vector<Lowering>& registry() {
 
 }  // namespace
 
-int64_t detail::rank_of_first(std::span<const Argument> arguments) { return alternative<Tensor>(arguments[0]).rank(); }
+int64_t detail::rank_of_first(std::span<const Argument> arguments) {
+  return alternative<Tensor>(arguments[0]).rank();
+}
 
-Lowerings::Lowerings(std::initializer_list<Lowering> entries) { registry().insert(registry().end(), entries); }
+Lowerings::Lowerings(std::initializer_list<Lowering> entries) {
+  registry().insert(registry().end(), entries);
+}
 
 PointwiseLowerings::PointwiseLowerings(std::initializer_list<Lowering> entries) {
   for (const Lowering& entry : entries) registry().emplace_back(entry).pointwise = true;

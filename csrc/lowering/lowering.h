@@ -7,7 +7,8 @@
 // Turns a C++ function into the lowering of an ATen op. See docs/adding-an-op.md.
 namespace systole::lowering {
 
-using Argument = std::variant<std::monostate, Tensor, Tensors, int64_t, double, Dims, std::vector<double>, std::string, DType>;
+using Argument = std::variant<std::monostate, Tensor, Tensors, int64_t, double, Dims,
+                              std::vector<double>, std::string, DType>;
 
 // An argument that the lowering has no use for. It stays out of the cache key.
 struct Unused {};
@@ -85,14 +86,19 @@ struct Lowering {
   // generator, device, layout, pin_memory and memory_format.
   template <class Result, class... Parameters>
   Lowering(const char* name, Result (*function)(Parameters...))
-      : name(name), function(reinterpret_cast<void (*)()>(function)), invoke(detail::invoke<Result, Parameters...>) {
-    static constexpr std::array<Role, sizeof...(Parameters)> kRoles{detail::role_of<std::decay_t<Parameters>>()...};
+      : name(name),
+        function(reinterpret_cast<void (*)()>(function)),
+        invoke(detail::invoke<Result, Parameters...>) {
+    static constexpr std::array<Role, sizeof...(Parameters)> kRoles{
+        detail::role_of<std::decay_t<Parameters>>()...};
     roles = kRoles;
   }
   template <class Lambda>
   Lowering(const char* name, Lambda lambda) : Lowering(name, +lambda) {}
 
-  Tensors operator()(std::span<const Argument> arguments) const { return invoke(function, arguments); }
+  Tensors operator()(std::span<const Argument> arguments) const {
+    return invoke(function, arguments);
+  }
 
   const char* name;
   void (*function)();

@@ -1,6 +1,7 @@
 #include "lowering/tensor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "lowering/context.h"
 
@@ -9,7 +10,8 @@ namespace {
 
 Value convert_on_host(const Tensor& x, DType dtype, bool checked) {
   if (!x.on_host) return x.Value::to(dtype);
-  return Context::current().scalar({.dtype = dtype, .sources = {x.source}, .checked = checked}, x.baking);
+  return Context::current().scalar({.dtype = dtype, .sources = {x.source}, .checked = checked},
+                                   x.baking);
 }
 
 // How a dtype of lower priority (a 0-dim tensor's, a number's) bears on one of higher priority.
@@ -25,7 +27,8 @@ std::optional<DType> combine(std::optional<DType> higher, std::optional<DType> l
 }
 
 // Whether the first of two dimensions lies further out in memory (1), further in (-1), or neither.
-int compare_in_memory(const Dims& dims, const std::vector<Dims>& all_strides, int64_t a, int64_t b) {
+int compare_in_memory(const Dims& dims, const std::vector<Dims>& all_strides, int64_t a,
+                      int64_t b) {
   for (const Dims& strides : all_strides) {
     if (strides[a] == 0 || strides[b] == 0) continue;
     if (strides[a] != strides[b]) return strides[a] > strides[b] ? 1 : -1;
@@ -101,7 +104,8 @@ DType promote(DType a, DType b) {
   if (a == b) return a;
   if (a > b) std::swap(a, b);
   const auto wide_unsigned = [](DType dtype) { return is_unsigned(dtype) && dtype != u8; };
-  require(!is_float8(b) && (is_float(b) || (!wide_unsigned(a) && !wide_unsigned(b))), a, " and ", b, " do not promote");
+  require(!is_float8(b) && (is_float(b) || (!wide_unsigned(a) && !wide_unsigned(b))), a, " and ", b,
+          " do not promote");
   if (a == u8 && b == i8) return i16;
   if (a == f16 && b == bf16) return f32;
   return a == f64 && b == c64 ? c128 : b;
@@ -112,8 +116,11 @@ DType result_type(const Tensors& tensors) {
   for (const Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
     DType dtype = tensor.dtype();
-    if (tensor.is_number && is_inexact(dtype)) dtype = is_float(dtype) ? default_dtype() : complex_type(default_dtype());
-    std::optional<DType>& group = tensor.is_number ? number : tensor.rank() > 0 ? dimensioned : zero_dim;
+    if (tensor.is_number && is_inexact(dtype))
+      dtype = is_float(dtype) ? default_dtype() : complex_type(default_dtype());
+    std::optional<DType>& group = tensor.is_number    ? number
+                                  : tensor.rank() > 0 ? dimensioned
+                                                      : zero_dim;
     group = group ? promote(*group, dtype) : dtype;
   }
   const std::optional<DType> result = combine(dimensioned, combine(zero_dim, number));
@@ -122,7 +129,9 @@ DType result_type(const Tensors& tensors) {
 }
 
 bool can_cast(DType from, DType to) {
-  const auto category = [](DType dtype) { return is_complex(dtype) ? 3 : is_float(dtype) ? 2 : dtype != pred ? 1 : 0; };
+  const auto category = [](DType dtype) {
+    return is_complex(dtype) ? 3 : is_float(dtype) ? 2 : dtype != pred ? 1 : 0;
+  };
   return category(from) <= category(to);
 }
 
@@ -130,11 +139,16 @@ DType inexact(DType dtype) { return is_inexact(dtype) ? dtype : default_dtype();
 
 Value widen(const Tensor& x) { return x.to(opmath(x.dtype())); }
 
+Value widen(const Tensor& x, DType result) {
+  return x.rank() == 0 ? x.to(opmath(result)) : x.to(result).to(opmath(result));
+}
+
 DType common_float(const Tensors& tensors, bool complex_too) {
   const DType dtype = tensors[0].dtype();
   require(is_float(dtype) || (complex_too && is_complex(dtype)), "not implemented for ", dtype);
   for (const Tensor& tensor : tensors) {
-    require(!tensor.defined() || tensor.dtype() == dtype, "dtypes differ: ", dtype, " and ", tensor.dtype());
+    require(!tensor.defined() || tensor.dtype() == dtype, "dtypes differ: ", dtype, " and ",
+            tensor.dtype());
   }
   return dtype;
 }

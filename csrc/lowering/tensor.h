@@ -15,7 +15,7 @@ using namespace hlo;  // NOLINT(google-build-using-namespace): formulas should r
 class Tensor : public Value {
  public:
   Tensor() = default;
-  Tensor(Value value) : Value(std::move(value)) {}
+  Tensor(const Value& value) : Value(value) {}
 
   // The host converts its numbers itself, so a double never has to reach the device.
   Value to(DType dtype) const;
@@ -72,6 +72,9 @@ constexpr DType opmath(DType dtype) { return is_float(dtype) && dtype != f64 ? f
 DType inexact(DType dtype);
 // `x` in its opmath dtype.
 Value widen(const Tensor& x);
+// `x` as an operand of an op whose result is `result`: in that dtype's opmath. Only a 0-dim operand
+// skips the rounding to `result` on the way.
+Value widen(const Tensor& x, DType result);
 // Fails unless the defined tensors share a dtype that is floating-point or, if allowed, complex.
 DType common_float(const Tensors& tensors, bool complex_too = false);
 

@@ -10,10 +10,13 @@ int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // Pads or crops the last dimension to rows * width, and splits it in two.
 Value fold(const Value& x, int64_t rows, int64_t width) {
   const int64_t last = x.rank() - 1;
-  return reshape(pad_dim(x, 0, last, 0, rows * width - x.size(last)), join(drop(x.dims(), {last}), {rows, width}));
+  return reshape(pad_dim(x, 0, last, 0, rows * width - x.size(last)),
+                 join(drop(x.dims(), {last}), {rows, width}));
 }
 
-Value as_real(const Value& x) { return is_complex(x.dtype()) ? stack({real(x), imag(x)}, x.rank()) : x; }
+Value as_real(const Value& x) {
+  return is_complex(x.dtype()) ? stack({real(x), imag(x)}, x.rank()) : x;
+}
 
 Value as_bits(const Value& x) {
   const Value parts = as_real(x);
@@ -108,7 +111,8 @@ size_t View::locate(int64_t offset, std::vector<int32_t>& words) const {
 Values View::starts(FragmentBuilder& builder, const Box& box) const {
   Values starts;
   for (size_t i = 0; i < box.sizes.size(); ++i) {
-    starts.push_back(box.sizes[i] < box.extents[i] ? builder.scalar(index_dtype_, Baking::always) : scalar(index_dtype_, 0));
+    starts.push_back(box.sizes[i] < box.extents[i] ? builder.scalar(index_dtype_, Baking::always)
+                                                   : scalar(index_dtype_, 0));
   }
   return starts;
 }
@@ -117,7 +121,8 @@ Value View::positions(const Value& offset) const {
   Dims dims;
   for (const Axis& axis : merged_) dims.push_back(axis.size);
   Value position = offset;
-  for (int64_t i = 0; i < std::ssize(dims); ++i) position = position + iota(dims, i, index_dtype_) * merged_[i].stride;
+  for (int64_t i = 0; i < std::ssize(dims); ++i)
+    position = position + iota(dims, i, index_dtype_) * merged_[i].stride;
   return reshape(position, {position.numel(), 1});
 }
 
@@ -151,16 +156,19 @@ Value View::to_units(const Value& stored) const {
 Value View::to_view(const Value& elements) const {
   Value x = elements;
   const Dims dims = pick(view_.dims, order_);
-  if (view_.dtype != stored_.dtype) x = view_.dtype == pred ? x.to(pred) : bitcast(x, real_type(view_.dtype));
+  if (view_.dtype != stored_.dtype)
+    x = view_.dtype == pred ? x.to(pred) : bitcast(x, real_type(view_.dtype));
   if (units_per_element_ > 1) {
     const Value pairs = reshape(x, join(dims, {2}));
     x = complex(narrow(pairs, pairs.rank() - 1, 0, 1), narrow(pairs, pairs.rank() - 1, 1, 1));
   }
   Dims logical = order_, permutation;
   std::ranges::sort(logical);
-  for (int64_t dim : logical) permutation.push_back(std::ranges::find(order_, dim) - order_.begin());
+  for (int64_t dim : logical)
+    permutation.push_back(std::ranges::find(order_, dim) - order_.begin());
   x = transpose(reshape(x, dims), permutation);
-  return x.numel() == view_.numel() ? reshape(x, view_.dims) : broadcast_in_dim(x, view_.dims, logical);
+  return x.numel() == view_.numel() ? reshape(x, view_.dims)
+                                    : broadcast_in_dim(x, view_.dims, logical);
 }
 
 Value View::from_view(const Value& view) const {
@@ -177,12 +185,16 @@ FragmentBuilder::Built View::reader(size_t form) const {
   const Value units = to_units(builder.array(stored_));
   if (form < boxes_.size()) {
     const Box& box = boxes_[form];
-    const Value elements = box.sizes == box.extents ? units : dynamic_slice(reshape(units, box.extents), starts(builder, box), box.sizes);
+    const Value elements =
+        box.sizes == box.extents
+            ? units
+            : dynamic_slice(reshape(units, box.extents), starts(builder, box), box.sizes);
     return builder.finish({to_view(elements)});
   }
   const Value offset = builder.scalar(index_dtype_, Baking::always);
   const Value flat = flatten(units);
-  return builder.finish({to_view(nested_ ? read_nest(dynamic_slice(flat, {offset}, {span(0)})) : gather(flat, positions(offset), {{0}}))});
+  return builder.finish({to_view(nested_ ? read_nest(dynamic_slice(flat, {offset}, {span(0)}))
+                                         : gather(flat, positions(offset), {{0}}))});
 }
 
 FragmentBuilder::Built View::writer(size_t form) const {
@@ -192,7 +204,10 @@ FragmentBuilder::Built View::writer(size_t form) const {
   Value result;
   if (form < boxes_.size()) {
     const Box& box = boxes_[form];
-    result = box.sizes == box.extents ? update : dynamic_update_slice(reshape(units, box.extents), reshape(update, box.sizes), starts(builder, box));
+    result = box.sizes == box.extents
+                 ? update
+                 : dynamic_update_slice(reshape(units, box.extents), reshape(update, box.sizes),
+                                        starts(builder, box));
   } else if (const Value offset = builder.scalar(index_dtype_, Baking::always); nested_) {
     const Value window = dynamic_slice(flatten(units), {offset}, {span(0)});
     result = dynamic_update_slice(flatten(units), write_nest(window, update, 0), {offset});

@@ -5,17 +5,21 @@ namespace {
 
 PJRT_Buffer_Type buffer_type(DType dtype) {
   constexpr std::array types{
-      PJRT_Buffer_Type_PRED, PJRT_Buffer_Type_U8, PJRT_Buffer_Type_S8, PJRT_Buffer_Type_S16,
-      PJRT_Buffer_Type_S32, PJRT_Buffer_Type_S64, PJRT_Buffer_Type_U16, PJRT_Buffer_Type_U32,
-      PJRT_Buffer_Type_U64, PJRT_Buffer_Type_F16, PJRT_Buffer_Type_BF16, PJRT_Buffer_Type_F32,
-      PJRT_Buffer_Type_F64, PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128, PJRT_Buffer_Type_F8E4M3FN,
-      PJRT_Buffer_Type_F8E5M2, PJRT_Buffer_Type_F8E4M3FNUZ, PJRT_Buffer_Type_F8E5M2FNUZ};
+      PJRT_Buffer_Type_PRED,      PJRT_Buffer_Type_U8,     PJRT_Buffer_Type_S8,
+      PJRT_Buffer_Type_S16,       PJRT_Buffer_Type_S32,    PJRT_Buffer_Type_S64,
+      PJRT_Buffer_Type_U16,       PJRT_Buffer_Type_U32,    PJRT_Buffer_Type_U64,
+      PJRT_Buffer_Type_F16,       PJRT_Buffer_Type_BF16,   PJRT_Buffer_Type_F32,
+      PJRT_Buffer_Type_F64,       PJRT_Buffer_Type_C64,    PJRT_Buffer_Type_C128,
+      PJRT_Buffer_Type_F8E4M3FN,  PJRT_Buffer_Type_F8E5M2, PJRT_Buffer_Type_F8E4M3FNUZ,
+      PJRT_Buffer_Type_F8E5M2FNUZ};
   return types[static_cast<size_t>(dtype)];
 }
 
 PJRT_NamedValue named_value(const std::string& name, const Option& option) {
-  PJRT_NamedValue value{.struct_size = PJRT_NamedValue_STRUCT_SIZE, .name = name.data(),
-                        .name_size = name.size(), .value_size = 1};
+  PJRT_NamedValue value{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                        .name = name.data(),
+                        .name_size = name.size(),
+                        .value_size = 1};
   if (const auto* text = std::get_if<std::string>(&option)) {
     value.type = PJRT_NamedValue_kString;
     value.string_value = text->data();
@@ -36,17 +40,23 @@ PJRT_NamedValue named_value(const std::string& name, const Option& option) {
 PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
   std::vector<PJRT_NamedValue> values;
   for (const auto& [name, option] : options) values.push_back(named_value(name, option));
-  return PJRT_CALL(plugin, Client_Create, .create_options = values.data(), .num_options = values.size()).client;
+  return PJRT_CALL(plugin, Client_Create, .create_options = values.data(),
+                   .num_options = values.size())
+      .client;
 }
 
 PJRT_Program program_of(std::string& stablehlo) {
-  return {.struct_size = PJRT_Program_STRUCT_SIZE, .code = stablehlo.data(),
-          .code_size = stablehlo.size(), .format = "mlir", .format_size = 4};
+  return {.struct_size = PJRT_Program_STRUCT_SIZE,
+          .code = stablehlo.data(),
+          .code_size = stablehlo.size(),
+          .format = "mlir",
+          .format_size = 4};
 }
 
 }  // namespace
 
-Client::Client(const Plugin& plugin, const Options& options) : plugin_(plugin), client_(create_client(plugin, options)) {}
+Client::Client(const Plugin& plugin, const Options& options)
+    : plugin_(plugin), client_(create_client(plugin, options)) {}
 
 std::string Client::platform() const {
   const auto args = PJRT_CALL(plugin_, Client_PlatformName, .client = client_);
@@ -59,7 +69,8 @@ std::span<PJRT_Device* const> Client::devices() const {
 }
 
 std::string Client::kind(PJRT_Device* device) const {
-  auto* description = PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
   const auto args = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
   return {args.device_kind, args.device_kind_size};
 }
@@ -76,9 +87,10 @@ std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
 
 Buffer Client::upload(PJRT_Device* device, const Type& type, const void* data) const {
   // Without byte strides, PJRT reads the host's data as row-major.
-  const auto args = PJRT_CALL(plugin_, Client_BufferFromHostBuffer, .client = client_, .data = data,
-                .type = buffer_type(type.dtype), .dims = type.dims.data(), .num_dims = type.dims.size(),
-                .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device);
+  const auto args = PJRT_CALL(
+      plugin_, Client_BufferFromHostBuffer, .client = client_, .data = data,
+      .type = buffer_type(type.dtype), .dims = type.dims.data(), .num_dims = type.dims.size(),
+      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device);
   const Event copied(plugin_, args.done_with_host_buffer);
   return {plugin_, args.buffer};
 }
@@ -86,19 +98,24 @@ Buffer Client::upload(PJRT_Device* device, const Type& type, const void* data) c
 LoadedExecutable Client::compile(std::string stablehlo, const Options& overrides) const {
   const PJRT_Program program = program_of(stablehlo);
   const std::string options = compile_options(overrides);
-  return {plugin_, PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
-                             .compile_options = options.data(), .compile_options_size = options.size()).executable};
+  return {plugin_,
+          PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
+                    .compile_options = options.data(), .compile_options_size = options.size())
+              .executable};
 }
 
 Topology::Topology(const Plugin& plugin, const std::string& name)
     : Handle(plugin, PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
-                               .topology_name_size = name.size()).topology) {}
+                               .topology_name_size = name.size())
+                         .topology) {}
 
 Executable Topology::compile(std::string stablehlo, const Options& overrides) const {
   const PJRT_Program program = program_of(stablehlo);
   const std::string options = compile_options(overrides);
-  return {plugin(), PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program,
-                              .compile_options = options.data(), .compile_options_size = options.size()).executable};
+  return {plugin(),
+          PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program,
+                    .compile_options = options.data(), .compile_options_size = options.size())
+              .executable};
 }
 
 }  // namespace systole::pjrt

@@ -4,11 +4,21 @@
 
 namespace systole::pjrt {
 
-void destroy(const Plugin& plugin, PJRT_Event* event) { PJRT_CALL(plugin, Event_Destroy, .event = event); }
-void destroy(const Plugin& plugin, PJRT_Buffer* buffer) { PJRT_CALL(plugin, Buffer_Destroy, .buffer = buffer); }
-void destroy(const Plugin& plugin, PJRT_Executable* executable) { PJRT_CALL(plugin, Executable_Destroy, .executable = executable); }
-void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable) { PJRT_CALL(plugin, LoadedExecutable_Destroy, .executable = executable); }
-void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology) { PJRT_CALL(plugin, TopologyDescription_Destroy, .topology = topology); }
+void destroy(const Plugin& plugin, PJRT_Event* event) {
+  PJRT_CALL(plugin, Event_Destroy, .event = event);
+}
+void destroy(const Plugin& plugin, PJRT_Buffer* buffer) {
+  PJRT_CALL(plugin, Buffer_Destroy, .buffer = buffer);
+}
+void destroy(const Plugin& plugin, PJRT_Executable* executable) {
+  PJRT_CALL(plugin, Executable_Destroy, .executable = executable);
+}
+void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable) {
+  PJRT_CALL(plugin, LoadedExecutable_Destroy, .executable = executable);
+}
+void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology) {
+  PJRT_CALL(plugin, TopologyDescription_Destroy, .topology = topology);
+}
 
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
 
@@ -21,7 +31,8 @@ void Event::on_ready(std::function<void()> callback) const {
     context->first->discard(error);
     context->second();
   };
-  PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = run, .user_arg = new Context(&plugin(), std::move(callback)));
+  PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = run,
+            .user_arg = new Context(&plugin(), std::move(callback)));
 }
 
 Event Buffer::defined() const {
@@ -38,11 +49,14 @@ Event Buffer::download(const Type& type, void* destination) const {
                 .minor_to_major_size = minor_to_major.size()},
       .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
   return {plugin(), PJRT_CALL(plugin(), Buffer_ToHostBuffer, .src = get(), .host_layout = &layout,
-                              .dst = destination, .dst_size = static_cast<size_t>(type.bytes())).event};
+                              .dst = destination, .dst_size = static_cast<size_t>(type.bytes()))
+                        .event};
 }
 
 Buffer Buffer::copy_to(PJRT_Device* device) const {
-  return {plugin(), PJRT_CALL(plugin(), Buffer_CopyToDevice, .buffer = get(), .dst_device = device).dst_buffer};
+  return {
+      plugin(),
+      PJRT_CALL(plugin(), Buffer_CopyToDevice, .buffer = get(), .dst_device = device).dst_buffer};
 }
 
 Footprint Executable::footprint() const {
@@ -52,7 +66,9 @@ Footprint Executable::footprint() const {
 }
 
 Executable LoadedExecutable::executable() const {
-  return {plugin(), PJRT_CALL(plugin(), LoadedExecutable_GetExecutable, .loaded_executable = get()).executable};
+  return {
+      plugin(),
+      PJRT_CALL(plugin(), LoadedExecutable_GetExecutable, .loaded_executable = get()).executable};
 }
 
 Event LoadedExecutable::launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
@@ -63,7 +79,8 @@ Event LoadedExecutable::launch(PJRT_Device* device, std::span<PJRT_Buffer* const
   PJRT_Event* done = nullptr;
   PJRT_CALL(plugin(), LoadedExecutable_Execute, .executable = get(), .options = &options,
             .argument_lists = &argument_list, .num_devices = 1, .num_args = arguments.size(),
-            .output_lists = &output_list, .device_complete_events = &done, .execute_device = device);
+            .output_lists = &output_list, .device_complete_events = &done,
+            .execute_device = device);
   return {plugin(), done};
 }
 

@@ -21,7 +21,8 @@ class Handle {
  public:
   Handle() = default;
   Handle(const Plugin& plugin, T* raw) : plugin_(&plugin), raw_(raw) {}
-  Handle(Handle&& other) noexcept : plugin_(other.plugin_), raw_(std::exchange(other.raw_, nullptr)) {}
+  Handle(Handle&& other) noexcept
+      : plugin_(other.plugin_), raw_(std::exchange(other.raw_, nullptr)) {}
   Handle& operator=(Handle&& other) noexcept {
     std::swap(plugin_, other.plugin_);
     std::swap(raw_, other.raw_);
@@ -83,7 +84,8 @@ class LoadedExecutable : public Handle<PJRT_LoadedExecutable> {
   using Handle::Handle;
   Executable executable() const;
   // The caller owns the buffers that `outputs` receives.
-  Event launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, std::span<PJRT_Buffer*> outputs) const;
+  Event launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
+               std::span<PJRT_Buffer*> outputs) const;
 };
 
 }  // namespace systole::pjrt

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "base/error.h"
+
 namespace systole::pjrt {
 namespace {
 
@@ -12,7 +14,9 @@ std::string varint(uint64_t value) {
   return bytes + static_cast<char>(value);
 }
 
-std::string integer_field(uint64_t number, uint64_t value) { return varint(number << 3) + varint(value); }
+std::string integer_field(uint64_t number, uint64_t value) {
+  return varint(number << 3) + varint(value);
+}
 
 std::string bytes_field(uint64_t number, const std::string& bytes) {
   return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
@@ -20,7 +24,8 @@ std::string bytes_field(uint64_t number, const std::string& bytes) {
 
 std::string double_field(uint64_t number, double value) {
   std::string bytes = varint(number << 3 | 1);
-  for (int shift = 0; shift < 64; shift += 8) bytes += static_cast<char>(std::bit_cast<uint64_t>(value) >> shift);
+  for (int shift = 0; shift < 64; shift += 8)
+    bytes += static_cast<char>(std::bit_cast<uint64_t>(value) >> shift);
   return bytes;
 }
 
@@ -31,16 +36,30 @@ std::string override_proto(const Option& option) {
   return double_field(4, std::get<double>(option));
 }
 
+uint64_t effort_level(const std::string& name, const Option& option) {
+  for (uint64_t level = 0; level < 4; ++level) {
+    if (option == Option(concat("O", level))) return 10 * level + 9;
+  }
+  fail(name, " must be O0, O1, O2 or O3");
+}
+
 }  // namespace
 
 std::string compile_options(const Options& overrides) {
   constexpr int kBuildOptions = 3, kReplicas = 4, kPartitions = 5, kPortable = 4, kOverride = 7;
-  std::string proto = bytes_field(kBuildOptions, integer_field(kReplicas, 1) + integer_field(kPartitions, 1)) +
-      integer_field(kPortable, 1);
+  // These two are build options, and not flags.
+  const std::map<std::string, int> efforts{{"xla_optimization_level", 24},
+                                           {"xla_memory_fitting_level", 25}};
+  std::string build = integer_field(kReplicas, 1) + integer_field(kPartitions, 1), flags;
   for (const auto& [name, option] : overrides) {
-    proto += bytes_field(kOverride, bytes_field(1, name) + bytes_field(2, override_proto(option)));
+    if (const auto effort = efforts.find(name); effort != efforts.end()) {
+      build += integer_field(effort->second, effort_level(name, option));
+    } else {
+      flags +=
+          bytes_field(kOverride, bytes_field(1, name) + bytes_field(2, override_proto(option)));
+    }
   }
-  return proto;
+  return bytes_field(kBuildOptions, build) + integer_field(kPortable, 1) + flags;
 }
 
 }  // namespace systole::pjrt

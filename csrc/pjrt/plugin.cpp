@@ -47,7 +47,8 @@ void Plugin::check(PJRT_Error* error) const {
   const PJRT_Error_Code code = PJRT_CALL(*this, Error_GetCode, .error = error).code;
   discard(error);
   // The CPU plugin wraps a failed allocation in an error of another code.
-  const bool exhausted = code == PJRT_Error_Code_RESOURCE_EXHAUSTED || message.find("Out of memory") != std::string::npos;
+  const bool exhausted = code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
+                         message.find("Out of memory") != std::string::npos;
   throw Error(exhausted ? ErrorKind::out_of_memory : ErrorKind::runtime, message);
 }
 

@@ -17,7 +17,8 @@ class Plugin {
 
   // The one doorway to the C API; use it through PJRT_CALL.
   template <class Args, class Function>
-  Args call(Function PJRT_Api::* function, size_t offset, const char* name, size_t size, Args args) const {
+  Args call(Function PJRT_Api::* function, size_t offset, const char* name, size_t size,
+            Args args) const {
     if (offset >= api_->struct_size || api_->*function == nullptr) {
       throw Error(ErrorKind::not_implemented, concat("the PJRT plugin has no ", name));
     }
@@ -42,6 +43,6 @@ bool in_forked_child();
 }  // namespace systole::pjrt
 
 // Calls PJRT_<name> with designated arguments, and returns the struct that it filled.
-#define PJRT_CALL(plugin, name, ...)                                             \
+#define PJRT_CALL(plugin, name, ...)                                            \
   (plugin).call(&PJRT_Api::PJRT_##name, offsetof(PJRT_Api, PJRT_##name), #name, \
                 PJRT_##name##_Args_STRUCT_SIZE, PJRT_##name##_Args{__VA_ARGS__})

@@ -41,14 +41,16 @@ py::dict metrics() {
   using py::literals::operator""_a;
   return py::dict("compiles"_a = totals.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(totals.compile_nanoseconds) / 1e9,
-                  "disk_hits"_a = 0, "launches"_a = totals.launches.load(), "ops"_a = totals.ops.load(),
-                  "bytes_to_device"_a = totals.bytes_to_device.load(),
-                  "bytes_from_device"_a = totals.bytes_from_device.load(), "fallbacks"_a = totals.fallbacks());
+                  "disk_hits"_a = 0, "launches"_a = totals.launches.load(),
+                  "ops"_a = totals.ops.load(), "bytes_to_device"_a = totals.bytes_to_device.load(),
+                  "bytes_from_device"_a = totals.bytes_from_device.load(),
+                  "fallbacks"_a = totals.fallbacks());
 }
 
 std::map<std::string, int64_t> cut_counts() {
   std::map<std::string, int64_t> counts;
-  for (size_t i = 0; i < graph::metrics().cuts.size(); ++i) counts[describe(static_cast<graph::Cut>(i))] = graph::metrics().cuts[i];
+  for (size_t i = 0; i < graph::metrics().cuts.size(); ++i)
+    counts[describe(static_cast<graph::Cut>(i))] = graph::metrics().cuts[i];
   return counts;
 }
 
@@ -66,17 +68,39 @@ void bind_setting(py::module_& module, const std::string& name, std::atomic<T>& 
 }
 
 void bind_settings(py::module_& module) {
-  py::enum_<aten::Mode>(module, "Mode", py::module_local()).value("debug", aten::Mode::debug).value("strict", aten::Mode::strict).value("fused", aten::Mode::fused);
-  py::enum_<aten::FallbackPolicy>(module, "FallbackPolicy", py::module_local()).value("warn", aten::FallbackPolicy::warn).value("error", aten::FallbackPolicy::error).value("silent", aten::FallbackPolicy::silent);
-  py::enum_<lowering::Target>(module, "Target", py::module_local()).value("cpu", lowering::Target::cpu).value("cuda", lowering::Target::gpu).value("tpu", lowering::Target::tpu);
-  py::enum_<hlo::Precision>(module, "Precision", py::module_local()).value("DEFAULT", hlo::Precision::fastest).value("HIGH", hlo::Precision::high).value("HIGHEST", hlo::Precision::highest);
+  py::enum_<aten::Mode>(module, "Mode", py::module_local())
+      .value("debug", aten::Mode::debug)
+      .value("strict", aten::Mode::strict)
+      .value("fused", aten::Mode::fused);
+  py::enum_<aten::FallbackPolicy>(module, "FallbackPolicy", py::module_local())
+      .value("warn", aten::FallbackPolicy::warn)
+      .value("error", aten::FallbackPolicy::error)
+      .value("silent", aten::FallbackPolicy::silent);
+  py::enum_<lowering::Target>(module, "Target", py::module_local())
+      .value("cpu", lowering::Target::cpu)
+      .value("cuda", lowering::Target::gpu)
+      .value("tpu", lowering::Target::tpu);
+  py::enum_<hlo::Precision>(module, "Precision", py::module_local())
+      .value("DEFAULT", hlo::Precision::fastest)
+      .value("HIGH", hlo::Precision::high)
+      .value("HIGHEST", hlo::Precision::highest);
   bind_setting(module, "mode", settings.mode);
   bind_setting(module, "check_nan", settings.check_nan);
   bind_setting(module, "fallback", settings.fallback);
   bind_setting(module, "target", settings.target);
   bind_setting(module, "precision", settings.precision);
-  module.def("set_compile_options", released([](const pjrt::Options& options) { Runtime::get().programs().set_options(options); }));
-  module.def("set_dump_directory", released([](const std::string& path) { Runtime::get().programs().set_dump_directory(path); }));
+  module.def("set_compile_options", released([](const pjrt::Options& options) {
+               Runtime::get().programs().set_options(options);
+             }));
+  module.def("check_compile_options", released([](const pjrt::Options& options) {
+               Runtime::get().client().compile(
+                   "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }",
+                   options);
+               ++graph::metrics().compiles;
+             }));
+  module.def("set_dump_directory", released([](const std::string& path) {
+               Runtime::get().programs().set_dump_directory(path);
+             }));
 }
 
 void bind_runtime(py::module_& module) {
@@ -99,8 +123,14 @@ void bind_runtime(py::module_& module) {
   module.def("device_count", Runtime::device_count);
   module.def("check_device_index", graph::check_device_index);
   module.def("platform_name", released([] { return Runtime::get().client().platform(); }));
-  module.def("device_kind", released([](int index) { return Runtime::get().device(index).kind(); }));
-  module.def("set_memory_limit", released([](int index, int64_t bytes) { Runtime::get().device(index).memory().set_limit(bytes); }));
+  module.def("device_kind",
+             released([](int index) { return Runtime::get().device(index).kind(); }));
+  module.def("synchronize", released([](c10::DeviceIndex index) {
+               c10::impl::getDeviceGuardImpl(aten::kTpu)->synchronizeDevice(index);
+             }));
+  module.def("set_memory_limit", released([](int index, int64_t bytes) {
+               Runtime::get().device(index).memory().set_limit(bytes);
+             }));
   module.def("cut_after_optimizer", released([] { aten::flush_all(graph::Cut::optimizer); }));
   module.def("cut_for_settings", released([] { aten::flush_all(graph::Cut::settings); }));
   module.def("clear_programs", released([] { Runtime::get().programs().clear(); }));
@@ -117,7 +147,8 @@ void bind_reports(py::module_& module) {
       .def_readonly("node_count", &CompileRecord::node_count)
       .def_readonly("ops", &CompileRecord::ops)
       .def_readonly("seconds", &CompileRecord::seconds)
-      .def_property_readonly("cut", [](const CompileRecord& record) { return describe(record.cut); });
+      .def_property_readonly("cut",
+                             [](const CompileRecord& record) { return describe(record.cut); });
   module.def("metrics", metrics);
   module.def("compile_log", [] { return graph::metrics().compile_log(); });
   module.def("cut_counts", cut_counts);
@@ -125,9 +156,11 @@ void bind_reports(py::module_& module) {
 }
 
 // Compiles for chips that are not there, and returns the bytes of memory that the program needs.
-int64_t compile_for(const pjrt::Topology& topology, const std::string& text, const pjrt::Options& options) {
+int64_t compile_for(const pjrt::Topology& topology, const std::string& text,
+                    const pjrt::Options& options) {
   const pjrt::Footprint footprint = topology.compile(text, options).footprint();
-  return footprint.arguments + footprint.outputs - footprint.aliased + footprint.scratch + footprint.code;
+  return footprint.arguments + footprint.outputs - footprint.aliased + footprint.scratch +
+         footprint.code;
 }
 
 void bind_topology(py::module_& module) {

@@ -1,0 +1,166 @@
+// Reading and writing whole rows or slices by their indices: `x[i]`, `index_*` and embeddings.
+#include <algorithm>
+
+#include "lowering/lowering.h"
+
+namespace systole::lowering {
+namespace {
+
+// The tensors in `x[a, :, b]`, as one array of coordinates.
+struct Subscript {
+  Subscript(const Tensor& self, const Tensors& indices) {
+    require(std::ssize(indices) <= self.rank(), "too many indices");
+    Values columns;
+    for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
+      if (!indices[dim].defined()) continue;
+      dims.push_back(dim);
+      positions = broadcast_dims(positions, indices[dim].dims());
+    }
+    require(!dims.empty(), "there is no index");
+    for (int64_t dim : dims) {
+      require(self.size(dim) > 0 || product(positions) == 0, "an empty dimension has no index");
+      const Value index =
+          product(positions) == 0 ? zeros(positions, indices[dim].dtype()) : Value(indices[dim]);
+      columns.push_back(
+          broadcast_to(checked_index(index, self.size(dim), ErrorKind::index, true), positions));
+    }
+    if (std::ranges::any_of(columns, [](const Value& column) { return column.dtype() == i64; })) {
+      for (Value& column : columns) column = column.to(i64);
+    }
+    coordinates = stack(columns, std::ssize(positions));
+    // Adjacent indices leave their dimensions in place; scattered ones put them first.
+    const int64_t count = std::ssize(positions), rank = count + self.rank() - std::ssize(dims);
+    const int64_t before = dims.back() - dims[0] + 1 == std::ssize(dims) ? dims[0] : 0;
+    order = join(join(range(count, count + before), range(count)), range(count + before, rank));
+  }
+
+  Dims dims, positions;
+  Value coordinates;
+  // Takes [positions..., others...] to PyTorch's order.
+  Dims order;
+};
+
+Value index(const Tensor& self, const Tensors& indices) {
+  const Subscript subscript(self, indices);
+  return transpose(gather(self, subscript.coordinates, {subscript.dims}), subscript.order);
+}
+
+Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values, bool accumulate,
+                Unused /*unsafe*/) {
+  require(values.dtype() == self.dtype(), "the values have another dtype");
+  // A lone mask with one value needs no count of its elements.
+  const auto mask = std::ranges::find_if(
+      indices, [](const Tensor& x) { return x.defined() && x.dtype() == pred; });
+  if (mask != indices.end()) {
+    const int64_t first = mask - indices.begin();
+    return select(broadcast_in_dim(*mask, self.dims(), range(first, first + mask->rank())),
+                  accumulate ? self + values : Value(values), self);
+  }
+  const Subscript subscript(self, indices);
+  const Dims shape =
+      pick(join(subscript.positions, drop(self.dims(), subscript.dims)), subscript.order);
+  Value updates = values;
+  while (updates.rank() > std::ssize(shape) && updates.size(0) == 1) updates = squeeze(updates, 0);
+  updates = transpose(broadcast_to(updates, shape), inverse_permutation(subscript.order));
+  return scatter(self, subscript.coordinates, updates, {subscript.dims},
+                 accumulate ? Combiner(std::plus<>()) : nullptr);
+}
+
+// A vector of indices along `dim`, as a column of coordinates.
+Value rows_of(const Value& x, int64_t dim, const Tensor& index, ErrorKind kind = ErrorKind::index,
+              bool wrap = false) {
+  require(index.rank() <= 1 && (x.size(dim) > 0 || index.numel() == 0),
+          "the index must be a vector that fits");
+  return reshape(checked_index(index, x.size(dim), kind, wrap), {index.numel(), 1});
+}
+
+Value index_select(const Tensor& self, Dim dim, const Tensor& index) {
+  const Value x = at_least_1d(self);
+  const Value rows =
+      gather(x, rows_of(x, dim, index, dim == 1 ? ErrorKind::runtime : ErrorKind::index), {{dim}});
+  return self.rank() == 0 ? reshape(rows, {}) : move_dim(rows, 0, dim);
+}
+
+Value put_rows(const Tensor& self, Dim dim, const Tensor& index, const Value& source,
+               const Combiner& combine) {
+  const Value x = at_least_1d(self), rows = at_least_1d(source);
+  require(rows.rank() == x.rank(), "the source has another rank");
+  return reshape(scatter(x, rows_of(x, dim, index), move_dim(rows, dim, 0), {{dim}}, combine),
+                 self.dims());
+}
+
+Value index_add(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source,
+                const Coefficient& alpha) {
+  require(source.dtype() == self.dtype() && source.rank() == self.rank(),
+          "the source does not fit");
+  const Value scaled = alpha.checked_to(opmath(self.dtype())) * widen(source);
+  return put_rows(self, dim, index, scaled.to(self.dtype()), std::plus<>());
+}
+
+Value index_copy(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source) {
+  require(index.dtype() == i64, "the index must be int64");
+  return put_rows(self, dim, index, source, nullptr);
+}
+
+Value index_fill(const Tensor& self, Dim dim, const Tensor& index, const Tensor& value) {
+  require(index.dtype() == i64 && value.rank() == 0 &&
+              (!is_complex(value.dtype()) || is_complex(self.dtype())),
+          "the index or the value does not fit");
+  const Value x = at_least_1d(self);
+  const Value rows =
+      broadcast_to(value.checked_to(x.dtype()), inserted(drop(x.dims(), {dim}), 0, index.numel()));
+  return reshape(scatter(x, rows_of(x, dim, index, ErrorKind::index, true), rows, {{dim}}),
+                 self.dims());
+}
+
+Value embedding(const Tensor& weight, const Tensor& ids, Unused /*padding_idx*/,
+                Unused /*by_frequency*/, Unused /*sparse*/) {
+  require(weight.rank() == 2, "the weight must be a matrix");
+  return gather(weight, unsqueeze(checked_index(ids, weight.size(0), ErrorKind::index), ids.rank()),
+                {{0}});
+}
+
+Value embedding_backward(const Tensor& grad, const Tensor& ids, int64_t count, int64_t padding_id,
+                         bool by_frequency) {
+  const Value id = reshape(checked_index(ids, count, ErrorKind::index), {ids.numel(), 1});
+  // Scatter skips what is out of range.
+  const Value rows = padding_id < 0 ? id : select(id == padding_id, -1, id);
+  const Value g = reshape(widen(grad), {ids.numel(), grad.size(-1)});
+  const auto total = [&](const Value& x) {
+    return scatter(zeros({count, x.size(1)}, x.dtype()), rows, x, {{0}}, std::plus<>());
+  };
+  if (!by_frequency) return total(g).to(grad.dtype());
+  return (total(g) / maximum(total(full(id.dims(), i32, 1)), 1).to(g.dtype())).to(grad.dtype());
+}
+
+// The coordinates of the first `size` elements that are not zero.
+Value nonzero_static(const Tensor& self, int64_t size, int64_t fill) {
+  require(size >= 0, "the size is negative");
+  const DType counter = self.numel() > INT32_MAX ? i64 : i32;
+  const Value found = flatten(self.to(pred)),
+              rank = scan(found.to(counter), 0, 0, std::plus<>()) - 1;
+  const Value flat = scatter(full({size}, counter, -1), unsqueeze(select(found, rank, -1), 1),
+                             iota(found.dims(), 0, counter), {{0}});
+  if (self.rank() == 0) return zeros({size, 0}, i64);
+  const Dims strides = row_major_strides(self.dims());
+  Values columns;
+  for (int64_t dim = 0; dim < self.rank(); ++dim)
+    columns.push_back(flat / strides[dim] % self.size(dim));
+  return select(unsqueeze(flat < 0, 1), fill, stack(columns, 1).to(i64));
+}
+
+const Lowerings lowerings{
+    {"index.Tensor", index},
+    {"_index_put_impl_", index_put},
+    {"index_select", index_select},
+    {"index_add", index_add},
+    {"index_copy", index_copy},
+    {"index_fill_.int_Scalar", index_fill},
+    {"index_fill_.int_Tensor", index_fill},
+    {"embedding", embedding},
+    {"embedding_dense_backward", embedding_backward},
+    {"nonzero_static", nonzero_static},
+};
+
+}  // namespace
+}  // namespace systole::lowering

@@ -1,0 +1,74 @@
+#include "lowering/random.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "lowering/context.h"
+
+namespace systole::lowering {
+namespace {
+
+// Threefry-2x32 with 20 rounds (Salmon et al., 2011). Unlike Philox, it needs no 64-bit multiply.
+std::array<Value, 2> threefry(const RandomKey& key, Value a, Value b) {
+  constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
+  const std::array schedule{key.low, key.high, key.low ^ key.high ^ 0x1BD11BDA};
+  for (int round = 0;; ++round) {
+    if (const int injection = round / 4; round % 4 == 0) {
+      a = a + schedule[injection % 3];
+      b = b + (schedule[(injection + 1) % 3] + injection);
+    }
+    if (round == 20) return {a, b};
+    const int rotation = kRotations[round % 8];
+    a = a + b;
+    b = (b << rotation | b >> (32 - rotation)) ^ a;
+  }
+}
+
+int significand_bits(DType dtype) {
+  require(is_float(dtype) && !is_float8(dtype), "no random numbers of ", dtype);
+  return dtype == f64 ? 53 : dtype == f32 ? 24 : dtype == f16 ? 11 : 8;
+}
+
+// A whole number of `count` random bits, divided by 2^count.
+Value fraction(const std::array<Value, 2>& bits, int count, DType dtype) {
+  const auto top = [&](const Value& word, int kept, int scale) {
+    return (word >> (32 - kept)).to(i32).to(dtype) * std::ldexp(1.0, -scale);
+  };
+  return count <= 24 ? top(bits[0], count, count)
+                     : top(bits[0], 26, 26) + top(bits[1], count - 26, count);
+}
+
+}  // namespace
+
+RandomKey RandomKey::of_call() {
+  Context& context = Context::current();
+  const Value low = context.scalar({u32, {HostScalar::kRandomLow}});
+  return {low, context.scalar({u32, {HostScalar::kRandomHigh}})};
+}
+
+RandomKey RandomKey::fork(const Operand& stream) const {
+  // No element has an index this high.
+  const auto [a, b] = threefry(*this, scalar(u32, stream), highest(u32));
+  return {a, b};
+}
+
+std::array<Value, 2> RandomKey::bits(const Dims& dims) const {
+  if (product(dims) <= UINT32_MAX) return threefry(*this, flat_iota(dims, u32), zeros(dims, u32));
+  const Value index = flat_iota(dims, u64);
+  return threefry(*this, index.to(u32), (index >> 32).to(u32));
+}
+
+Value RandomKey::uniform(const Dims& dims, DType dtype) const {
+  return fraction(bits(dims), significand_bits(dtype), opmath(dtype)).to(dtype);
+}
+
+Value RandomKey::open_uniform(const Dims& dims, DType dtype) const {
+  const int count = significand_bits(dtype) - 1;
+  return fraction(bits(dims), count, dtype) + std::ldexp(0.5, -count);
+}
+
+Value RandomKey::normal(const Dims& dims, DType dtype) const {
+  return std::numbers::sqrt2 * unary("chlo.erf_inv", 2 * open_uniform(dims, dtype) - 1);
+}
+
+}  // namespace systole::lowering

@@ -1,0 +1,83 @@
+"""XLA's options."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+from . import _C
+
+Option = bool | int | float | str
+
+# Without these, XLA drops NaNs in `maximum` and skips the rounding to a 16-bit float.
+_EXACT: dict[str, Option] = {
+    "xla_cpu_enable_fast_min_max": False,
+    "xla_allow_excess_precision": False,
+}
+_TUNED: dict[str, dict[str, Option]] = {
+    "cpu": {},
+    "cuda": {"xla_gpu_enable_fast_min_max": False},
+    "tpu": {},
+}
+
+_options: dict[str, Option] = {}
+
+
+def default_options(target: _C.Target) -> dict[str, Option]:
+    return _EXACT | _TUNED[target.name]
+
+
+def initial_options(target: _C.Target) -> dict[str, Option]:
+    _options.update(default_options(target))
+    for entry in os.environ.get("TORCH_TPU_COMPILER_OPTIONS", "").split():
+        name, equals, value = entry.partition("=")
+        if not (name and equals):
+            raise ValueError(
+                f"TORCH_TPU_COMPILER_OPTIONS has {entry!r}. Write name=value, with spaces between."
+            )
+        _options[name] = _parsed(value)
+    return dict(_options)
+
+
+def _parsed(value: Option) -> Option:
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(value)
+    return value
+
+
+def option(name: str) -> Option | None:
+    return _options.get(name)
+
+
+def change(changes: Mapping[str, Option]) -> None:
+    options = _options | {name: _parsed(value) for name, value in changes.items()}
+    _C.open()
+    try:
+        _C.check_compile_options(options)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"XLA does not accept the options {dict(changes)}: {error}") from None
+    _replace(options)
+
+
+def _replace(options: Mapping[str, Option]) -> None:
+    _C.cut_for_settings()
+    _C.set_compile_options(dict(options))
+    _options.clear()
+    _options.update(options)
+
+
+@contextlib.contextmanager
+def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
+    """Compiles the ops inside with these XLA options, on top of those outside."""
+    outside = dict(_options)
+    change(options)
+    try:
+        yield
+    finally:
+        _replace(outside)

@@ -1,0 +1,148 @@
+"""Chooses the PJRT plugin and the settings from the environment, without opening anything."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from _systole_autoload import tpus_on_bus
+
+from . import _C, _compiler
+
+# libtpu asks the cloud's metadata server about its host unless it is told these.
+OFFLINE_LIBTPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_PACKAGES = {
+    "cpu": (["xla_plugins.xla_cpu_pjrt"], "xla_cpu_pjrt.so", "xla-cpu-pjrt"),
+    "tpu": (["libtpu"], "libtpu.so", "'torch-systole[tpu]'"),
+    "cuda": (
+        ["jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"],
+        "xla_cuda_plugin.so",
+        "'torch-systole[cuda]'",
+    ),
+}
+_CHOICES = "TORCH_TPU_PLATFORM can be tpu, cpu, cuda, none, or the path of a PJRT plugin."
+_MOST_DEVICES = 64
+
+
+def from_environment() -> _C.Platform:
+    """A bad setting is kept as the platform's error, and raised when the device is first used."""
+    platform = _C.Platform()
+    platform.device_count = 1
+    platform.advice = _CHOICES
+    try:
+        _choose_plugin(platform)
+        _apply_settings(platform)
+    except (ValueError, OSError) as error:
+        platform.error = str(error).encode(errors="replace").decode()
+    return platform
+
+
+def notice() -> str | None:
+    if os.environ.get("TORCH_TPU_PLATFORM") or tpus_on_bus():
+        return None
+    return (
+        'Systole: no TPU was found, so "tpu" runs on XLA\'s CPU plugin. Set TORCH_TPU_PLATFORM=cpu '
+        "to hide this notice, or TORCH_TPU_PLATFORM=none to remove the device."
+    )
+
+
+def library_of(name: str) -> str:
+    if name == "tpu" and (path := os.environ.get("TPU_LIBRARY_PATH")):
+        return path
+    packages, file, requirement = _PACKAGES[name]
+    for package in packages:
+        try:
+            spec = importlib.util.find_spec(package)
+        except ImportError:
+            continue
+        for folder in (spec and spec.submodule_search_locations) or []:
+            if Path(folder, file).exists():
+                return str(Path(folder, file))
+    raise ValueError(
+        f"The {name} platform needs {file}, which is not installed. "
+        f"Run `pip install {requirement}`. {_CHOICES}"
+    )
+
+
+def _choose_plugin(platform: _C.Platform) -> None:
+    asked = os.environ.get("TORCH_TPU_PLATFORM", "")
+    chips = tpus_on_bus() if asked in ("", "tpu") else []
+    name = asked or ("tpu" if chips else "cpu")
+    if name in _PACKAGES:
+        platform.library = library_of(name)
+    elif Path(name).is_file():
+        platform.library = str(Path(name).resolve())
+        name = next((kind for kind in ("libtpu", "cuda") if kind in Path(name).name), "cpu")
+        name = name.removeprefix("lib")
+        chips = tpus_on_bus()
+    else:
+        raise ValueError(
+            f"TORCH_TPU_PLATFORM={name!r} is neither a platform nor a file. {_CHOICES}"
+        )
+
+    _C.set_target(_C.Target.__members__[name])
+    if name == "cpu":
+        platform.device_count = _cpu_device_count()
+        platform.client_options = {"cpu_device_count": platform.device_count}
+    elif name == "cuda":
+        # By default the plugin takes three quarters of the memory at once.
+        platform.client_options = {"preallocate": False}
+        platform.device_count = _visible("CUDA_VISIBLE_DEVICES", Path("/dev").glob("nvidia[0-9]*"))
+    else:
+        platform.client_options = {"ml_framework_name": "PyTorch"}
+        platform.device_count = _visible("TPU_VISIBLE_CHIPS", chips)
+        if not chips:
+            for variable, value in OFFLINE_LIBTPU.items():
+                os.environ.setdefault(variable, value)
+            platform.advice = f"The PCI bus shows no TPU. {_CHOICES}"
+
+
+def _visible(variable: str, present: Iterable[object]) -> int:
+    """At least 1, so that using a device that was asked for reports why it is not there."""
+    listed = os.environ.get(variable)
+    return max(len(listed.split(",")) if listed else len(list(present)), 1)
+
+
+def _cpu_device_count() -> int:
+    text = os.environ.get("TORCH_TPU_CPU_DEVICES") or "1"
+    if not (text.isdecimal() and 1 <= int(text) <= _MOST_DEVICES):
+        raise ValueError(f"TORCH_TPU_CPU_DEVICES={text!r} must be from 1 to {_MOST_DEVICES}.")
+    return int(text)
+
+
+def _choice(variable: str, choices: Iterable[str], default: str) -> str:
+    value = os.environ.get(variable) or default
+    if value not in choices:
+        raise ValueError(f"{variable}={value!r} is not one of: {', '.join(choices)}.")
+    return value
+
+
+def _flag(variable: str, default: bool = False) -> bool:
+    return _choice(variable, ("0", "1"), str(int(default))) == "1"
+
+
+def _apply_settings(platform: _C.Platform) -> None:
+    # Google's names for the modes count unless ours is given.
+    _flag("TORCH_TPU_DEFER_AND_FUSE")
+    mode = "debug" if _flag("TORCH_TPU_LAUNCH_BLOCKING") else "fused"
+    if os.environ.get("TORCH_TPU_DEFER_AND_FUSE") == "0" and mode == "fused":
+        mode = "strict"
+    modes, policies = _C.Mode.__members__, _C.FallbackPolicy.__members__
+    _C.set_mode(modes[_choice("TORCH_TPU_EAGER_MODE", modes, mode)])
+    _C.set_fallback(policies[_choice("TORCH_TPU_FALLBACK", policies, "warn")])
+    _C.set_check_nan(_flag("TORCH_TPU_CHECK_NAN", True))
+    platform.compile_options = _compiler.initial_options(_C.get_target())
+    if directory := os.environ.get("TORCH_TPU_DUMP_DIR"):
+        try:
+            Path(directory).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"TORCH_TPU_DUMP_DIR must name a folder: {error}") from None
+        platform.dump_directory = os.fsencode(Path(directory).resolve())

@@ -1,0 +1,64 @@
+"""Makes the device known to PyTorch. Nothing here opens the plugin."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from typing import Any
+
+import torch
+import torch._tensor_str
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from . import _C, _platform, _tpu
+
+
+def register() -> None:
+    torch.utils.rename_privateuse1_backend("tpu")
+    torch._register_device_module("tpu", _tpu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype("tpu", torch.bfloat16)
+    platform = _platform.from_environment()
+    platform.on_open = _on_open
+    _C.configure(platform)
+    if torch.distributed.is_available():
+        _keep_default_process_group_on_cpu()
+
+
+def _on_open() -> None:
+    """What only a program that uses the device should pay for."""
+    atexit.register(_C.shut_down)
+    register_optimizer_step_post_hook(_cut_after_optimizer)
+    _print_from_the_host()
+    if notice := _platform.notice():
+        print(notice, file=sys.stderr)
+
+
+def _cut_after_optimizer(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _C.cut_after_optimizer()
+
+
+def _print_from_the_host() -> None:
+    """Formatting runs dozens of ops whose shapes depend on the data, and each would compile."""
+    format_values = torch._tensor_str._tensor_str
+
+    @functools.wraps(format_values)
+    def from_the_host(self: torch.Tensor, indent: int) -> Any:
+        return format_values(self.detach().cpu() if self.device.type == "tpu" else self, indent)
+
+    torch._tensor_str._tensor_str = from_the_host
+
+
+def _keep_default_process_group_on_cpu() -> None:
+    """A bare `init_process_group()` would serve only the accelerator, which is now ours."""
+    from torch.distributed.distributed_c10d import Backend, BackendConfig
+
+    configure = BackendConfig.__init__
+
+    @functools.wraps(configure)
+    def with_cpu(self: BackendConfig, backend: Any) -> None:
+        configure(self, "cpu:gloo" if backend == Backend.UNDEFINED else backend)
+
+    BackendConfig.__init__ = with_cpu  # type: ignore[method-assign]

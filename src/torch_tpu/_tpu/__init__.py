@@ -1,0 +1,123 @@
+"""`torch.tpu`. It mirrors `torch.cuda`, and adds the eager modes and reports on compilation."""
+
+from __future__ import annotations
+
+import sys as _sys
+import types as _types
+
+import torch as _torch
+
+from .. import _C, _compiler
+from . import _modes, amp, compiler
+from ._devices import (
+    _is_in_bad_fork,
+    _lazy_init,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from ._memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from ._modes import EagerMode, Precision, precision, set_eager_mode
+from ._random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from ._reports import explain, metrics
+from ._streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+
+OutOfMemoryError = _torch.OutOfMemoryError
+
+# PyTorch looks these up by name.
+_hooks = (_is_in_bad_fork, _lazy_init)
+
+__all__ = [
+    "EagerMode", "Event", "OutOfMemoryError", "Precision", "Stream", "StreamContext", "amp",
+    "compiler", "current_device", "current_stream", "default_stream", "device", "device_count",
+    "device_of", "empty_cache", "explain", "get_amp_supported_dtype", "get_device_name",
+    "get_device_properties", "get_rng_state", "get_rng_state_all", "init", "initial_seed",
+    "is_available", "is_bf16_supported", "is_current_stream_capturing", "is_initialized",
+    "manual_seed", "manual_seed_all", "max_memory_allocated", "max_memory_reserved",
+    "mem_get_info", "memory_allocated", "memory_reserved", "memory_stats", "metrics", "precision",
+    "reset_accumulated_memory_stats", "reset_peak_memory_stats", "seed", "seed_all", "set_device",
+    "set_eager_mode", "set_per_process_memory_fraction", "set_rng_state", "set_rng_state_all",
+    "set_stream", "stream", "synchronize",
+]  # fmt: skip
+
+
+class _Module(_types.ModuleType):
+    @property
+    def eager_mode(self) -> EagerMode:
+        return _modes.current()
+
+    @eager_mode.setter
+    def eager_mode(self, mode: EagerMode | str) -> None:
+        _modes.switch_to(mode)
+
+    @property
+    def check_nan(self) -> bool:
+        """Whether Debug raises at the first NaN that is made from inputs that had none."""
+        return _C.get_check_nan()
+
+    @check_nan.setter
+    def check_nan(self, enabled: bool) -> None:
+        _C.set_check_nan(enabled)
+
+    @property
+    def allow_excess_precision(self) -> bool:
+        """Whether XLA may skip the rounding between fused ops on 16-bit floats."""
+        return bool(_compiler.option("xla_allow_excess_precision"))
+
+    @allow_excess_precision.setter
+    def allow_excess_precision(self, allowed: bool) -> None:
+        _compiler.change({"xla_allow_excess_precision": bool(allowed)})
+
+    @property
+    def default_generators(self) -> tuple[_torch.Generator, ...]:
+        return tuple(_C.default_generator(index) for index in range(device_count()))
+
+    @property
+    def _initialized(self) -> bool:
+        """Activation checkpointing restores the device's random state only if this holds."""
+        return is_initialized()
+
+
+_sys.modules[__name__].__class__ = _Module
+_sys.modules["torch.tpu.amp"] = amp
+_sys.modules["torch.tpu.compiler"] = compiler

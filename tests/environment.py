@@ -1,0 +1,7 @@
+"""Settings that have to be made before torch is imported."""
+
+# Tests compile thousands of programs and run each once.
+CHEAP_COMPILES = (
+    "xla_backend_optimization_level=0 xla_cpu_use_fusion_emitters=false "
+    "xla_cpu_parallel_codegen_split_count=1"
+)
