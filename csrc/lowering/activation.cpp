@@ -1,4 +1,4 @@
-// Activation functions and their gradients.
+// Smooth activation functions and their gradients.
 #include <numbers>
 
 #include "lowering/pointwise.h"
@@ -7,22 +7,6 @@ namespace systole::lowering {
 namespace {
 
 using std::numbers::inv_sqrtpi, std::numbers::sqrt2;
-
-Value relu(const Tensor& self) {
-  require(self.dtype() != pred, "not defined for bool");
-  return maximum(self, 0);
-}
-
-Value threshold(const Tensor& self, const Coefficient& limit, const Coefficient& value) {
-  require(self.dtype() != pred, "not defined for bool");
-  return select(widen(self) <= limit.to(opmath(self.dtype())), value.checked_to(self.dtype()),
-                self);
-}
-
-Value threshold_backward(const Tensor& grad, const Tensor& self, const Coefficient& limit) {
-  const DType result = result_type({grad, self});
-  return select(widen(self, result) <= limit.to(opmath(result)), 0, grad.to(result));
-}
 
 constexpr double kGeluScale = sqrt2 * inv_sqrtpi, kGeluCubic = 0.044715;
 
@@ -61,37 +45,123 @@ Value silu_slope(const Value& x) { return logistic(x) * (1 + x * (1 - logistic(x
 Value sigmoid_slope(const Value& y) { return (1 - y) * y; }
 Value tanh_slope(const Value& y) { return 1 - y * y; }
 
-Value leaky_relu(const Tensor& self, const Tensor& slope) {
-  const Value x = widen(self);
-  return select(x > 0, x, x * slope.to(x.dtype())).to(common_float({self}));
+Value mish(const Value& x) { return x * tanh(log1p(exp(x))); }
+
+Value mish_slope(const Value& x) {
+  const Value t = tanh(log1p(exp(x)));
+  return t + x * logistic(x) * (1 - t * t);
 }
 
-Value leaky_relu_backward(const Tensor& grad, const Tensor& self, const Tensor& slope,
-                          bool is_result) {
+Value log_sigmoid(const Value& x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
+Value log_sigmoid_slope(const Value& x) { return logistic(-x); }
+
+Value elu(const Tensor& self, const Coefficient& alpha, const Coefficient& scale,
+          const Coefficient& input_scale) {
+  const Value x = widen(self);
+  const auto [depth, outer, inner] = convert(x.dtype(), alpha, scale, input_scale);
+  return select(x < 0, expm1(x * inner) * (depth * outer), x * outer)
+      .to(within(Domain::real, self.dtype()));
+}
+
+Value elu_backward(const Tensor& grad, const Coefficient& alpha, const Coefficient& scale,
+                   const Coefficient& input_scale, bool is_result, const Tensor& at) {
   if (is_result) {
     guard(
-        {slope}, [](auto numbers) { return numbers[0] >= 0; },
-        "In-place leakyReLu backward needs a slope that is not negative. Use the out-of-place "
-        "form.");
+        {alpha}, [](auto numbers) { return numbers[0] >= 0; },
+        "In-place elu backward needs an alpha that is not negative. Use the out-of-place form.");
   }
-  const Value g = widen(grad);
-  return select(self > 0, g, g * slope.to(g.dtype())).to(common_float({grad, self}));
+  const DType result = within(Domain::real, result_type({grad, at}));
+  const Value x = widen(at, result);
+  const auto [depth, outer, inner] = convert(x.dtype(), alpha, scale, input_scale);
+  const Value above_floor = is_result ? x + depth * outer : depth * outer * exp(x * inner);
+  return (widen(grad, result) * select(x <= 0, inner * above_floor, outer)).to(result);
+}
+
+Value softplus(const Tensor& self, const Coefficient& beta, const Tensor& threshold) {
+  const Value x = widen(self);
+  const auto [sharpness, limit] = convert(x.dtype(), beta, threshold);
+  return select(x * sharpness > limit, x, log1p(exp(x * sharpness)) / sharpness)
+      .to(within(Domain::real, self.dtype()));
+}
+
+Value softplus_backward(const Tensor& grad, const Tensor& self, const Coefficient& beta,
+                        const Tensor& threshold) {
+  const DType result = within(Domain::real, result_type({grad, self}));
+  const Value x = widen(self, result) * beta.to(opmath(result)), g = widen(grad, result);
+  return select(x > threshold.to(x.dtype()), g, g * logistic(x)).to(result);
+}
+
+// The two halves of a gated linear unit's input, or of its tangent.
+std::array<Value, 2> halves(const Tensor& x, int64_t dim) {
+  within(Domain::real, x.dtype());
+  require(x.size(dim) % 2 == 0, "the dimension to halve must be even");
+  const int64_t half = x.size(dim) / 2;
+  return {narrow(widen(x), dim, 0, half), narrow(widen(x), dim, half, half)};
+}
+
+Value glu(const Tensor& self, Dim dim) {
+  const auto [a, b] = halves(self, dim);
+  return (a * logistic(b)).to(self.dtype());
+}
+
+Value glu_backward(const Tensor& grad, const Tensor& self, int64_t dim) {
+  dim = wrap_dim(dim, self.rank());
+  const auto [a, b] = halves(self, dim);
+  const Value g = broadcast_to(widen(grad), a.dims()), gate = logistic(b);
+  return concatenate({g * gate, g * a * sigmoid_slope(gate)}, dim).to(common_float({self, grad}));
+}
+
+Value glu_jvp(Unused /*result*/, const Tensor& self, const Tensor& tangent, int64_t dim) {
+  dim = wrap_dim(dim, self.rank());
+  const auto [a, b] = halves(self, dim);
+  const auto [da, db] = halves(tangent, dim);
+  return (da * logistic(b) + a * sigmoid_slope(logistic(b)) * db).to(self.dtype());
+}
+
+Value glu_backward_jvp(Unused /*result*/, const Tensor& grad, const Tensor& self,
+                       const Tensor& grad_tangent, const Tensor& tangent, int64_t dim) {
+  dim = wrap_dim(dim, self.rank());
+  const auto [a, b] = halves(self, dim);
+  const auto [da, db] = halves(tangent, dim);
+  const Value g = widen(grad), dg = widen(grad_tangent), gate = logistic(b);
+  const Value slope = sigmoid_slope(gate);
+  return concatenate(
+             {dg * gate + g * slope * db, slope * (dg * a + g * (da + a * (1 - 2 * gate) * db))},
+             dim)
+      .to(self.dtype());
 }
 
 const PointwiseLowerings lowerings{
-    {"relu", relu},
-    {"threshold", threshold},
-    {"threshold_backward", threshold_backward},
     {"sigmoid", promoting<logistic>},
-    {"sigmoid_backward", chain_rule<sigmoid_slope, true>},
+    {"sigmoid_backward", chain_rule<sigmoid_slope, Domain::complex>},
     {"tanh", promoting<hlo::tanh>},
-    {"tanh_backward", chain_rule<tanh_slope, true>},
+    {"tanh_backward", chain_rule<tanh_slope, Domain::complex>},
     {"gelu", gelu},
     {"gelu_backward", gelu_backward},
     {"silu", silu},
     {"silu_backward", chain_rule<silu_slope>},
-    {"leaky_relu", leaky_relu},
-    {"leaky_relu_backward", leaky_relu_backward},
+    {"mish", floating<mish>},
+    {"mish_backward", chain_rule<mish_slope>},
+    // As on CUDA, the buffer is empty.
+    {"log_sigmoid_forward",
+     [](const Tensor& self) {
+       return Values{floating<log_sigmoid>(self), zeros({0}, self.dtype())};
+     }},
+    {"log_sigmoid_backward",
+     [](const Tensor& grad, const Tensor& self, Unused /*buffer*/) {
+       return chain_rule<log_sigmoid_slope>(grad, self);
+     }},
+    {"elu", elu},
+    {"elu_backward", elu_backward},
+    {"softplus", softplus},
+    {"softplus_backward", softplus_backward},
+    {"glu", glu},
+    {"glu_jvp", glu_jvp},
+};
+
+const Lowerings row_major{
+    {"glu_backward", glu_backward},
+    {"glu_backward_jvp", glu_backward_jvp},
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Loss functions.
 #include "lowering/loss.h"
 
-#include "lowering/lowering.h"
+#include "lowering/pointwise.h"
 #include "lowering/reduce.h"
 
 namespace systole::lowering {
@@ -61,18 +61,95 @@ Value nll_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& ta
   return select(hit, unsqueeze(slope, labels.dim), 0).to(self.dtype());
 }
 
-Value mse_loss(const Tensor& self, const Tensor& target, int64_t reduction) {
-  const DType result = result_type({self, target});
-  require(is_float(result), "not implemented for ", result);
+// A loss that is a function of each element's error, and its gradient.
+using OfError = std::function<Value(const Value&)>;
+
+Value error_loss(const Tensor& self, const Tensor& target, int64_t reduction, const OfError& loss) {
+  const DType result = within(Domain::real, result_type({self, target}));
+  return reduce_loss(loss(widen(self, result) - widen(target, result)), reduction).to(result);
+}
+
+Value error_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& target,
+                          int64_t reduction, const OfError& slope) {
+  const DType result = within(Domain::real, result_type({self, target}));
   const Value error = widen(self, result) - widen(target, result);
-  return reduce_loss(error * error, reduction).to(result);
+  return (slope(error) * spread_gradient(widen(grad, result), error, reduction)).to(self.dtype());
+}
+
+Value mse_loss(const Tensor& self, const Tensor& target, int64_t reduction) {
+  return error_loss(self, target, reduction, [](const Value& error) { return error * error; });
 }
 
 Value mse_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& target,
                         int64_t reduction) {
-  const DType result = result_type({self, target});
-  const Value error = widen(self, result) - widen(target, result);
-  return (2 * error * spread_gradient(widen(grad, result), error, reduction)).to(self.dtype());
+  return error_loss_backward(grad, self, target, reduction,
+                             [](const Value& error) { return 2 * error; });
+}
+
+Value smooth_l1_loss(const Tensor& self, const Tensor& target, int64_t reduction,
+                     const Coefficient& beta) {
+  guard(
+      {beta}, [](auto numbers) { return numbers[0] >= 0; },
+      "smooth_l1_loss does not support negative values for beta.");
+  return error_loss(self, target, reduction, [&](const Value& error) {
+    const Value size = abs(error), knee = beta.to(error.dtype());
+    return select(size < knee, 0.5 * size * size / knee, size - 0.5 * knee);
+  });
+}
+
+Value smooth_l1_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& target,
+                              int64_t reduction, const Coefficient& beta) {
+  return error_loss_backward(grad, self, target, reduction, [&](const Value& error) {
+    return clamp(error / beta.to(error.dtype()), -1, 1);
+  });
+}
+
+Value huber_loss(const Tensor& self, const Tensor& target, int64_t reduction,
+                 const Coefficient& delta) {
+  guard(
+      {delta}, [](auto numbers) { return numbers[0] > 0; },
+      "huber_loss does not support non-positive values for delta.");
+  return error_loss(self, target, reduction, [&](const Value& error) {
+    const Value size = abs(error), knee = delta.to(error.dtype());
+    return select(size < knee, 0.5 * size * size, knee * (size - 0.5 * knee));
+  });
+}
+
+Value huber_loss_backward(const Tensor& grad, const Tensor& self, const Tensor& target,
+                          int64_t reduction, const Coefficient& delta) {
+  return error_loss_backward(grad, self, target, reduction, [&](const Value& error) {
+    const Value knee = delta.to(error.dtype());
+    return clamp(error, -knee, knee);
+  });
+}
+
+Value weighted(const Value& x, const Tensor& weight) {
+  if (!weight.defined()) return x;
+  require(!is_complex(weight.dtype()), "weights must be real");
+  return x * broadcast_to(weight.to(x.dtype()), x.dims());
+}
+
+Value binary_cross_entropy(const Tensor& self, const Tensor& target, const Tensor& weight,
+                           int64_t reduction) {
+  require(self.dims() == target.dims(), "targets do not fit");
+  const DType dtype = common_float({self, target});
+  const Value p = widen(self), y = widen(target);
+  raise_if(~((p >= 0) & (p <= 1)), ErrorKind::runtime,
+           "all elements of input should be between 0 and 1");
+  raise_if(~((y >= 0) & (y <= 1)), ErrorKind::runtime,
+           "all elements of target should be between 0 and 1");
+  constexpr double kLeastLog = -100;
+  const Value losses = (y - 1) * maximum(log1p(-p), kLeastLog) - y * maximum(log(p), kLeastLog);
+  return reduce_loss(weighted(losses, weight), reduction).to(dtype);
+}
+
+Value binary_cross_entropy_backward(const Tensor& grad, const Tensor& self, const Tensor& target,
+                                    const Tensor& weight, int64_t reduction) {
+  require(self.dims() == target.dims(), "targets do not fit");
+  const Value p = widen(self),
+              g = broadcast_to(spread_gradient(widen(grad), p, reduction), p.dims());
+  return weighted(g * (p - widen(target)) / maximum((1 - p) * p, 1e-12), weight)
+      .to(common_float({self, target, grad}));
 }
 
 const Lowerings lowerings{
@@ -80,8 +157,17 @@ const Lowerings lowerings{
     {"nll_loss_backward", nll_loss_backward},
     {"nll_loss2d_forward", nll_loss<4, 4>},
     {"nll_loss2d_backward", nll_loss_backward},
+};
+
+const PointwiseLowerings pointwise{
     {"mse_loss", mse_loss},
     {"mse_loss_backward", mse_loss_backward},
+    {"smooth_l1_loss", smooth_l1_loss},
+    {"smooth_l1_loss_backward", smooth_l1_loss_backward},
+    {"huber_loss", huber_loss},
+    {"huber_loss_backward", huber_loss_backward},
+    {"binary_cross_entropy", binary_cross_entropy},
+    {"binary_cross_entropy_backward", binary_cross_entropy_backward},
 };
 
 }  // namespace

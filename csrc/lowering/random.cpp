@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "lowering/context.h"
+#include "lowering/floats.h"
 
 namespace systole::lowering {
 namespace {
@@ -22,11 +23,6 @@ std::array<Value, 2> threefry(const RandomKey& key, Value a, Value b) {
     a = a + b;
     b = (b << rotation | b >> (32 - rotation)) ^ a;
   }
-}
-
-int significand_bits(DType dtype) {
-  require(is_float(dtype) && !is_float8(dtype), "no random numbers of ", dtype);
-  return dtype == f64 ? 53 : dtype == f32 ? 24 : dtype == f16 ? 11 : 8;
 }
 
 // A whole number of `count` random bits, divided by 2^count.

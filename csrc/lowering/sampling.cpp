@@ -2,7 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "lowering/lowering.h"
+#include "lowering/floats.h"
+#include "lowering/pointwise.h"
 #include "lowering/random.h"
 #include "lowering/sort.h"
 
@@ -30,13 +31,58 @@ Value uniform(const Tensor& self, const Coefficient& low, const Coefficient& hig
   });
 }
 
+// Normal with a mean of zero, in the opmath of `dtype`.
+Value noise(const Dims& dims, DType dtype, const Tensor& deviation) {
+  const DType part = real_type(opmath(within(Domain::complex, dtype)));
+  require(!is_complex(deviation.dtype()), "the deviation must be real");
+  const Value scale = deviation.to(part);
+  if (deviation.on_host) {
+    guard({deviation}, [](auto numbers) { return numbers[0] >= 0; }, "normal expects std >= 0.0");
+  } else {
+    raise_if(~(scale >= 0), ErrorKind::runtime, "normal expects all elements of std >= 0.0");
+  }
+  const RandomKey key = RandomKey::of_call();
+  if (!is_complex(dtype)) return scale * key.normal(dims, part);
+  const Value share = scale / std::numbers::sqrt2;
+  return complex(share * key.normal(dims, part), share * key.fork(1).normal(dims, part));
+}
+
 Value normal(const Tensor& self, const Coefficient& mean, const Coefficient& deviation) {
-  guard({deviation}, [](auto numbers) { return numbers[0] >= 0; }, "normal expects std >= 0.0");
-  return draw_parts(self, [&](const RandomKey& key, DType dtype) {
-    const auto [centre, scale] = convert(opmath(dtype), mean, deviation);
-    const double share = is_complex(self.dtype()) ? 1 / std::numbers::sqrt2 : 1;
-    return (centre + scale * share * key.normal(self.dims(), opmath(dtype))).to(dtype);
-  });
+  const Value x = noise(self.dims(), self.dtype(), deviation),
+              centre = mean.to(real_type(x.dtype()));
+  // PyTorch fills the two parts of a complex number alike.
+  return (x + (is_complex(x.dtype()) ? complex(centre, centre) : centre)).to(self.dtype());
+}
+
+Value normal_around(const Tensor& mean, const Tensor& deviation) {
+  const DType dtype = destination_dtype((mean.is_number ? deviation : mean).dtype());
+  require(can_cast(mean.dtype(), dtype), "the mean does not suit ", dtype);
+  const Value x = noise(broadcast_dims(mean.dims(), deviation.dims()), dtype, deviation);
+  return (mean.to(x.dtype()) + x).to(dtype);
+}
+
+Value log_normal(const Tensor& self, const Coefficient& mean, const Coefficient& deviation) {
+  guard({deviation}, [](auto numbers) { return numbers[0] > 0; }, "log_normal_ expects std > 0.0");
+  const Value x = noise(self.dims(), within(Domain::real, self.dtype()), deviation);
+  return exp(mean.to(x.dtype()) + x).to(self.dtype());
+}
+
+Value cauchy(const Tensor& self, const Coefficient& median, const Coefficient& sigma) {
+  guard({sigma}, [](auto numbers) { return numbers[0] > 0; }, "cauchy_ expects sigma > 0.0");
+  const DType dtype = opmath(within(Domain::real, self.dtype()));
+  const Value angle =
+      std::numbers::pi * (RandomKey::of_call().open_uniform(self.dims(), dtype) - 0.5);
+  return (median.to(dtype) + sigma.to(dtype) * unary("tan", angle)).to(self.dtype());
+}
+
+Value geometric(const Tensor& self, const Tensor& p) {
+  guard(
+      {p}, [](auto numbers) { return numbers[0] > 0 && numbers[0] < 1; },
+      "geometric_ expects p to be in (0, 1)");
+  const DType dtype = is_integer(self.dtype()) ? f32 : opmath(within(Domain::real, self.dtype()));
+  const Value log_miss = on_host({p}, dtype, [](auto numbers) { return std::log1p(-numbers[0]); });
+  return ceil(log(RandomKey::of_call().open_uniform(self.dims(), dtype)) / log_miss)
+      .to(self.dtype());
 }
 
 Value exponential(const Tensor& self, const Coefficient& rate) {
@@ -81,8 +127,7 @@ Value dropout_backward(const Tensor& grad, const Tensor& mask, const Tensor& sca
 // The highest whole number up to which the dtype holds them all.
 int64_t highest_exact(DType dtype) {
   require(!is_complex(dtype) && !is_float8(dtype), "not implemented for ", dtype);
-  if (is_float(dtype))
-    return int64_t{1} << (dtype == f64 ? 53 : dtype == f32 ? 24 : dtype == f16 ? 11 : 8);
+  if (is_float(dtype)) return int64_t{1} << significand_bits(dtype);
   return dtype == pred
              ? 1
              : INT64_MAX >> std::max(64 - 8 * item_size(dtype) - (is_unsigned(dtype) ? 1 : 0), 0);
@@ -91,8 +136,16 @@ int64_t highest_exact(DType dtype) {
 // From `low` to `last`, both included.
 Value integers(const Tensor& self, const Value& low, const Value& last) {
   const auto [upper, lower] = RandomKey::of_call().bits(self.dims());
-  const Value bits = upper.to(u64) << 32 | lower.to(u64), count = (last - low + 1).to(u64);
-  return (select(count == 0, bits, bits % count).to(i64) + low).to(self.dtype());
+  const Value a = upper.to(u64), b = lower.to(u64), count = (last - low + 1).to(u64);
+  // The upper half of bits * count. A TPU would take a 64-bit remainder by long division.
+  const Value c = count >> 32, d = count & UINT32_MAX, middle = a * d + (b * d >> 32);
+  const Value scaled = a * c + (middle >> 32) + (((middle & UINT32_MAX) + b * c) >> 32);
+  const Value drawn = (select(count == 0, a << 32 | b, scaled).to(i64) + low).to(self.dtype());
+  if (!is_float(self.dtype()) || self.dtype() == f64) return drawn;
+  // Rounding to a float must not leave the range.
+  const Value rounded = drawn.to(i64);
+  return select(rounded > last, next_after(drawn, lowest(self.dtype())),
+                select(rounded < low, next_after(drawn, highest(self.dtype())), drawn));
 }
 
 Value integers_between(const Tensor& self, const Tensor& low, const Tensor& high) {
@@ -159,6 +212,12 @@ Value multinomial(const Tensor& self, int64_t count, bool replacement) {
 const Lowerings lowerings{
     {"uniform_", uniform},
     {"normal_", normal},
+    {"log_normal_", log_normal},
+    {"cauchy_", cauchy},
+    {"geometric_", geometric},
+    {"normal.Tensor_float", normal_around},
+    {"normal.float_Tensor", normal_around},
+    {"normal.Tensor_Tensor", normal_around},
     {"exponential_", exponential},
     {"bernoulli_.float", bernoulli},
     {"bernoulli_.Tensor", bernoulli},
