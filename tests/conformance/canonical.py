@@ -23,7 +23,17 @@ def _topk(result, x, k, dim=-1, largest=True, sorted=True):
     return [part if sorted else part.sort(dim).values for part in (values, picked)], repeats
 
 
+def _decomposition(left, values, right):
+    """Vectors have no fixed sign. They must be orthonormal, and give the matrix back."""
+    count = values.shape[-1]
+    rebuilt = (left[..., :count] * values.unsqueeze(-2)) @ right[..., :count].mH
+    return values, rebuilt, left.mH @ left, right.mH @ right
+
+
 # By OpInfo name: a function of (result, *args, **kwargs), all on the host.
 CANONICAL = {
+    "linalg.eigh": lambda result, *_, **__: _decomposition(result[1], *result),
+    "linalg.svd": lambda result, *_, **__: _decomposition(*result[:2], result[2].mH),
+    "svd": lambda result, *_, **__: _decomposition(*result),
     "topk": _topk,
 }

@@ -1,0 +1,94 @@
+// Discrete Fourier transforms.
+#include <cmath>
+
+#include "lowering/lowering.h"
+
+namespace systole::lowering {
+namespace {
+
+// PyTorch's `normalization` is the power of the square root of the length that divides a result.
+// XLA's inverse transforms have this one built in.
+constexpr int64_t kByLength = 2;
+
+// `kind` is XLA's name for it, and `length` is the length of the signal.
+Value transform(const char* kind, const Value& x, int64_t dim, int64_t length, int64_t result_size,
+                DType dtype) {
+  require(length > 0, "a signal cannot be empty");
+  if (x.numel() == 0) return zeros(with(x.dims(), dim, result_size), dtype);
+  const int64_t last = x.rank() - 1;
+  const Value signals = move_dim(x, dim, last);
+  const Value result =
+      emit("fft", {signals}, {dtype, with(signals.dims(), last, result_size)},
+           {concat("fft_type = #stablehlo<fft_type ", kind, ">, fft_length = @0"), {{length}}});
+  return move_dim(result, last, dim);
+}
+
+Value complex_transforms(Value x, const Dims& dims, bool forward) {
+  for (int64_t dim : dims) {
+    x = transform(forward ? "FFT" : "IFFT", x, dim, x.size(dim), x.size(dim), x.dtype());
+  }
+  return x;
+}
+
+Value normalized(const Value& x, const Dims& lengths, int64_t normalization, bool forward) {
+  require(normalization >= 0 && normalization <= kByLength, "unknown normalization");
+  const int64_t halves = (forward ? 0 : kByLength) - normalization;
+  if (halves == 0) return x;
+  const double factor =
+      std::pow(static_cast<double>(product(lengths)), static_cast<double>(halves) / 2);
+  return is_complex(x.dtype()) ? complex(real(x) * factor, imag(x) * factor) : x * factor;
+}
+
+void require_signal(const Tensor& self, const Dims& dims, bool complex_input) {
+  const DType part = real_type(self.dtype());
+  require((part == f32 || part == f64) && is_complex(self.dtype()) == complex_input,
+          "not implemented for ", self.dtype());
+  require(part == f32 || target() != Target::tpu, "a TPU has no double-precision FFT");
+  for (int64_t dim : dims) require(dim >= 0 && dim < self.rank(), "no dimension ", dim);
+}
+
+Dims all_but_last(const Dims& dims) {
+  require(!dims.empty(), "a real transform needs a dimension");
+  return {dims.begin(), dims.end() - 1};
+}
+
+Value complex_to_complex(const Tensor& self, const Dims& dims, int64_t normalization,
+                         bool forward) {
+  require_signal(self, dims, true);
+  return normalized(complex_transforms(self, dims, forward), pick(self.dims(), dims), normalization,
+                    forward);
+}
+
+Value real_to_complex(const Tensor& self, const Dims& dims, int64_t normalization, bool onesided) {
+  require_signal(self, dims, false);
+  const DType dtype = complex_type(self.dtype());
+  if (!onesided) return complex_to_complex(self.to(dtype), dims, normalization, true);
+  const Dims others = all_but_last(dims);
+  const int64_t length = self.size(dims.back());
+  const Value half = transform("RFFT", self, dims.back(), length, length / 2 + 1, dtype);
+  return normalized(complex_transforms(half, others, true), pick(self.dims(), dims), normalization,
+                    true);
+}
+
+Value complex_to_real(const Tensor& self, const Dims& dims, int64_t normalization, int64_t length) {
+  require_signal(self, dims, true);
+  const Dims others = all_but_last(dims);
+  const int64_t dim = dims.back();
+  const Value half = complex_transforms(narrow(self, dim, 0, length / 2 + 1), others, false);
+  // The first and the Nyquist terms of a real signal are real. XLA does not promise to ignore the
+  // rest.
+  const Value index = iota(half.dims(), dim);
+  const Value spectrum =
+      complex(real(half), select((index == 0) | (index * 2 == length), 0, imag(half)));
+  const Value signal = transform("IRFFT", spectrum, dim, length, length, real_type(self.dtype()));
+  return normalized(signal, pick(signal.dims(), dims), normalization, false);
+}
+
+const Lowerings lowerings{
+    {"_fft_c2c", complex_to_complex},
+    {"_fft_r2c", real_to_complex},
+    {"_fft_c2r", complex_to_real},
+};
+
+}  // namespace
+}  // namespace systole::lowering
