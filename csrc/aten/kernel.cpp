@@ -120,12 +120,39 @@ Kernel::Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowe
 // Values never overlap here, but a program that is wrong on other devices should raise here too.
 void Kernel::check_overlap(const Call& call) const {
   if (fills_) return;
+  const auto is_one_of = [&](std::initializer_list<std::string_view> names) {
+    std::string_view name = signature_.op.name;
+    name = name.substr(0, name.find('.')).substr(name.rfind(':') + 1);
+    if (name.ends_with('_')) name.remove_suffix(1);
+    return std::ranges::find(names, name) != names.end();
+  };
+  // `x[mask] = value` is a masked_fill_ too.
+  const auto fills_by_mask = [&] {
+    return is_one_of({"masked_fill"}) || (is_one_of({"_index_put_impl"}) &&
+                                          call.operands[1]->toTensor().scalar_type() == at::kBool);
+  };
   for (size_t position : signature_.destinations) {
     const at::Tensor& destination = call.arguments[position].toTensor();
-    at::assert_no_internal_overlap(destination);
-    for (const c10::IValue* operand : call.operands) {
-      if (operand->isTensor() && on_tpu(operand->toTensor()))
-        at::assert_no_partial_overlap(destination, operand->toTensor());
+    if (at::has_internal_overlap(destination) == at::MemOverlap::Yes) {
+      if (!is_one_of({"_index_put_impl", "masked_fill", "index_fill"}))
+        at::assert_no_internal_overlap(destination);
+      TORCH_WARN("Use of ", signature_.op.name,
+                 " on expanded tensors is deprecated. Please clone() the tensor first");
+    }
+    for (size_t i = 0; i < call.operands.size(); ++i) {
+      const c10::IValue* operand = call.operands[i];
+      if (operand == &call.arguments[position] || !operand->isTensor()) continue;
+      const at::Tensor& input = operand->toTensor();
+      if (!on_tpu(input) || !input.is_alias_of(destination)) continue;
+      if (i == 2 && (fills_by_mask() || is_one_of({"index_fill", "masked_scatter"}))) continue;
+      const bool disjoint =
+          is_one_of({"cat", "index", "index_select", "take"}) ||
+          (i == 0 ? is_one_of({"gather"})
+                  : is_one_of({"scatter", "scatter_add", "scatter_reduce", "put", "index_add",
+                               "index_copy", "index_fill", "index_reduce", "_index_put_impl"}) &&
+                        !fills_by_mask());
+      if (disjoint) at::assert_no_overlap(destination, input);
+      at::assert_no_partial_overlap(destination, input);
     }
   }
 }

@@ -1,7 +1,8 @@
-// Reading and writing whole rows or slices by their indices: `x[i]`, `index_*` and embeddings.
+// Reading and writing whole rows or slices by their indices: `x[i]` and `index_*`.
 #include <algorithm>
 
 #include "lowering/lowering.h"
+#include "lowering/scatter.h"
 
 namespace systole::lowering {
 namespace {
@@ -40,9 +41,11 @@ struct Subscript {
   Dims order;
 };
 
-Value index(const Tensor& self, const Tensors& indices) {
+Tensor index(const Tensor& self, const Tensors& indices) {
   const Subscript subscript(self, indices);
-  return transpose(gather(self, subscript.coordinates, {subscript.dims}), subscript.order);
+  const Value result =
+      transpose(gather(self, subscript.coordinates, {subscript.dims}), subscript.order);
+  return subscript.dims.size() == 1 ? in_format_of(self, result) : result;
 }
 
 Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values, bool accumulate,
@@ -81,12 +84,13 @@ Value index_select(const Tensor& self, Dim dim, const Tensor& index) {
   return self.rank() == 0 ? reshape(rows, {}) : move_dim(rows, 0, dim);
 }
 
-Value put_rows(const Tensor& self, Dim dim, const Tensor& index, const Value& source,
-               const Combiner& combine) {
-  const Value x = at_least_1d(self), rows = at_least_1d(source);
-  require(rows.rank() == x.rank(), "the source has another rank");
-  return reshape(scatter(x, rows_of(x, dim, index), move_dim(rows, dim, 0), {{dim}}, combine),
-                 self.dims());
+// Writes slices along `dim`, once their indices are checked.
+Put put_rows(const Tensor& self, Dim dim, const Tensor& index, ErrorKind kind = ErrorKind::index) {
+  return [dim, rows = rows_of(at_least_1d(self), dim, index, kind)](
+             const Value& x, const Value& source, const Combiner& combine) {
+    const Value slices = move_dim(at_least_1d(source), dim, 0);
+    return reshape(scatter(at_least_1d(x), rows, slices, {{dim}}, combine), x.dims());
+  };
 }
 
 Value index_add(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source,
@@ -94,12 +98,26 @@ Value index_add(const Tensor& self, Dim dim, const Tensor& index, const Tensor& 
   require(source.dtype() == self.dtype() && source.rank() == self.rank(),
           "the source does not fit");
   const Value scaled = alpha.checked_to(opmath(self.dtype())) * widen(source);
-  return put_rows(self, dim, index, scaled.to(self.dtype()), std::plus<>());
+  // The CPU hands these to scatter_add, which has another exception.
+  const bool scatters =
+      self.rank() > 1 && (dim == 0 || dim == self.rank() - 1) && index.dtype() == i64;
+  return put_rows(self, dim, index, scatters ? ErrorKind::runtime : ErrorKind::index)(
+      self, scaled.to(self.dtype()), std::plus<>());
+}
+
+Value index_reduce(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source,
+                   const std::string& how, bool include_self) {
+  require(how == "prod" || how == "mean" || how == "amax" || how == "amin", "unknown reduction");
+  require(self.dtype() != pred && !is_complex(self.dtype()), "not implemented for ", self.dtype());
+  require(source.dtype() == self.dtype() && source.rank() == self.rank(),
+          "the source does not fit");
+  return reduce_into(self, source, how, include_self, put_rows(self, dim, index));
 }
 
 Value index_copy(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source) {
   require(index.dtype() == i64, "the index must be int64");
-  return put_rows(self, dim, index, source, nullptr);
+  require(at_least_1d(source).rank() == at_least_1d(self).rank(), "the source has another rank");
+  return put_rows(self, dim, index)(self, source, nullptr);
 }
 
 Value index_fill(const Tensor& self, Dim dim, const Tensor& index, const Tensor& value) {
@@ -113,53 +131,15 @@ Value index_fill(const Tensor& self, Dim dim, const Tensor& index, const Tensor&
                  self.dims());
 }
 
-Value embedding(const Tensor& weight, const Tensor& ids, Unused /*padding_idx*/,
-                Unused /*by_frequency*/, Unused /*sparse*/) {
-  require(weight.rank() == 2, "the weight must be a matrix");
-  return gather(weight, unsqueeze(checked_index(ids, weight.size(0), ErrorKind::index), ids.rank()),
-                {{0}});
-}
-
-Value embedding_backward(const Tensor& grad, const Tensor& ids, int64_t count, int64_t padding_id,
-                         bool by_frequency) {
-  const Value id = reshape(checked_index(ids, count, ErrorKind::index), {ids.numel(), 1});
-  // Scatter skips what is out of range.
-  const Value rows = padding_id < 0 ? id : select(id == padding_id, -1, id);
-  const Value g = reshape(widen(grad), {ids.numel(), grad.size(-1)});
-  const auto total = [&](const Value& x) {
-    return scatter(zeros({count, x.size(1)}, x.dtype()), rows, x, {{0}}, std::plus<>());
-  };
-  if (!by_frequency) return total(g).to(grad.dtype());
-  return (total(g) / maximum(total(full(id.dims(), i32, 1)), 1).to(g.dtype())).to(grad.dtype());
-}
-
-// The coordinates of the first `size` elements that are not zero.
-Value nonzero_static(const Tensor& self, int64_t size, int64_t fill) {
-  require(size >= 0, "the size is negative");
-  const DType counter = self.numel() > INT32_MAX ? i64 : i32;
-  const Value found = flatten(self.to(pred)),
-              rank = scan(found.to(counter), 0, 0, std::plus<>()) - 1;
-  const Value flat = scatter(full({size}, counter, -1), unsqueeze(select(found, rank, -1), 1),
-                             iota(found.dims(), 0, counter), {{0}});
-  if (self.rank() == 0) return zeros({size, 0}, i64);
-  const Dims strides = row_major_strides(self.dims());
-  Values columns;
-  for (int64_t dim = 0; dim < self.rank(); ++dim)
-    columns.push_back(flat / strides[dim] % self.size(dim));
-  return select(unsqueeze(flat < 0, 1), fill, stack(columns, 1).to(i64));
-}
-
 const Lowerings lowerings{
     {"index.Tensor", index},
     {"_index_put_impl_", index_put},
     {"index_select", index_select},
     {"index_add", index_add},
+    {"index_reduce", index_reduce},
     {"index_copy", index_copy},
     {"index_fill_.int_Scalar", index_fill},
     {"index_fill_.int_Tensor", index_fill},
-    {"embedding", embedding},
-    {"embedding_dense_backward", embedding_backward},
-    {"nonzero_static", nonzero_static},
 };
 
 }  // namespace

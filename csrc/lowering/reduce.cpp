@@ -10,12 +10,22 @@ using Over = std::optional<Dims>;
 
 Value total(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
   const DType result = accumulated_type(self, dtype);
-  return sum(self.to(result).to(opmath(result)), wrap_dims(dims, self.rank()), keepdim).to(result);
+  return sum(accumuland(self, result), wrap_dims(dims, self.rank()), keepdim).to(result);
+}
+
+Value nansum(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
+  require(!is_complex(self.dtype()), "not defined for complex numbers");
+  return total(select(is_nan(self), 0, self), dims, keepdim, dtype);
+}
+
+Value trace(const Tensor& self) {
+  require(self.rank() == 2 && self.dtype() != pred, "a trace needs a matrix of numbers");
+  return total(select(iota(self.dims(), 0) == iota(self.dims(), 1), self, 0), {}, false, {});
 }
 
 Value multiplied(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
   const DType result = accumulated_type(self, dtype);
-  return prod(self.to(result).to(opmath(result)), wrap_dims(dims, self.rank()), keepdim).to(result);
+  return prod(accumuland(self, result), wrap_dims(dims, self.rank()), keepdim).to(result);
 }
 
 Value average(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
@@ -32,11 +42,16 @@ Value extreme(const Tensor& self, const Over& over, bool keepdim) {
   return kMax ? amax(self, dims, keepdim) : amin(self, dims, keepdim);
 }
 
+Values aminmax(const Tensor& self, std::optional<Dim> dim, bool keepdim) {
+  const Dims dims = dim ? Dims{*dim} : Dims{};
+  return {extreme<false>(self, dims, keepdim), extreme<true>(self, dims, keepdim)};
+}
+
 // The first extreme along `dim` and its index. A NaN beats any number.
 template <bool kMax>
 Values extreme_at(const Tensor& self, Dim dim, bool keepdim) {
   const Value x = at_least_1d(self), best = extreme<kMax>(x, Dims{dim}, true);
-  const DType counter = x.size(dim) > INT32_MAX ? i64 : i32;
+  const DType counter = index_type(x.size(dim));
   const Value index =
       amin(select((x == best) | is_nan(x), iota(x.dims(), dim, counter), highest(counter)), {dim});
   const Dims dims = reduced_dims(self, wrap_dims(Dims{dim}, self.rank()), keepdim);
@@ -61,9 +76,24 @@ Value quantify(const Tensor& self, const Over& over, bool keepdim) {
       .to(result);
 }
 
+Values assert_true(const Tensor& self, const std::string& message) {
+  require(self.numel() == 1, "only a tensor of one element is true or false");
+  raise_if(~self.to(pred), ErrorKind::runtime, message.empty() ? "Assertion is failed" : message);
+  return {};
+}
+
 Value count_nonzero(const Tensor& self, const Dims& dims) {
-  return sum(self.to(pred).to(self.numel() > INT32_MAX ? i64 : i32), wrap_dims(dims, self.rank()))
-      .to(i64);
+  return total(self.to(pred), dims, false, i64);
+}
+
+// The exclusive or of the elements' bits, as int64 or float64.
+Value hash(const Tensor& self, const Dims& over, bool keepdim, int64_t mode) {
+  const Dims dims = wrap_dims(over, self.rank());
+  require(mode == 0 && !is_complex(self.dtype()) && product(pick(self.dims(), dims)) > 0,
+          "no such hash");
+  require(!is_float(self.dtype()) || target() != Target::tpu, "a TPU has no IEEE float64");
+  const Value bits = is_float(self.dtype()) ? bitcast(self.to(f64), u64) : self.to(i64).to(u64);
+  return reduce(bits, 0, dims, std::bit_xor<>(), keepdim);
 }
 
 Value squared_size(const Value& x) {
@@ -89,37 +119,41 @@ Value spread(const Tensor& self, const Over& dims, std::optional<double> correct
   return spread_and_mean<kRoot>(self, dims, correction, keepdim)[0];
 }
 
+Value norm(const Value& x, double order, const Dims& dims, bool keepdim) {
+  require((order >= 0 && order != kInfinity) || product(pick(x.dims(), dims)) > 0,
+          "this norm has no identity");
+  const Value size = abs(x);
+  if (order == 0) return sum((size != 0).to(size.dtype()), dims, keepdim);
+  if (order == 1 || product(pick(x.dims(), dims)) == 1) return sum(size, dims, keepdim);
+  if (order == 2) return sqrt(sum(squared_size(x), dims, keepdim));
+  if (order == kInfinity) return amax(size, dims, keepdim);
+  if (order == -kInfinity) return amin(size, dims, keepdim);
+  return power(sum(power(size, order), dims, keepdim), 1 / order);
+}
+
 Value vector_norm(const Tensor& self, double order, const Over& over, bool keepdim,
                   std::optional<DType> asked) {
   const DType dtype = asked.value_or(common_float({self}, true));
   require(is_complex(dtype) == is_complex(common_float({self}, true)) &&
               promote(self.dtype(), dtype) == dtype,
           "a norm's dtype must hold its input's");
-  const Dims dims = wrap_dims(over, self.rank());
-  require((order >= 0 && order != kInfinity) || product(pick(self.dims(), dims)) > 0,
-          "this norm has no identity");
-  const Value x = self.to(opmath(dtype)), size = abs(x);
-  const auto norm = [&] {
-    if (order == 0) return sum((size != 0).to(size.dtype()), dims, keepdim);
-    if (order == 1 || product(pick(x.dims(), dims)) == 1) return sum(size, dims, keepdim);
-    if (order == 2) return sqrt(sum(squared_size(x), dims, keepdim));
-    if (order == kInfinity) return amax(size, dims, keepdim);
-    if (order == -kInfinity) return amin(size, dims, keepdim);
-    return power(sum(power(size, order), dims, keepdim), 1 / order);
-  };
-  return norm().to(real_type(dtype));
+  return norm(self.to(opmath(dtype)), order, wrap_dims(over, self.rank()), keepdim)
+      .to(real_type(dtype));
 }
 
-Value cumulative(const Tensor& self, Dim dim, std::optional<DType> dtype, int identity,
-                 const Combiner& combine) {
-  const DType result = accumulated_type(self, dtype);
-  return reshape(scan(at_least_1d(self.to(result).to(opmath(result))), identity, dim, combine),
-                 self.dims())
-      .to(result);
+Value renorm(const Tensor& self, double order, Dim dim, const Tensor& limit) {
+  const DType result = common_float({self}, true);
+  require(order > 0 && self.rank() > 1, "renorm needs a positive order and two dimensions");
+  guard(
+      {limit}, [](std::span<const double> value) { return value[0] >= 0 ? 1.0 : 0.0; },
+      "renorm: expected maxnorm to be >= 0");
+  return limit_norm(widen(self), order, drop(range(self.rank()), {dim}), limit).to(result);
 }
 
 const Lowerings lowerings{
     {"sum.dim_IntList", total},
+    {"nansum", nansum},
+    {"trace", trace},
     {"mean.dim", average},
     {"prod", [](const Tensor& self,
                 std::optional<DType> dtype) { return multiplied(self, {}, false, dtype); }},
@@ -129,6 +163,7 @@ const Lowerings lowerings{
      }},
     {"amax", extreme<true>},
     {"amin", extreme<false>},
+    {"aminmax", aminmax},
     {"max", [](const Tensor& self) { return extreme<true>(self, {}, false); }},
     {"min", [](const Tensor& self) { return extreme<false>(self, {}, false); }},
     {"max.dim", extreme_at<true>},
@@ -143,6 +178,12 @@ const Lowerings lowerings{
                    bool keepdim) { return quantify<false>(self, Dims{dim}, keepdim); }},
     {"any.dims", quantify<true>},
     {"all.dims", quantify<false>},
+    {"_assert_async.msg", assert_true},
+    {"_assert_async",
+     [](const Tensor& self) {
+       return assert_true(self, "Expected Tensor with single nonzero value, but got zero");
+     }},
+    {"hash_tensor", hash},
     {"count_nonzero.dim_IntList", count_nonzero},
     {"var.correction", spread<false>},
     {"std.correction", spread<true>},
@@ -156,14 +197,7 @@ const Lowerings lowerings{
     {"norm.ScalarOpt_dim_dtype",
      [](const Tensor& self, std::optional<double> order, const Dims& dims, bool keepdim,
         DType dtype) { return vector_norm(self, order.value_or(2), dims, keepdim, dtype); }},
-    {"cumsum",
-     [](const Tensor& self, Dim dim, std::optional<DType> dtype) {
-       return cumulative(self, dim, dtype, 0, std::plus<>());
-     }},
-    {"cumprod",
-     [](const Tensor& self, Dim dim, std::optional<DType> dtype) {
-       return cumulative(self, dim, dtype, 1, std::multiplies<>());
-     }},
+    {"renorm", renorm},
 };
 
 }  // namespace
@@ -180,6 +214,17 @@ Value mean(const Value& x, const Dims& dims, bool keepdim) {
 
 DType accumulated_type(const Tensor& self, std::optional<DType> asked) {
   return asked.value_or(destination_dtype(is_inexact(self.dtype()) ? self.dtype() : i64));
+}
+
+Value accumuland(const Tensor& self, DType result) {
+  // Counting a mask needs no 64-bit arithmetic.
+  if (self.dtype() == pred && result == i64) return self.to(index_type(self.numel()));
+  return self.to(result).to(opmath(result));
+}
+
+Value limit_norm(const Value& x, double order, const Dims& dims, const Tensor& limit) {
+  const Value size = norm(x, order, dims, true), most = limit.to(size.dtype());
+  return x * select(size > most, most / (size + 1e-7), 1).to(x.dtype());
 }
 
 }  // namespace systole::lowering

@@ -48,9 +48,81 @@ Value repeat(const Tensor& self, const Dims& repeats) {
   return reshape(broadcast_in_dim(reshape(self, sizes), split, mapping), merged);
 }
 
+Value rolled(const Value& x, int64_t shift, int64_t dim) {
+  const int64_t size = x.size(dim), moved = (shift % size + size) % size;
+  if (moved == 0) return x;
+  return concatenate({narrow(x, dim, size - moved, moved), narrow(x, dim, 0, size - moved)}, dim);
+}
+
+Tensor roll(const Tensor& self, const Dims& shifts, const Dims& dims) {
+  require(shifts.size() == std::max<size_t>(dims.size(), 1), "each dimension needs its shift");
+  if (self.numel() == 0) return self;
+  if (dims.empty()) return reshape(rolled(flatten(self), shifts[0], 0), self.dims());
+  Value x = self;
+  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, shifts[i], wrap_dim(dims[i], x.rank()));
+  return x;
+}
+
+// `edges` has a pair for each dimension, from the last one backwards. A negative edge crops.
+Tensor constant_pad(const Tensor& self, const Dims& edges, const Coefficient& fill) {
+  require(edges.size() % 2 == 0 && std::ssize(edges) <= 2 * self.rank(), "the edges do not fit");
+  Dims low(self.rank()), high(self.rank());
+  for (int64_t i = 0, dim = self.rank() - 1; i < std::ssize(edges); i += 2, --dim) {
+    low[dim] = edges[i];
+    high[dim] = edges[i + 1];
+    const int64_t left = self.size(dim) + std::min<int64_t>(low[dim], 0);
+    require(left >= 0 && high[dim] >= -left && std::max(low[dim], high[dim]) < int64_t{1} << 60,
+            "an edge is out of range");
+  }
+  return in_format_of(self, pad(self, fill.checked_to(self.dtype()), low, high));
+}
+
+Tensor channel_shuffle(const Tensor& self, int64_t groups) {
+  require(self.rank() > 2 && groups > 0 && self.size(1) % groups == 0, "the groups do not fit");
+  const Dims split = inserted(with(self.dims(), 1, self.size(1) / groups), 1, groups);
+  return in_format_of(self, reshape(move_dim(reshape(self, split), 1, 2), self.dims()));
+}
+
+// Sums [batch, i, j, width] over equal i + j. Reading padded rows as one shorter shifts row i by i.
+Value sum_antidiagonals(const Value& x) {
+  if (x.size(1) > x.size(2)) return sum_antidiagonals(move_dim(x, 1, 2));
+  const int64_t batch = x.size(0), rows = x.size(1), length = rows + x.size(2), width = x.size(3);
+  const Value flat = reshape(pad_dim(x, 0, 2, 0, rows), {batch, rows * length, width});
+  return sum(reshape(narrow(flat, 1, 0, rows * (length - 1)), {batch, rows, length - 1, width}),
+             {1});
+}
+
+// Cut into pieces of one step, piece j of window i lands on piece i + j of the result.
+Value unfold_backward(const Tensor& grad, const Dims& sizes, int64_t dim, int64_t size,
+                      int64_t step) {
+  dim = wrap_dim(dim, std::ssize(sizes));
+  require(step > 0, "the step must be positive");
+  const Value none = zeros(sizes, grad.dtype());
+  if (grad.numel() == 0) return none;
+  if (sizes.empty()) return reshape(grad, {});
+  const int64_t length = sizes[dim], last = none.rank() - 1;
+  require(size > 0 && size <= length, "the window does not fit");
+  const int64_t windows = (length - size) / step + 1;
+  require(grad.dims() == join(with(sizes, dim, windows), {size}), "the gradient does not fit");
+  step = std::min(step, length);
+  const int64_t pieces = (size + step - 1) / step, batch = none.numel() / length;
+  const Value padded =
+      pad_dim(move_dim(widen(grad), dim, last), 0, last + 1, 0, pieces * step - size);
+  const Value total = sum_antidiagonals(reshape(padded, {batch, windows, pieces, step}));
+  const Value rows = reshape(total, join(drop(sizes, {dim}), {total.size(1) * step}));
+  return move_dim(pad_dim(rows, 0, last, 0, length - rows.size(last)), last, dim).to(grad.dtype());
+}
+
 const Lowerings lowerings{
-    {"cat", cat},   {"tril", triangle<false>}, {"triu", triangle<true>},
-    {"flip", flip}, {"repeat", repeat},
+    {"cat", cat},
+    {"tril", triangle<false>},
+    {"triu", triangle<true>},
+    {"flip", flip},
+    {"repeat", repeat},
+    {"roll", roll},
+    {"constant_pad_nd", constant_pad},
+    {"channel_shuffle", channel_shuffle},
+    {"unfold_backward", unfold_backward},
 };
 
 }  // namespace

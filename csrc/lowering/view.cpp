@@ -23,6 +23,19 @@ Value as_bits(const Value& x) {
   return x.dtype() == pred ? x.to(u8) : bitcast(parts, unsigned_of_size(item_size(parts.dtype())));
 }
 
+// The elements along `dims` share one place in memory, which takes any of them that has changed.
+Value merge_copies(const Value& now, const Value& before, const Dims& dims) {
+  const Value changed = (now != before) & ~(is_nan(now) & is_nan(before));
+  const Values merged = reduce({now, changed}, {scalar(now.dtype(), 0), scalar(pred, 0)}, dims,
+                               [](const Values& a, const Values& b) -> Values {
+                                 return {select(b[1], b[0], a[0]), a[1] | b[1]};
+                               });
+  const auto spread = [&](const Value& x) {
+    return broadcast_in_dim(x, now.dims(), drop(range(now.rank()), dims));
+  };
+  return select(spread(merged[1]), spread(merged[0]), now);
+}
+
 }  // namespace
 
 View::View(Type stored, DType dtype, Dims sizes, const Dims& strides)
@@ -200,19 +213,28 @@ FragmentBuilder::Built View::reader(size_t form) const {
 FragmentBuilder::Built View::writer(size_t form) const {
   FragmentBuilder builder;
   const Value units = to_units(builder.array(stored_));
-  const Value update = from_view(builder.array(view_));
+  const Value view = builder.array(view_);
+  const auto replacing = [&](const Value& elements) {
+    if (product(pick(view_.dims, order_)) == view_.numel()) return from_view(view);
+    return from_view(merge_copies(view, to_view(elements), drop(range(view.rank()), order_)));
+  };
   Value result;
   if (form < boxes_.size()) {
     const Box& box = boxes_[form];
+    const Value whole = reshape(units, box.extents);
+    const Values corner = starts(builder, box);
+    const Value update = replacing(dynamic_slice(whole, corner, box.sizes));
     result = box.sizes == box.extents
                  ? update
-                 : dynamic_update_slice(reshape(units, box.extents), reshape(update, box.sizes),
-                                        starts(builder, box));
+                 : dynamic_update_slice(whole, reshape(update, box.sizes), corner);
   } else if (const Value offset = builder.scalar(index_dtype_, Baking::always); nested_) {
     const Value window = dynamic_slice(flatten(units), {offset}, {span(0)});
+    const Value update = replacing(read_nest(window));
     result = dynamic_update_slice(flatten(units), write_nest(window, update, 0), {offset});
   } else {
-    result = scatter(flatten(units), positions(offset), flatten(update), {{0}});
+    const Value places = positions(offset);
+    const Value update = replacing(gather(flatten(units), places, {{0}}));
+    result = scatter(flatten(units), places, flatten(update), {{0}});
   }
   return builder.finish({reshape(result, units_.dims)});
 }
