@@ -69,7 +69,15 @@ Tensor laid_out(const Value& value, Dims order) {
 Tensor in_format_of(const Tensor& like, const Value& value) {
   if (like.rank() < 4 || like.rank() > 5 || value.rank() != like.rank()) return value;
   const Dims channels_last = join(drop(range(like.rank()), {1}), {1});
-  return like.memory_order() == channels_last ? laid_out(value, channels_last) : value;
+  if (like.strides.empty() || like.numel() == 0 || like.strides[1] == 0) return value;
+  // As in `suggest_memory_format`, the strides of dimensions of size 1 count too.
+  int64_t extent = 0;
+  for (int64_t i = like.rank() - 1; i >= 0; --i) {
+    const int64_t dim = channels_last[i];
+    if (like.strides[dim] < extent || (dim == 0 && extent == like.strides[1])) return value;
+    extent = like.strides[dim] * like.size(dim);
+  }
+  return laid_out(value, channels_last);
 }
 
 Dims pointwise_order(const Dims& dims, const Tensors& operands) {
