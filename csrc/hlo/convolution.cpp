@@ -1,0 +1,45 @@
+#include "hlo/convolution.h"
+
+#include <algorithm>
+
+namespace systole::hlo {
+
+Value convolve(const Value& x, const Value& kernel, Window window, Groups groups, DType dtype) {
+  const int64_t rank = x.rank() - 2;
+  require(kernel.rank() == x.rank() && kernel.dtype() == x.dtype() &&
+              x.size(-1) == kernel.size(-2) * groups.features && x.size(0) % groups.batch == 0 &&
+              kernel.size(-1) % (groups.features * groups.batch) == 0,
+          "cannot convolve ", x.type(), " with ", kernel.type());
+  const auto around = [](int64_t first, const Dims& middle, int64_t last) {
+    return join(join({first}, middle), {last});
+  };
+  window.sizes = pick(kernel.dims(), range(rank));
+  const Dims dims = around(x.size(0) / groups.batch,
+                           window.resolve(pick(x.dims(), range(1, rank + 1))), kernel.size(-1));
+  if (x.numel() == 0 || kernel.numel() == 0 || product(dims) == 0) return zeros(dims, dtype);
+
+  Value input = x;
+  // Not every backend's convolution can crop.
+  if (std::ranges::min(join(window.low, window.high)) < 0) {
+    Dims gaps = window.input_dilations;
+    for (int64_t& gap : gaps) --gap;
+    input = pad(x, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
+    window.low = window.high = Dims(rank);
+    window.input_dilations = Dims(rank, 1);
+  }
+  // More passes buy nothing for operands that one pass holds exactly.
+  const char* precision = x.dtype() == bf16 ? "" : ", precision_config = [$P, $P]";
+  return emit("convolution", {input, kernel}, {dtype, dims},
+              {"dimension_numbers = #stablehlo.conv<[b, $0, f]x[$0, i, o]->[b, $0, f]>, "
+               "window_strides = @1, lhs_dilation = @2, rhs_dilation = @3, "
+               "feature_group_count = $4 : i64, batch_group_count = $5 : i64, " +
+                   window.padding_text() + precision,
+               {range(rank),
+                window.strides,
+                window.input_dilations,
+                window.dilations,
+                {groups.features},
+                {groups.batch}}});
+}
+
+}  // namespace systole::hlo

@@ -1,0 +1,196 @@
+// Convolution. The formulas see images as [batch, space..., channel] and kernels as
+// [space..., in, out], the only layout that XLA's CPU kernels take. A TPU picks its own.
+#include "hlo/convolution.h"
+
+#include <algorithm>
+
+#include "lowering/lowering.h"
+#include "lowering/spatial.h"
+
+namespace systole::lowering {
+namespace {
+
+Dims around(int64_t first, const Dims& middle, int64_t last) {
+  return join(join({first}, middle), {last});
+}
+
+// A convolution from an input to an output, and its two transposes. What PyTorch calls a transposed
+// convolution runs the same three with the roles of input and output exchanged.
+class Convolution {
+ public:
+  Convolution(Sliding sliding, int64_t groups) : sliding_(std::move(sliding)), groups_(groups) {
+    sliding_.resolve();
+  }
+
+  const Sliding& sliding() const { return sliding_; }
+
+  Value output(const Value& input, const Value& kernel) const {
+    return run(input, kernel, window(sliding_.stride, sliding_.dilation), {.features = groups_});
+  }
+
+  Value input(const Value& output, const Value& kernel) const {
+    const int64_t rank = sliding_.rank();
+    if (target() == Target::cpu && groups_ == 1 && product(sliding_.stride) > 1 &&
+        sliding_.dilation == Dims(rank, 1)) {
+      return input_by_phase(output, kernel);
+    }
+    const int64_t in = kernel.size(-2), out = kernel.size(-1) / groups_;
+    const Value exchanged = transpose(reshape(kernel, join(sliding_.kernel, {in, groups_, out})),
+                                      join(range(rank), {rank + 2, rank + 1, rank}));
+    Window window{.dilations = sliding_.dilation, .input_dilations = sliding_.stride};
+    const Dims overhang = sliding_.overhang();
+    for (int64_t i = 0; i < rank; ++i) {
+      window.low.push_back(sliding_.span(i) - 1 - sliding_.padding[i]);
+      window.high.push_back(sliding_.span(i) - 1 - overhang[i]);
+    }
+    return run(output,
+               reverse(reshape(exchanged, join(sliding_.kernel, {out, groups_ * in})), range(rank)),
+               window, {.features = groups_});
+  }
+
+  // The batch is what is summed over, so it changes places with the channels.
+  Value kernel(const Value& input, const Value& output) const {
+    const int64_t rank = sliding_.rank();
+    const Value by_channel =
+        run(transpose(input, around(rank + 1, range(1, rank + 1), 0)), move_dim(output, 0, rank),
+            window(sliding_.dilation, sliding_.stride), {.batch = groups_});
+    return move_dim(by_channel, 0, rank);
+  }
+
+ private:
+  static Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) {
+    return convolve(x, kernel, window, groups, opmath(x.dtype()));
+  }
+
+  Window window(const Dims& strides, const Dims& dilations) const {
+    Dims high = sliding_.overhang();
+    // A remainder too short for another step needs no cropping.
+    for (size_t i = 0; i < high.size(); ++i) {
+      if (high[i] < 0 && high[i] > -strides[i]) high[i] = 0;
+    }
+    return {.strides = strides, .low = sliding_.padding, .high = high, .dilations = dilations};
+  }
+
+  // A CPU multiplies by the zeros that a stride puts between elements. So each phase of the stride
+  // becomes channels of its own, computed from just the taps that reach it.
+  Value input_by_phase(const Value& output, const Value& kernel) const {
+    const int64_t rank = sliding_.rank(), batch = output.size(0), in = kernel.size(-2),
+                  out = kernel.size(-1);
+    Dims taps, phases, filler, margin, steps, unreached, full, low, high, tap_dims, phase_dims;
+    for (int64_t i = 0; i < rank; ++i) {
+      const int64_t size = sliding_.kernel[i], stride = sliding_.stride[i];
+      taps.push_back((size + stride - 1) / stride);
+      phases.push_back(std::min(size, stride));
+      filler.push_back(taps[i] * phases[i] - size);
+      margin.push_back(taps[i] - 1);
+      steps.push_back(sliding_.output[i] + margin[i]);
+      unreached.push_back(stride - phases[i]);
+      full.push_back(steps[i] * stride);
+      low.push_back(-sliding_.padding[i]);
+      high.push_back(sliding_.input[i] + sliding_.padding[i] - full[i]);
+      tap_dims.push_back(2 * i);
+      phase_dims.push_back(2 * i + 1);
+    }
+    Value split = reshape(pad(kernel, 0, Dims(rank + 2), join(filler, {0, 0})),
+                          join(interleaved(taps, phases), {in, out}));
+    split = transpose(split, join(tap_dims, around(2 * rank + 1, phase_dims, 2 * rank)));
+    split = reverse(reshape(split, join(taps, {out, product(phases) * in})), range(rank));
+
+    Value x = run(output, split, {.low = margin, .high = margin}, {});
+    x = transpose(
+        reshape(x, around(batch, join(steps, phases), in)),
+        around(0, interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1)), 2 * rank + 1));
+    x = pad(x, 0, Dims(x.rank()), around(0, interleaved(Dims(rank), unreached), 0));
+    return pad(reshape(x, around(batch, full, in)), 0, around(0, low, 0), around(0, high, 0));
+  }
+
+  Sliding sliding_;
+  int64_t groups_;
+};
+
+Convolution checked_convolution(const Tensor& input, const Tensor& weight, const Dims& stride,
+                                const Dims& padding, const Dims& dilation, bool transposed,
+                                const Dims& output_padding, int64_t groups) {
+  const int64_t rank = input.rank() - 2;
+  require(rank >= 1 && rank <= 3 && weight.rank() == input.rank() && weight.numel() > 0 &&
+              groups > 0 && weight.size(0) % groups == 0 && weight.dtype() == input.dtype() &&
+              input.size(1) == (transposed ? weight.size(0) : weight.size(1) * groups),
+          "cannot convolve ", input.type(), " with ", weight.type());
+  const DType dtype = input.dtype();
+  const bool plain = !transposed && per_dim(dilation, rank) == Dims(rank, 1);
+  require((is_float(dtype) && !is_float8(dtype)) || (dtype == i64 && target() == Target::cpu) ||
+              (plain && dtype >= u8 && dtype <= i32 && target() != Target::gpu),
+          "there is no convolution of ", dtype);
+  Sliding sliding{spatial_dims(input, rank), spatial_dims(weight, rank), stride, padding, dilation};
+  if (transposed) {
+    sliding.output = sliding.input;
+    sliding.resolve();
+    const Dims overhang = sliding.overhang(), extra = per_dim(output_padding, rank);
+    for (int64_t i = 0; i < rank; ++i) {
+      require(extra[i] >= 0 && extra[i] < std::max(per_dim(stride, rank)[i], sliding.dilation[i]),
+              "the output padding must be smaller than the stride or the dilation");
+      sliding.input[i] += overhang[i] - sliding.padding[i] + extra[i];
+      require(sliding.input[i] > 0, "the output would be empty");
+    }
+  }
+  return {sliding, groups};
+}
+
+Value operand(const Value& x) { return is_integer(x.dtype()) && x.dtype() != i64 ? x.to(i32) : x; }
+Value as_image(const Value& x) { return move_dim(operand(x), 1, x.rank() - 1); }
+Dims kernel_order(const Value& weight) { return join(range(2, weight.rank()), {1, 0}); }
+Value as_kernel(const Value& weight) { return transpose(operand(weight), kernel_order(weight)); }
+
+// Results are channels-last if either operand is.
+Tensor result(const Value& value, const Tensor& input, const Tensor& weight) {
+  const Tensor like_input = in_format_of(input, value.to(input.dtype()));
+  return like_input.layout.empty() ? in_format_of(weight, like_input) : like_input;
+}
+
+Tensor convolution(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                   const Dims& stride, const Dims& padding, const Dims& dilation, bool transposed,
+                   const Dims& output_padding, int64_t groups) {
+  const Convolution convolution = checked_convolution(input, weight, stride, padding, dilation,
+                                                      transposed, output_padding, groups);
+  const Value x = as_image(input), kernel = as_kernel(weight);
+  Value y = transposed ? convolution.input(x, kernel) : convolution.output(x, kernel);
+  if (bias.defined()) {
+    require(bias.type() == Type{input.dtype(), {y.size(-1)}}, "the bias does not fit");
+    y = y + bias.to(y.dtype());
+  }
+  return result(move_dim(y, y.rank() - 1, 1), input, weight);
+}
+
+Tensors convolution_backward(const Tensor& grad, const Tensor& input, const Tensor& weight,
+                             const Dims& stride, const Dims& padding, const Dims& dilation,
+                             bool transposed, const Dims& output_padding, int64_t groups,
+                             const Dims& wanted) {
+  const Convolution convolution = checked_convolution(input, weight, stride, padding, dilation,
+                                                      transposed, output_padding, groups);
+  const Dims expected =
+      transposed ? join({input.size(0), weight.size(1) * groups}, convolution.sliding().input)
+                 : join({input.size(0), weight.size(0)}, convolution.sliding().output);
+  require(grad.type() == Type{common_float({input}), expected}, "the gradient does not fit");
+  const Value g = as_image(grad), x = as_image(input), kernel = as_kernel(weight);
+  Tensors grads(3);
+  if (wanted[0] != 0) {
+    const Value by_input =
+        transposed ? convolution.output(g, kernel) : convolution.input(g, kernel);
+    grads[0] = result(move_dim(by_input, x.rank() - 1, 1), input, weight);
+  }
+  if (wanted[1] != 0) {
+    const Value by_kernel = transposed ? convolution.kernel(g, x) : convolution.kernel(x, g);
+    grads[1] =
+        result(transpose(by_kernel, inverse_permutation(kernel_order(weight))), input, weight);
+  }
+  if (wanted[2] != 0) grads[2] = sum(widen(g), range(g.rank() - 1)).to(grad.dtype());
+  return grads;
+}
+
+const Lowerings lowerings{
+    {"convolution_overrideable", convolution},
+    {"convolution_backward_overrideable", convolution_backward},
+};
+
+}  // namespace
+}  // namespace systole::lowering
