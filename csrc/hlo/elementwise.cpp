@@ -39,8 +39,12 @@ Value compare(const char* direction, const Operand& a, const Operand& b) {
   const bool ordered = direction[0] == 'L' || direction[0] == 'G';
   require(!ordered || !is_complex(operands[0].dtype()), "complex numbers have no order");
   std::string text = "comparison_direction = #stablehlo<comparison_direction ";
-  return emit("compare", operands, {pred, operands[0].dims()},
-              {text.append(direction).append(">"), {}});
+  text.append(direction).append(">");
+  // Without this, constants are folded as if they were unsigned.
+  if (is_signed_integer(operands[0].dtype())) {
+    text += ", compare_type = #stablehlo<comparison_type SIGNED>";
+  }
+  return emit("compare", operands, {pred, operands[0].dims()}, {text, {}});
 }
 
 // An op that only some dtypes have: those for which `allowed` holds.
