@@ -162,12 +162,15 @@ void Device::launch(const Tape& tape, const Program& program) {
   const int64_t bytes =
       program.footprint.outputs - program.footprint.aliased + tape.orphaned_upload_bytes();
   bytes_in_flight_ += bytes;
-  const Launch& started =
+  Launch& started =
       in_flight_.emplace_back(Launch{++launch_count_, std::move(done), Checks::trace(tape), bytes});
   for (size_t i = 0; i < tape.outputs().size(); ++i) {
     Array& array = tape.result(tape.outputs()[i]);
     array.buffer = {client_.plugin(), results_[i]};
     array.launch = started.number;
+    if (const int donor = tape.outputs()[i].donor; donor != Tape::kNoDonor) {
+      started.donated.push_back(std::move(tape.inputs()[donor]->buffer));
+    }
   }
   if (tape.has_checks()) started.checks->fetch({client_.plugin(), results_.back()});
 }

@@ -64,6 +64,8 @@ class Device {
     pjrt::Event done;
     std::unique_ptr<Checks> checks;
     int64_t bytes;
+    // Destroying one of these would block until the launch is finished.
+    std::vector<pjrt::Buffer> donated = {};
 
     // The event still to wait for, if any.
     const pjrt::Event* unfinished() const;

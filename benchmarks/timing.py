@@ -1,0 +1,43 @@
+"""Times rivals in turns, so that a change in the machine's load falls on all of them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+tpu = torch.get_device_module("tpu")
+Work = Callable[[], object]
+WARM_UP_CALLS = 4
+
+
+def _seconds_per_call(work: Work, mode: str, calls: int) -> float:
+    with tpu.set_eager_mode("fused" if mode == "cpu" else mode):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = work()
+        tpu.synchronize()
+        seconds = time.perf_counter() - start
+    # Held until here, so that it had to be computed.
+    del result
+    return seconds / calls
+
+
+def interleaved(
+    rivals: Mapping[str, Work], rounds: int, turn_seconds: float = 0.3
+) -> dict[str, float]:
+    """The median seconds per call of each rival. A name starts with "cpu" or an eager mode."""
+    modes = {name: name.split()[0] for name in rivals}
+    calls = {}
+    for name, work in rivals.items():
+        _seconds_per_call(work, modes[name], WARM_UP_CALLS)
+        estimate = _seconds_per_call(work, modes[name], WARM_UP_CALLS)
+        calls[name] = max(round(turn_seconds / estimate), WARM_UP_CALLS)
+        _seconds_per_call(work, modes[name], calls[name])
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, work in rivals.items():
+            samples[name].append(_seconds_per_call(work, modes[name], calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
