@@ -1,5 +1,5 @@
 // Sums, products, quotients, powers and bounds of elements.
-#include "lowering/lowering.h"
+#include "lowering/pointwise.h"
 
 namespace systole::lowering {
 namespace {
@@ -106,7 +106,8 @@ Value pow(const Tensor& self, const Tensor& exponent) {
   if (result == pred) return self.to(pred) | ~exponent.to(pred);
   const Value x = widen(self, result), y = widen(exponent, result);
   if (is_integer(result)) return integer_power(x, y);
-  return (is_complex(result) ? select(y == 0, 1, power(x, y)) : power(x, y)).to(result);
+  if (!is_complex(result)) return power(x, y).to(result);
+  return select(y == 0, 1, select((x == 0) & (real(y) > 0), 0, power(x, y)));
 }
 
 // The exponents that PyTorch computes exactly. A round one is a constant, so one branch remains.
@@ -121,7 +122,7 @@ Value pow_number(const Tensor& self, const Coefficient& exponent) {
   const Value x = widen(self, result), y = exponent.to(x.dtype());
   Value raised = pow(x, y);
   const std::pair<double, Value> exact[]{{1, x},           {2, x * x},       {3, x * x * x},
-                                         {0.5, sqrt(x)},   {-0.5, rsqrt(x)}, {-1, 1 / x},
+                                         {0.5, mirrored<hlo::sqrt>(x)}, {-0.5, mirrored<rsqrt>(x)}, {-1, 1 / x},
                                          {-2, 1 / (x * x)}};
   for (const auto& [number, value] : exact) raised = select(y == number, value, raised);
   return raised.to(result);

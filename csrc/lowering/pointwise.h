@@ -17,6 +17,14 @@ inline DType within(Domain domain, DType dtype) {
   return dtype;
 }
 
+// For a function with a branch cut on the real axis, where XLA takes -0i for +0i.
+template <auto Formula>
+Value mirrored(const Value& z) {
+  if (!is_complex(z.dtype())) return Formula(z);
+  const Value above = Formula(complex(real(z), abs(imag(z))));
+  return select(sign_bit(imag(z)), conj(above), above);
+}
+
 // Integers become the default dtype, as in `exp`.
 template <auto Formula, Domain kDomain = Domain::complex>
 Value promoting(const Tensor& self) {

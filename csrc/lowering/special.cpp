@@ -12,6 +12,13 @@ namespace {
 
 using std::numbers::inv_sqrtpi, std::numbers::pi, std::numbers::sqrt2;
 
+// exp(x) - 1 - x
+Value exp_remainder(const Value& x) {
+  Value series = full_like(x, 1);
+  for (int k = x.dtype() == f64 ? 15 : 8; k > 2; --k) series = 1 + series * (x / k);
+  return select(abs(x) < 0.5, x * x / 2 * series, expm1(x) - x);
+}
+
 Value erfc(const Value& x) { return unary("chlo.erfc", x); }
 
 // XLA's is off by several units in the last place in the tails, which a step of Newton's mends.
@@ -42,7 +49,7 @@ Value ndtri(const Value& p) {
                                  const Value miss = log(scaled / 2) - t * t + square / 2;
                                  return Values{t + miss * scaled / (2 * inv_sqrtpi)};
                                })[0];
-  return sqrt2 * select((tail > 0) & (tail < 0.02), copysign(depth, p - 0.5), erfinv(2 * p - 1));
+  return sqrt2 * select((tail != 0) & (tail < 0.02), copysign(depth, p - 0.5), erfinv(2 * p - 1));
 }
 
 // Hurwitz's, by Euler and Maclaurin's formula, for q > 0.
@@ -67,7 +74,7 @@ Value positive_zeta(const Value& s, const Value& q) {
 Value zeta(const Value& s, const Value& q) {
   // The terms whose base is negative are the difference of two more sums.
   const Value part = q - floor(q);
-  const Value sums = positive_zeta(s, stack({select(q < 0, part, q), 1 - part, 1 - q}, 0));
+  const Value sums = positive_zeta(s, stack({select(q < 0, part, q), ceil(q) - q, 1 - q}, 0));
   const auto nth = [&](int64_t i) { return squeeze(narrow(sums, 0, i, 1), 0); };
   const Value mirrored = select(s % 2 == 0, nth(1) - nth(2), nth(2) - nth(1));
   const Value total = select(q < 0, select(s == floor(s), nth(0) + mirrored, kNaN), nth(0));
@@ -140,8 +147,9 @@ Value log_poisson(const Value& count, const Value& rate) {
        {1 / 156., -691 / 360360., 1 / 1188., -1 / 1680., 1 / 1260., -1 / 360., 1 / 12.})
     series = series * square + term;
   const Value log_ratio = select(2 * rate < count, log(rate / count), log1p(excess / count));
+  const Value deviance = select(log_ratio < 1, count * exp_remainder(log_ratio), excess - count * log_ratio);
   return select(count < 8, direct,
-                count * log_ratio - excess - 0.5 * log(2 * pi * count) - series * inverse);
+                -deviance - 0.5 * log(2 * pi * count) - series * inverse);
 }
 
 // The trapezoid rule after Ooura and Mori's substitution u = exp(t - exp(-t)).
@@ -165,7 +173,7 @@ Value GammaTail::integral(const std::function<Value(const Value& v)>& weight) co
            const Value v = reach * u;
            // Each form avoids the cancellation that the other has.
            return weight(v) *
-                  exp(select(v < -1, a * v - x * expm1(v), (a - x) * v - x * (expm1(v) - v)));
+                  exp(select(v < -1, a * v - x * expm1(v), (a - x) * v - x * exp_remainder(v)));
          });
 }
 

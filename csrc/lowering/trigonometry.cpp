@@ -13,9 +13,14 @@ Value tan(const Value& x) { return unary("tan", x); }
 Value asin(const Value& x) { return unary("chlo.asin", x); }
 Value acos(const Value& x) { return unary("chlo.acos", x); }
 Value atan(const Value& x) { return unary("chlo.atan", x); }
-Value asinh(const Value& x) { return unary("chlo.asinh", x); }
 Value acosh(const Value& x) { return unary("chlo.acosh", x); }
 Value atanh(const Value& x) { return unary("chlo.atanh", x); }
+
+// Its branch cuts are on the imaginary axis.
+Value asinh(const Value& z) {
+  const Value w = unary("chlo.asinh", z);
+  return is_complex(z.dtype()) ? complex(copysign(real(w), real(z)), imag(w)) : w;
+}
 
 // exp(x) / 2, which is finite a little further than exp(x) is.
 Value half_exp(const Value& x) {
@@ -50,7 +55,11 @@ Value cosh(const Value& z) {
   return complex(times(real_cosh(real(z)), cos(imag(z))), times(real_sinh(real(z)), sin(imag(z))));
 }
 
-Value sinc(const Value& x) { return select(x == 0, 1, sin(pi * x) / (pi * x)); }
+// XLA's own lose a small imaginary part.
+Value times_i(const Value& z) { return complex(-imag(z), real(z)); }
+Value sine(const Value& z) { return is_complex(z.dtype()) ? -times_i(sinh(times_i(z))) : sin(z); }
+Value cosine(const Value& z) { return is_complex(z.dtype()) ? cosh(times_i(z)) : cos(z); }
+Value sinc(const Value& x) { return select(x == 0, 1, sine(pi * x) / (pi * x)); }
 Value arctangent(const Value& y, const Value& x) { return atan2(y, x); }
 
 Value hypot(const Value& a, const Value& b) {
@@ -78,16 +87,16 @@ Value polar(const Tensor& size, const Tensor& angle) {
 Value conjugate(const Tensor& self) { return conj(self); }
 
 const PointwiseLowerings lowerings{
-    {"sin", promoting<hlo::sin>},
-    {"cos", promoting<hlo::cos>},
+    {"sin", promoting<sine>},
+    {"cos", promoting<cosine>},
     {"tan", promoting<tan>},
-    {"asin", promoting<asin>},
-    {"acos", promoting<acos>},
+    {"asin", promoting<mirrored<asin>>},
+    {"acos", promoting<mirrored<acos>>},
     {"atan", promoting<atan>},
     {"sinh", promoting<sinh>},
     {"cosh", promoting<cosh>},
     {"asinh", promoting<asinh>},
-    {"acosh", promoting<acosh>},
+    {"acosh", promoting<mirrored<acosh>>},
     {"atanh", promoting<atanh>},
     {"sinc", promoting<sinc>},
     {"atan2", promoting_pair<arctangent>},
