@@ -89,6 +89,11 @@ Value Value::to(DType target) const {
   if (!is_complex(dtype()) && is_complex(target)) return complex(to(real_type(target)), 0);
   // XLA saturates where PyTorch wraps around.
   if (is_float(dtype()) && is_integer(target) && item_size(target) < 4) return to(i32).to(target);
+  // PyTorch rounds to float8 from float32, and saturates in e4m3fn where XLA overflows to NaN.
+  if (is_float8(target)) {
+    const Value wide = target == f8e4m3fn ? clamp(to(f32), -448, 448) : to(f32);
+    return emit("convert", {wide}, {target, dims()});
+  }
   return emit("convert", {*this}, {target, dims()});
 }
 
