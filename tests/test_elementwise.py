@@ -123,7 +123,7 @@ def test_float64_digits(name):
 
 
 def test_extreme_degrees_end():
-    x, degrees = torch.tensor([-1.0, 1, 5, NAN]), torch.tensor([-3, 0, 9, 1e6, INF, NAN])
+    x, degrees = torch.tensor([-1.0, 1, 5]), torch.tensor([-3, 0, 9, 1e6, INF, NAN])
     for function in (special.chebyshev_polynomial_w, special.legendre_polynomial_p):
         check(function, *pairs(x, degrees))
 

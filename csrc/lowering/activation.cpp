@@ -99,9 +99,9 @@ std::array<Value, 2> halves(const Tensor& x, int64_t dim) {
   return {narrow(widen(x), dim, 0, half), narrow(widen(x), dim, half, half)};
 }
 
-Value glu(const Tensor& self, Dim dim) {
+Tensor glu(const Tensor& self, Dim dim) {
   const auto [a, b] = halves(self, dim);
-  return (a * logistic(b)).to(self.dtype());
+  return in_format_of(self, (a * logistic(b)).to(self.dtype()));
 }
 
 Value glu_backward(const Tensor& grad, const Tensor& self, int64_t dim) {

@@ -155,7 +155,7 @@ Value log_poisson(const Value& count, const Value& rate) {
 // The trapezoid rule after Ooura and Mori's substitution u = exp(t - exp(-t)).
 Value integrate(const Type& type, const std::function<Value(const Value& u)>& integrand) {
   const DType dtype = real_type(type.dtype);
-  const double step = dtype == f64 ? 0.125 : 0.1875, first = dtype == f64 ? -4.375 : -3.75;
+  const double step = dtype == f64 ? 0.0625 : 0.125, first = dtype == f64 ? -4.375 : -3.75;
   const auto count = static_cast<int64_t>((4.25 - first) / step);
   return for_loop(count, {zeros(type.dims, type.dtype)}, [&](const Value& i, const Values& total) {
     const Value t = first + step * i.to(dtype), u = exp(t - exp(-t));
