@@ -122,7 +122,10 @@ def test_degenerate_parameters_end():
     def on_device(*values):
         return torch.tensor(values).to("tpu")
 
-    assert torch.poisson(on_device(0, math.inf, 1e30)).tolist() == on_device(0, math.inf, 1e30).tolist()
+    assert (
+        torch.poisson(on_device(0, math.inf, 1e30)).tolist()
+        == on_device(0, math.inf, 1e30).tolist()
+    )
     counts, chances = on_device(0, 7, 70, 70, math.nan), on_device(0.5, 0, 1, math.nan, 0.5)
     assert torch.binomial(counts, chances).tolist()[:3] == [0, 0, 70]
     assert torch._standard_gamma(on_device(0, 1e-30, math.nan, math.inf, -5)).cpu()[:2].min() > 0

@@ -121,8 +121,12 @@ Value pow_number(const Tensor& self, const Coefficient& exponent) {
   }
   const Value x = widen(self, result), y = exponent.to(x.dtype());
   Value raised = pow(x, y);
-  const std::pair<double, Value> exact[]{{1, x},           {2, x * x},       {3, x * x * x},
-                                         {0.5, mirrored<hlo::sqrt>(x)}, {-0.5, mirrored<rsqrt>(x)}, {-1, 1 / x},
+  const std::pair<double, Value> exact[]{{1, x},
+                                         {2, x * x},
+                                         {3, x * x * x},
+                                         {0.5, mirrored<hlo::sqrt>(x)},
+                                         {-0.5, mirrored<rsqrt>(x)},
+                                         {-1, 1 / x},
                                          {-2, 1 / (x * x)}};
   for (const auto& [number, value] : exact) raised = select(y == number, value, raised);
   return raised.to(result);

@@ -41,7 +41,8 @@ Value second_kind(const Value& x, int order, double sign) {
     return (harmonic(k) + harmonic(k + order)) / 2 - egamma;
   });
   const Value singular = log(x / 2) * first_kind(x, order, sign);
-  return order == 0 ? singular - total : sign / abs(x) + select(x == 0, 0, singular) - x / 2 * total;
+  return order == 0 ? singular - total
+                    : sign / abs(x) + select(x == 0, 0, singular) - x / 2 * total;
 }
 
 // K(z) * exp(z) * sqrt(2z / pi), given 1 / z. It tends to 1.

@@ -102,7 +102,10 @@ const Lowerings lowerings{
     {"zero_", [](const Tensor& self) { return zeros_like(self); }},
     {"systole::arange_(Tensor(a!) self, Scalar start, Scalar step) -> Tensor(a!)", arange},
     // Autograd's stand-in for a missing tangent. XLA folds these zeros away too.
-    {"_efficientzerotensor", [](const Dims& dims, std::optional<DType> dtype) { return zeros(dims, dtype.value_or(default_dtype())); }},
+    {"_efficientzerotensor",
+     [](const Dims& dims, std::optional<DType> dtype) {
+       return zeros(dims, dtype.value_or(default_dtype()));
+     }},
     {"range.out", closed_range},
     {"linspace.out", linspace},
     {"logspace.out", logspace},

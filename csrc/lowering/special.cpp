@@ -147,9 +147,9 @@ Value log_poisson(const Value& count, const Value& rate) {
        {1 / 156., -691 / 360360., 1 / 1188., -1 / 1680., 1 / 1260., -1 / 360., 1 / 12.})
     series = series * square + term;
   const Value log_ratio = select(2 * rate < count, log(rate / count), log1p(excess / count));
-  const Value deviance = select(log_ratio < 1, count * exp_remainder(log_ratio), excess - count * log_ratio);
-  return select(count < 8, direct,
-                -deviance - 0.5 * log(2 * pi * count) - series * inverse);
+  const Value deviance =
+      select(log_ratio < 1, count * exp_remainder(log_ratio), excess - count * log_ratio);
+  return select(count < 8, direct, -deviance - 0.5 * log(2 * pi * count) - series * inverse);
 }
 
 // The trapezoid rule after Ooura and Mori's substitution u = exp(t - exp(-t)).
