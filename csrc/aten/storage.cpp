@@ -15,13 +15,13 @@ using Built = hlo::FragmentBuilder::Built;
 using Key = c10::SmallVector<int64_t, 32>;
 
 // The fragments that are no op of PyTorch's.
-enum class Step : uint8_t { read, write, zeros, cast, conjugate, negate, grow };
+enum class Step : uint8_t { read, write, zeros, cast, conjugate, negate, grow, bits };
 
 const graph::Op& op_of(Step step) {
-  static const auto& ops = *new std::array{graph::Op("view"),         graph::Op("write to a view"),
-                                           graph::Op("empty"),        graph::Op("aten::copy_"),
-                                           graph::Op("aten::conj"),   graph::Op("aten::neg"),
-                                           graph::Op("aten::resize_")};
+  static const auto& ops = *new std::array{graph::Op("view"),          graph::Op("write to a view"),
+                                           graph::Op("empty"),         graph::Op("aten::copy_"),
+                                           graph::Op("aten::conj"),    graph::Op("aten::neg"),
+                                           graph::Op("aten::resize_"), graph::Op("view as bits")};
   return ops[static_cast<size_t>(step)];
 }
 
@@ -96,6 +96,13 @@ bool is_plain(const at::Tensor& tensor, const Place& place, const Type& stored) 
          stored.dtype == storage_dtype(tensor.scalar_type());
 }
 
+// XLA's CPU backend widens a whole array of these dtypes to write to a part of it, so a large
+// storage turns into integers, which it updates in place.
+bool is_written_as_bits(DType dtype, const Allocation& allocation) {
+  return (dtype == bf16 || is_float8(dtype)) && allocation.bytes >= 128 << 10 &&
+         settings.target == lowering::Target::cpu;
+}
+
 // Records a read or a write through the tensor's strides. `value` is what a write stores.
 Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const Place& place,
                   const Type& stored, Slot value) {
@@ -104,7 +111,12 @@ Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const
   TORCH_CHECK(needed <= static_cast<size_t>(place.allocation.bytes), "a tensor of sizes ",
               tensor.sizes(), " needs a storage of ", needed, " bytes, but its storage has ",
               place.allocation.bytes);
-  const DType dtype = storage_dtype(tensor.scalar_type());
+  DType dtype = storage_dtype(tensor.scalar_type());
+  if (step == Step::write && !place.whole && is_written_as_bits(dtype, place.allocation)) {
+    dtype = unsigned_of_size(item_size(dtype));
+    value = transform(recorder, Step::bits, value, logical_type(tensor), 0,
+                      [&](const hlo::Value& x) { return hlo::bitcast(x, dtype); });
+  }
   Key key = key_of(stored);
   key.append({static_cast<int64_t>(dtype), tensor.dim()});
   key.append(tensor.sizes().begin(), tensor.sizes().end());

@@ -1,5 +1,7 @@
 #include "graph/runtime.h"
 
+#include "pjrt/cpu_plugin.h"
+
 namespace systole::graph {
 namespace {
 
@@ -29,6 +31,7 @@ Runtime& Runtime::get() {
   const bool first = instance == nullptr && failure.empty();
   if (first) {
     try {
+      const pjrt::CpuPluginEnvironment environment(configured.library);
       instance = new Runtime(configured);
     } catch (const Error& error) {
       failure = concat("The PJRT plugin ", configured.library, " failed: ", error.what(), "\n",
@@ -47,6 +50,7 @@ Runtime::Runtime(const Platform& platform)
   require(count > 0, "it found no device");
   for (int index = 0; index < count; ++index)
     devices_.push_back(std::make_unique<Device>(index, client_, programs_));
+  pjrt::use_huge_pages(platform.library);
   programs_.set_options(platform.compile_options);
   programs_.set_dump_directory(platform.dump_directory);
   // The plugin knows better than the guess that was made without it.

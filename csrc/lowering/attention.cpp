@@ -4,6 +4,7 @@
 #include "lowering/lowering.h"
 #include "lowering/matmul.h"
 #include "lowering/random.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -23,8 +24,8 @@ class Attention {
     const Dims square{scores.size(2), scores.size(3)};
     if (is_causal) scores = select(iota(square, 1) <= iota(square, 0), scores, -kInfinity);
     // A query that may attend to nothing gets weights of zero.
-    const Value peak = amax(scores, {3}, true), shift = select(peak == -kInfinity, 0, peak);
-    const Value e = exp(scores - shift), total = sum(e, {3}, true);
+    const Value peak = softmax_shift(scores, 3), shift = select(peak == -kInfinity, 0, peak);
+    const Value e = exp(scores - shift), total = fast_sum(e, {3}, true);
     weights = e * select(total == 0, 0, 1 / total);
     log_total = squeeze(shift + log(total), 3);
   }
@@ -91,7 +92,7 @@ Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& k
       dropout == 0 ? RandomKey{} : RandomKey{bitcast(low, u32), bitcast(high, u32)};
   const Value& weights = attention.weights;
   const Value by_weight = drop_out(attention.against(grad, value), random, dropout);
-  const Value by_score = weights * (by_weight - sum(by_weight * weights, {3}, true));
+  const Value by_score = weights * (by_weight - fast_sum(by_weight * weights, {3}, true));
   Tensors grads(4);
   if (wanted[0] != 0) grads[0] = like(query, attention.mix(by_score, key) * attention.scale());
   if (wanted[1] != 0) grads[1] = like(key, attention.collect(by_score, query) * attention.scale());

@@ -1,6 +1,7 @@
 // Normalisation over the last dimensions. Statistics stay in float32, as on CUDA.
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -45,8 +46,8 @@ Values layer_norm_backward(const Tensor& grad, const Tensor& input, const Dims& 
                 (scaled - mean(scaled, dims, true) - normal * mean(scaled * normal, dims, true)))
                    .to(input.dtype());
   }
-  if (wanted[1] != 0) grads[1] = sum(g * normal, batch).to(weight.dtype());
-  if (wanted[2] != 0) grads[2] = sum(g, batch).to(bias.dtype());
+  if (wanted[1] != 0) grads[1] = fast_sum(g * normal, batch).to(weight.dtype());
+  if (wanted[2] != 0) grads[2] = fast_sum(g, batch).to(bias.dtype());
   return grads;
 }
 

@@ -2,6 +2,7 @@
 #include "lowering/reduce.h"
 
 #include "lowering/lowering.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -10,7 +11,7 @@ using Over = std::optional<Dims>;
 
 Value total(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
   const DType result = accumulated_type(self, dtype);
-  return sum(accumuland(self, result), wrap_dims(dims, self.rank()), keepdim).to(result);
+  return fast_sum(accumuland(self, result), wrap_dims(dims, self.rank()), keepdim).to(result);
 }
 
 Value nansum(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
@@ -209,7 +210,7 @@ Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim) {
 }
 
 Value mean(const Value& x, const Dims& dims, bool keepdim) {
-  return sum(x, dims, keepdim) / product(pick(x.dims(), dims));
+  return fast_sum(x, dims, keepdim) / product(pick(x.dims(), dims));
 }
 
 DType accumulated_type(const Tensor& self, std::optional<DType> asked) {

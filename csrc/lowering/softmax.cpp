@@ -1,5 +1,6 @@
 // Softmax and its logarithm.
 #include "lowering/lowering.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -9,7 +10,8 @@ Value softmax(const Tensor& self, Dim dim, bool half_to_float) {
   const DType result = half_to_float ? f32 : common_float({self});
   const Value x = at_least_1d(self.to(opmath(result)));
   // Shifting by the maximum keeps exp from overflowing.
-  const Value shifted = x - amax(x, {dim}, true), e = exp(shifted), total = sum(e, {dim}, true);
+  const Value shifted = x - softmax_shift(x, dim), e = exp(shifted),
+              total = fast_sum(e, {dim}, true);
   return reshape(kLog ? shifted - log(total) : e * (1 / total), self.dims()).to(result);
 }
 
@@ -18,8 +20,9 @@ Value softmax_backward(const Tensor& grad, const Tensor& output, Dim dim, DType 
   common_float({grad, output});
   require(grad.dims() == output.dims(), "the gradient has another shape than the output");
   const Value g = at_least_1d(widen(grad)), y = at_least_1d(widen(output));
-  return reshape(kLog ? g - exp(y) * sum(g, {dim}, true) : y * (g - sum(g * y, {dim}, true)),
-                 grad.dims())
+  return reshape(
+             kLog ? g - exp(y) * fast_sum(g, {dim}, true) : y * (g - fast_sum(g * y, {dim}, true)),
+             grad.dims())
       .to(input_dtype);
 }
 

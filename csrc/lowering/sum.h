@@ -1,0 +1,12 @@
+#pragma once
+
+#include "lowering/tensor.h"
+
+namespace systole::lowering {
+
+// `sum`, in the form that the target runs fastest. For the hot paths, outside reducers and loops.
+Value fast_sum(const Value& x, const Dims& dims, bool keepdim = false);
+// The maximum along `dim`, which is kept. It may ignore a NaN, which `exp` passes on anyway.
+Value softmax_shift(const Value& x, int64_t dim);
+
+}  // namespace systole::lowering
