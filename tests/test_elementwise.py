@@ -183,19 +183,21 @@ def test_ctc_lengths_do_not_recompile():
 
 
 @pytest.mark.parametrize(
-    ("loss", "arguments"),
+    ("function", "arguments"),
     [
         (F.binary_cross_entropy, (torch.tensor([0.5, 1.5]), torch.ones(2))),
         (F.binary_cross_entropy, (torch.tensor([0.5, NAN]), torch.ones(2))),
+        (torch.masked_fill, (torch.tensor(1).char(), torch.tensor(True), torch.tensor(200))),
+        (torch.masked_fill, (torch.tensor(1).half(), torch.tensor(True), torch.tensor(1e9))),
         (F.multi_margin_loss, (torch.ones(2, 3), torch.tensor([0, 3]))),
         (F.multilabel_margin_loss, (torch.ones(3), torch.tensor([0, 3, -1]))),
         (F.ctc_loss, (LOG_PROBS, LABELS, [12] * 4, [1] * 4)),
         (F.ctc_loss, (LOG_PROBS, LABELS, [13] * 4, [0] * 4)),
     ],
 )
-def test_bad_data_raises(loss, arguments):
+def test_bad_data_raises(function, arguments):
     with pytest.raises(RuntimeError):
-        loss(*moved(arguments, "tpu")).item()
+        function(*moved(arguments, "tpu")).item()
 
 
 @pytest.mark.filterwarnings("ignore:torch.range")

@@ -71,31 +71,6 @@ Value eye(int64_t rows, int64_t columns) {
   return (iota(dims, 0, counter) == iota(dims, 1, counter)).to(destination_dtype(default_dtype()));
 }
 
-template <bool kUpper>
-Value triangle_indices(int64_t rows, int64_t columns, int64_t offset, std::optional<DType> asked) {
-  const DType dtype = asked.value_or(destination_dtype(i64));
-  require(dtype == i32 || dtype == i64, "indices must be int32 or int64");
-  require(std::min(rows, columns) >= 0 && std::max(rows, columns) < 1 << 30, "bad size of matrix");
-  offset = std::clamp(offset, -rows, columns);
-  // The rows that have elements.
-  const int64_t top = kUpper ? 0 : std::max<int64_t>(-offset, 0);
-  const int64_t bottom = columns == 0 ? top : kUpper ? std::min(rows, columns - offset) : rows;
-  int64_t count = 0;
-  for (int64_t row = top; row < bottom; ++row) {
-    count += std::min(columns, kUpper ? columns - row - offset : row + offset + 1);
-    require(count <= INT32_MAX, "there are too many indices");
-  }
-  if (count == 0) return zeros({2, 0}, dtype);
-  const Value diagonal = iota({bottom - top}, 0) + (top + offset);
-  const Value lengths = minimum(kUpper ? columns - diagonal : diagonal + 1, columns);
-  const Value starts = scan(lengths, 0, 0, std::plus<>()) - lengths, index = iota({count}, 0);
-  const Value opens =
-      scatter(zeros({count}, i32), unsqueeze(starts, 1), full_like(starts, 1), {{0}});
-  const Value row = scan(opens, 0, 0, std::plus<>()) + (top - 1);
-  const Value along = index - scan(opens * index, 0, 0, maximum);
-  return stack({row, kUpper ? along + maximum(row + offset, 0) : along}, 0).to(dtype);
-}
-
 const Lowerings lowerings{
     {"fill_.Scalar", fill},
     {"fill_.Tensor", fill},
@@ -111,8 +86,6 @@ const Lowerings lowerings{
     {"logspace.out", logspace},
     {"eye.out", [](int64_t size) { return eye(size, size); }},
     {"eye.m_out", eye},
-    {"tril_indices", triangle_indices<false>},
-    {"triu_indices", triangle_indices<true>},
 };
 
 }  // namespace

@@ -29,9 +29,27 @@ Value where(const Tensor& condition, const Tensor& self, const Tensor& other) {
   return select(condition.to(pred), a, b);
 }
 
+// PyTorch reads a fill value on the device as a number too, and so checks that it fits.
+Value fitted(const Tensor& value, DType dtype) {
+  if (value.on_host || value.dtype() == dtype || dtype == pred) return value.checked_to(dtype);
+  const Value converted = value.to(dtype), x = real(widen(value));
+  Value lost = is_complex(dtype) ? scalar(pred, 0) : imag(value) != 0;
+  if (is_inexact(dtype)) {
+    lost = lost | (is_finite(value) & ~is_finite(converted));
+  } else if (is_float(x.dtype())) {
+    lost = lost | (trunc(x) != converted.to(x.dtype()));
+  } else {
+    // A negative integer may wrap around once in an unsigned dtype.
+    const Value size = is_unsigned(dtype) ? abs(x) : x;
+    lost = size.to(dtype).to(i64) != size.to(i64);
+  }
+  raise_if(lost, ErrorKind::runtime, concat("value cannot be converted to type ", dtype, " without overflow"));
+  return converted;
+}
+
 Value masked_fill(const Tensor& self, const Tensor& mask, const Tensor& value) {
   require(value.rank() == 0, "the value must have no dimensions");
-  return select(mask, value.checked_to(self.dtype()), self);
+  return select(mask, fitted(value, self.dtype()), self);
 }
 
 template <int kSign>
