@@ -91,7 +91,10 @@ Value Value::to(DType target) const {
   if (is_float(dtype()) && is_integer(target) && item_size(target) < 4) return to(i32).to(target);
   // PyTorch rounds to float8 from float32, and saturates in e4m3fn where XLA overflows to NaN.
   if (is_float8(target)) {
-    const Value wide = target == f8e4m3fn ? clamp(to(f32), -448, 448) : to(f32);
+    Value wide = target == f8e4m3fn ? clamp(to(f32), -448, 448) : to(f32);
+    // These spend -0's bits on NaN, and one of XLA's emitters underflows to them.
+    if (target == f8e4m3fnuz) wide = select(abs(wide) <= 0x1p-11, 0, wide);
+    if (target == f8e5m2fnuz) wide = select(abs(wide) <= 0x1p-18, 0, wide);
     return emit("convert", {wide}, {target, dims()});
   }
   return emit("convert", {*this}, {target, dims()});

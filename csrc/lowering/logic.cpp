@@ -43,7 +43,8 @@ Value fitted(const Tensor& value, DType dtype) {
     const Value size = is_unsigned(dtype) ? abs(x) : x;
     lost = size.to(dtype).to(i64) != size.to(i64);
   }
-  raise_if(lost, ErrorKind::runtime, concat("value cannot be converted to type ", dtype, " without overflow"));
+  raise_if(lost, ErrorKind::runtime,
+           concat("value cannot be converted to type ", dtype, " without overflow"));
   return converted;
 }
 
