@@ -50,6 +50,7 @@ int64_t wrap_dim(int64_t dim, int64_t rank) {
 }
 
 Dims wrap_dims(const std::optional<Dims>& dims, int64_t rank) {
+  require(rank <= 64, "PyTorch takes lists of dimensions for at most 64");
   if (!dims || dims->empty()) return range(rank);
   Dims wrapped;
   for (int64_t dim : *dims) wrapped.push_back(wrap_dim(dim, rank));
