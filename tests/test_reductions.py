@@ -100,7 +100,10 @@ def test_memory_formats():
     def strides(x):
         order = torch.tensor([1, 0], device=x.device)
         results = x[order], F.pad(x, (1, 1)), F.channel_shuffle(x, 2), F.pixel_shuffle(x, 2)
-        return [y.stride() for y in (*results, x.sort(1)[0], x.roll(1, 2), x.flip(2))]
+        return [
+            y.stride()
+            for y in (*results, x.sort(1)[0], x.roll(1, 2), x.flip(2), torch.cat([x, x], 1))
+        ]
 
     assert strides(IMAGES.to("tpu")) == strides(IMAGES)
 

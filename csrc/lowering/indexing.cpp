@@ -45,7 +45,7 @@ Tensor index(const Tensor& self, const Tensors& indices) {
   const Subscript subscript(self, indices);
   const Value result =
       transpose(gather(self, subscript.coordinates, {subscript.dims}), subscript.order);
-  return subscript.dims.size() == 1 ? in_format_of(self, result) : result;
+  return subscript.dims.size() == 1 ? in_format_of(self, result) : Tensor(result);
 }
 
 Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values, bool accumulate,

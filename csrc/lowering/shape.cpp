@@ -19,7 +19,7 @@ Tensor cat(const Tensors& tensors, int64_t dim) {
   const Value joined = concatenate(parts, wrap_dim(dim, parts[0].rank()));
   const bool one_format = std::ranges::all_of(
       tensors, [&](const Tensor& x) { return !in_format_of(x, joined).layout.empty(); });
-  return one_format ? in_format_of(tensors[0], joined) : joined;
+  return one_format ? in_format_of(tensors[0], joined) : Tensor(joined);
 }
 
 template <bool kUpper>

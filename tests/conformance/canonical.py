@@ -30,10 +30,29 @@ def _decomposition(left, values, right):
     return values, rebuilt, left.mH @ left, right.mH @ right
 
 
+def _mode(result, x, dim=-1, keepdim=False):
+    """The index may be that of any element with the value."""
+    values, indices = result
+    picked = x.gather(dim, indices if keepdim or x.dim() == 0 else indices.unsqueeze(dim))
+    return values, picked, indices.shape
+
+
+def _kthvalue(result, x, _k, dim=-1, keepdim=False):
+    return _mode(result, x, dim, keepdim)
+
+
+def _logcumsumexp(result, _x, _dim):
+    """A complex logarithm is defined up to whole turns."""
+    return (result.real, torch.exp(1j * result.imag)) if result.is_complex() else result
+
+
 # By OpInfo name: a function of (result, *args, **kwargs), all on the host.
 CANONICAL = {
     "linalg.eigh": lambda result, *_, **__: _decomposition(result[1], *result),
     "linalg.svd": lambda result, *_, **__: _decomposition(*result[:2], result[2].mH),
     "svd": lambda result, *_, **__: _decomposition(*result),
     "topk": _topk,
+    "mode": _mode,
+    "kthvalue": _kthvalue,
+    "logcumsumexp": _logcumsumexp,
 }
