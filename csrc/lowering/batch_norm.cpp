@@ -5,14 +5,17 @@
 namespace systole::lowering {
 namespace {
 
-// An input [batch, channel, ...] and the vectors, one number a channel, that go with it.
+// An input [batch, channel, ...] and the vectors, one number a channel, that go with it. The
+// formulas put the channel last, as convolution does, so that the transposes between the two
+// cancel.
 class Channels {
  public:
   Channels(const Tensor& input, const Tensors& vectors)
-      : x(widen(input)), stored(common_float({input})), input_(input) {
+      : stored(common_float({input})), input_(input) {
     require(input.rank() >= 2 && !is_float8(stored), "cannot normalise ", input.type());
-    others_ = drop(range(input.rank()), {1});
-    count = product(pick(input.dims(), others_));
+    x = move_dim(widen(input), 1, input.rank() - 1);
+    others_ = range(input.rank() - 1);
+    count = product(pick(x.dims(), others_));
     for (const Tensor& vector : vectors) {
       if (!vector.defined()) continue;
       require(vector.dims() == Dims{input.size(1)} &&
@@ -22,40 +25,38 @@ class Channels {
     }
   }
 
-  Value spread(const Value& vector) const {
-    return broadcast_in_dim(vector.to(x.dtype()), x.dims(), {1});
-  }
   Value total(const Value& value) const { return sum(value, others_); }
 
   // The mean and the biased variance.
   std::pair<Value, Value> moments() const {
     require(x.numel() > 0, "an empty input has no statistics");
-    const Value centre = mean(x, others_), centred = x - spread(centre);
+    const Value centre = mean(x, others_), centred = x - centre;
     return {centre, mean(centred * centred, others_)};
   }
 
   Tensor normalised(const Value& centre, const Value& rstd, const Tensor& weight,
                     const Tensor& bias) const {
-    const Value y = (x - spread(centre)) * spread(gain(rstd, weight));
-    return result(bias.defined() ? y + spread(bias) : y);
+    const Value y = (x - centre) * gain(rstd, weight);
+    return result(bias.defined() ? y + widen(bias) : y);
   }
 
   Value gradient(const Tensor& grad) const {
     require(grad.type() == input_.type(), "the gradient does not fit");
-    return widen(grad);
+    return move_dim(widen(grad), 1, x.rank() - 1);
   }
 
   // The input's gradient in training, given the means of `g` and of `g * (x - centre)`.
   Tensor input_gradient(const Value& g, const Value& centre, const Value& rstd,
                         const Tensor& weight, const Value& mean_g, const Value& mean_dot) const {
-    return result((g - spread(mean_g) - (x - spread(centre)) * spread(mean_dot * rstd * rstd)) *
-                  spread(gain(rstd, weight)));
+    return result((g - mean_g - (x - centre) * (mean_dot * rstd * rstd)) * gain(rstd, weight));
   }
 
   static Value gain(const Value& rstd, const Tensor& weight) {
     return weight.defined() ? rstd * widen(weight) : rstd;
   }
-  Tensor result(const Value& value) const { return in_format_of(input_, value.to(input_.dtype())); }
+  Tensor result(const Value& value) const {
+    return in_format_of(input_, move_dim(value.to(input_.dtype()), x.rank() - 1, 1));
+  }
 
   Value x;
   // The dtype of the statistics and of the parameters' gradients.
@@ -89,8 +90,8 @@ Tensors batch_norm(const Tensor& input, const Tensor& weight, const Tensor& bias
           "a running statistic is missing");
   if (!training) {
     const Value none = zeros({0}, channels.stored);
-    return {channels.normalised(running_mean, rsqrt(widen(running_var) + eps), weight, bias), none,
-            none};
+    return {channels.normalised(widen(running_mean), rsqrt(widen(running_var) + eps), weight, bias),
+            none, none};
   }
   const auto [centre, variance] = channels.moments();
   const Value rstd = inverse_deviation(variance, eps);
@@ -123,13 +124,12 @@ Tensors batch_norm_backward(const Tensor& grad, const Tensor& input, const Tenso
   const Channels channels(input, {weight, first, second});
   const Value g = channels.gradient(grad), centre = widen(first),
               rstd = training ? widen(second) : rsqrt(widen(second) + eps);
-  const Value sum_g = channels.total(g),
-              dot = channels.total(g * (channels.x - channels.spread(centre)));
+  const Value sum_g = channels.total(g), dot = channels.total(g * (channels.x - centre));
   Tensors grads(3);
   if (wanted[0] != 0) {
     grads[0] = training ? channels.input_gradient(g, centre, rstd, weight, sum_g / channels.count,
                                                   dot / channels.count)
-                        : channels.result(g * channels.spread(Channels::gain(rstd, weight)));
+                        : channels.result(g * Channels::gain(rstd, weight));
   }
   if (wanted[1] != 0) grads[1] = (dot * rstd).to(channels.stored);
   if (wanted[2] != 0) grads[2] = sum_g.to(channels.stored);
@@ -180,7 +180,7 @@ Values gather_stats(Unused /*input*/, const Tensor& centres, const Tensor& rstds
 Tensor normalise_with(const Tensor& input, const Tensor& weight, const Tensor& bias,
                       const Tensor& centre, const Tensor& rstd, Unused /*eps*/) {
   return Channels(input, {weight, bias, centre, rstd})
-      .normalised(centre, widen(rstd), weight, bias);
+      .normalised(widen(centre), widen(rstd), weight, bias);
 }
 
 Values backward_sums(const Tensor& grad, const Tensor& input, const Tensor& centre,
@@ -188,7 +188,7 @@ Values backward_sums(const Tensor& grad, const Tensor& input, const Tensor& cent
                      bool for_bias) {
   const Channels channels(input, {weight, centre, rstd});
   const Value g = channels.gradient(grad), sum_g = channels.total(g),
-              dot = channels.total(g * (channels.x - channels.spread(centre)));
+              dot = channels.total(g * (channels.x - widen(centre)));
   const DType dtype = weight.defined() ? weight.dtype() : g.dtype();
   return {for_input ? sum_g : Value(), for_input ? dot : Value(),
           for_weight ? (dot * widen(rstd)).to(dtype) : Value(),
@@ -200,7 +200,7 @@ Tensor backward_from_sums(const Tensor& grad, const Tensor& input, const Tensor&
                           const Tensor& dot, const Tensor& counts) {
   const Channels channels(input, {weight, centre, rstd, sum_g, dot});
   const Value count = sum(flatten(counts.to(channels.x.dtype())), {0});
-  return channels.input_gradient(channels.gradient(grad), centre, widen(rstd), weight,
+  return channels.input_gradient(channels.gradient(grad), widen(centre), widen(rstd), weight,
                                  widen(sum_g) / count, widen(dot) / count);
 }
 

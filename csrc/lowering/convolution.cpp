@@ -14,6 +14,30 @@ Dims around(int64_t first, const Dims& middle, int64_t last) {
   return join(join({first}, middle), {last});
 }
 
+// The CPU convolves one group at a time. With one channel in each, a short sum of shifted images is
+// many times faster.
+bool is_depthwise(int64_t in, int64_t out, int64_t groups, const Dims& kernel) {
+  constexpr int64_t kMostTaps = 49;
+  return target() == Target::cpu && groups > 1 && in == 1 && out == groups &&
+         product(kernel) <= kMostTaps;
+}
+
+Values shifts(const Value& x, const Dims& kernel, Window window) {
+  window.sizes = kernel;
+  return window_elements(widen(x), 0, 1, window);
+}
+
+Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) {
+  const Dims sizes = pick(kernel.dims(), range(kernel.rank() - 2));
+  if (!is_depthwise(kernel.size(-2), kernel.size(-1), groups.features, sizes))
+    return convolve(x, kernel, window, groups, opmath(x.dtype()));
+  const Value taps = reshape(widen(kernel), {product(sizes), groups.features});
+  const Values shifted = shifts(x, sizes, window);
+  Value total = zeros_like(shifted[0]);
+  for (int64_t i = 0; i < taps.size(0); ++i) total = total + shifted[i] * narrow(taps, 0, i, 1);
+  return total;
+}
+
 // A convolution from an input to an output, and its two transposes. What PyTorch calls a transposed
 // convolution runs the same three with the roles of input and output exchanged.
 class Convolution {
@@ -50,18 +74,34 @@ class Convolution {
 
   // The batch is what is summed over, so it changes places with the channels.
   Value kernel(const Value& input, const Value& output) const {
-    const int64_t rank = sliding_.rank();
-    const Value by_channel =
-        run(transpose(input, around(rank + 1, range(1, rank + 1), 0)), move_dim(output, 0, rank),
-            window(sliding_.dilation, sliding_.stride), {.batch = groups_});
-    return move_dim(by_channel, 0, rank);
+    const int64_t rank = sliding_.rank(), batch = input.size(0), in = input.size(-1) / groups_;
+    const Window steps = window(sliding_.dilation, sliding_.stride);
+    const Value taps = move_dim(output, 0, rank);
+    if (target() != Target::cpu) {
+      const Value x = transpose(input, around(rank + 1, range(1, rank + 1), 0));
+      return move_dim(run(x, taps, steps, {.batch = groups_}), 0, rank);
+    }
+    if (groups_ == 1 && product(sliding_.kernel) == 1) {
+      const Value x = shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation))[0];
+      return reshape(dot_general(x, widen(output), {range(rank + 1), range(rank + 1)}, x.dtype()),
+                     join(sliding_.kernel, {in, output.size(-1)}));
+    }
+    if (is_depthwise(in, output.size(-1), groups_, sliding_.kernel)) {
+      Values sums;
+      for (const Value& x :
+           shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation)))
+        sums.push_back(sum(x * widen(output), range(rank + 1)));
+      return reshape(concatenate(sums, 0), join(sliding_.kernel, {1, groups_}));
+    }
+    // The CPU has no fast kernel for groups in the batch, so they go with the features.
+    const Value x = transpose(reshape(input, join({batch}, join(sliding_.input, {groups_, in}))),
+                              around(rank + 2, range(1, rank + 2), 0));
+    return move_dim(run(reshape(x, around(in, sliding_.input, groups_ * batch)), taps, steps,
+                        {.features = groups_}),
+                    0, rank);
   }
 
  private:
-  static Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) {
-    return convolve(x, kernel, window, groups, opmath(x.dtype()));
-  }
-
   Window window(const Dims& strides, const Dims& dilations) const {
     Dims high = sliding_.overhang();
     // A remainder too short for another step needs no cropping.

@@ -49,17 +49,24 @@ Value place(const Value& values, const Value& indices, const Dims& sizes, const 
 // for its own indices in the few windows that reach it.
 Value collect(const Value& grad, const Value& indices, const Sliding& sliding) {
   const int64_t rank = sliding.rank();
-  const Dims outer = pick(grad.dims(), range(grad.rank() - rank));
+  // The channel goes last, where convolution has it.
+  const int64_t last = grad.rank() - 1, channel = last - rank;
+  const auto whole = [&](const Dims& sizes) {
+    return join(join(pick(grad.dims(), range(channel)), sizes), {grad.size(channel)});
+  };
+  const auto padded = [&](const Value& x, const Dims& low, const Dims& high) {
+    return pad(x, 0, for_all_dims(x, join(low, {0}), 0), for_all_dims(x, join(high, {0}), 0));
+  };
   Dims blocks, reaching, before, after, full, low, high;
   for (int64_t i = 0; i < rank; ++i) {
-    const int64_t stride = sliding.stride[i], padded = sliding.padding[i] + sliding.input[i];
-    blocks.push_back((padded + stride - 1) / stride);
+    const int64_t stride = sliding.stride[i], extent = sliding.padding[i] + sliding.input[i];
+    blocks.push_back((extent + stride - 1) / stride);
     reaching.push_back((sliding.span(i) + stride - 1) / stride);
     before.push_back(reaching[i] - 1);
     after.push_back(blocks[i] - sliding.output[i]);
     full.push_back(blocks[i] * stride);
     low.push_back(-sliding.padding[i]);
-    high.push_back(padded - full[i]);
+    high.push_back(extent - full[i]);
   }
   const Dims split = interleaved(blocks, sliding.stride);
   Value own = scalar(i32, 0);
@@ -67,30 +74,26 @@ Value collect(const Value& grad, const Value& indices, const Sliding& sliding) {
     own = own * sliding.input[i] + iota(split, 2 * i) * sliding.stride[i] + iota(split, 2 * i + 1) -
           sliding.padding[i];
   }
-  const auto padded = [&](const Value& x) {
-    return pad(x, 0, for_all_dims(x, before, 0), for_all_dims(x, after, 0));
-  };
-  const Value all_grads = padded(grad), all_indices = padded(indices.to(i32));
+  own = unsqueeze(own, own.rank());
+  const Value all_grads = padded(move_dim(grad, channel, last), before, after),
+              all_indices = padded(move_dim(indices.to(i32), channel, last), before, after);
   const auto add_window = [&](const Value& window, const Values& total) {
-    Values starts(outer.size(), scalar(i32, 0));
+    Values starts(grad.rank(), scalar(i32, 0));
     for (int64_t i = 0; i < rank; ++i)
-      starts.push_back(window / row_major_strides(reaching)[i] % reaching[i]);
+      starts[channel + i] = window / row_major_strides(reaching)[i] % reaching[i];
     const auto shifted = [&](const Value& x) {
-      return reshape(dynamic_slice(x, starts, join(outer, blocks)),
-                     join(outer, interleaved(blocks, Dims(rank, 1))));
+      return reshape(dynamic_slice(x, starts, whole(blocks)),
+                     whole(interleaved(blocks, Dims(rank, 1))));
     };
     return Values{total[0] + select(shifted(all_indices) == own, shifted(all_grads), 0)};
   };
-  // A few terms in a row fuse into one pass over the input, which a loop's would not.
-  constexpr int64_t kMostFused = 9;
-  Values total{zeros(join(outer, split), grad.dtype())};
+  Values total{zeros(whole(split), grad.dtype())};
   if (product(reaching) > kMostFused) {
     total = for_loop(product(reaching), total, add_window);
   } else {
     for (int64_t window : range(product(reaching))) total = add_window(scalar(i32, window), total);
   }
-  return pad(reshape(total[0], join(outer, full)), 0, for_all_dims(grad, low, 0),
-             for_all_dims(grad, high, 0));
+  return move_dim(padded(reshape(total[0], whole(full)), low, high), last, channel);
 }
 
 void require_gradient(const Tensor& grad, const Tensor& self, const Tensor& indices,

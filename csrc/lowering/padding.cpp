@@ -45,8 +45,7 @@ Tensor padded(const Tensor& self, const Dims& padding) {
                     m.dim);
     x = pad_dim(x, 0, m.dim, m.crop_low, m.crop_high);
   }
-  // Without a batch, three spatial dimensions only look like channels-last.
-  return self.rank() == kRank + 2 ? in_format_of(self, x) : x;
+  return in_format_of(self, x);
 }
 
 template <Edge kEdge, int kRank>
@@ -66,7 +65,7 @@ Tensor padded_backward(const Tensor& grad, const Tensor& self, const Dims& paddi
         folded(m.low + m.size, m.high, m.size - 1 - m.high, m.size - 1);
   }
   require(g.dims() == self.dims(), "the gradient does not fit");
-  return self.rank() == kRank + 2 ? in_format_of(self, g.to(dtype)) : g.to(dtype);
+  return in_format_of(self, g.to(dtype));
 }
 
 const Lowerings lowerings{

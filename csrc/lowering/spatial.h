@@ -18,6 +18,9 @@ Dims for_all_dims(const Value& x, const Dims& list, int64_t fill);
 // [a0, b0, a1, b1, ...]
 Dims interleaved(const Dims& a, const Dims& b);
 
+// Up to this many terms are written out, so that they fuse into one pass over the image.
+inline constexpr int64_t kMostFused = 9;
+
 // How a kernel slides over the spatial dimensions.
 struct Sliding {
   // With an empty `output`, there are as many windows as fit; `ceil_mode` admits a partial one.
@@ -35,6 +38,10 @@ struct Sliding {
 
 // The windows that tile `input` into `output`, if its sizes are multiples.
 std::optional<Sliding> tiling(const Dims& input, const Dims& output);
+
+// One array for each position within `window`, which covers the dimensions from `first` on. For a
+// small window, combining these fuses into one loop, which suits a CPU.
+Values window_elements(const Value& x, const Operand& fill, int64_t first, Window window);
 
 // Reduces each window. The padding holds the initial values.
 Values reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
