@@ -71,6 +71,7 @@ VALUES = {
     "bag mean": (bags("mean"), *BAGS),
     "bag max": (bags("max"), *BAGS),
     "long windows": (gradient_of(lambda x: x.unfold(1, 290, 3)), floats(2, 300, 2)),
+    "patches": (lambda x: x.unfold(0, 3, 2).unfold(1, 4, 1) * 2, floats(9, 8)),
     "far windows": (gradient_of(lambda x: x.unfold(0, 2, 2**40)), floats(5)),
     "empty": (
         lambda x: (x.unique(dim=0), x.unique(), x.nonzero(), x.cummax(0), x.histc(), x.mode(1)),

@@ -83,6 +83,29 @@ Tensor channel_shuffle(const Tensor& self, int64_t groups) {
   return in_format_of(self, reshape(move_dim(reshape(self, split), 1, 2), self.dims()));
 }
 
+// `x`, with its last three dimensions split, permuted and merged again.
+Tensor regroup(const Tensor& x, const Dims& split, const Dims& permutation, const Dims& merged) {
+  const Dims batch = pick(x.dims(), range(x.rank() - 3));
+  const Value images = transpose(reshape(x, join({product(batch)}, split)), permutation);
+  return in_format_of(x, reshape(images, join(batch, merged)));
+}
+
+Tensor pixel_shuffle(const Tensor& self, int64_t factor) {
+  require(self.rank() >= 3 && factor > 0 && factor <= INT32_MAX &&
+              self.size(-3) % (factor * factor) == 0,
+          "the factor does not fit");
+  const int64_t c = self.size(-3) / (factor * factor), h = self.size(-2), w = self.size(-1);
+  return regroup(self, {c, factor, factor, h, w}, {0, 1, 4, 2, 5, 3}, {c, h * factor, w * factor});
+}
+
+Tensor pixel_unshuffle(const Tensor& self, int64_t factor) {
+  require(self.rank() >= 3 && factor > 0 && factor <= INT32_MAX && self.size(-2) % factor == 0 &&
+              self.size(-1) % factor == 0,
+          "the factor does not fit");
+  const int64_t c = self.size(-3), h = self.size(-2) / factor, w = self.size(-1) / factor;
+  return regroup(self, {c, h, factor, w, factor}, {0, 1, 3, 5, 2, 4}, {c * factor * factor, h, w});
+}
+
 // Sums [batch, i, j, width] over equal i + j. Reading padded rows as one shorter shifts row i by i.
 Value sum_antidiagonals(const Value& x) {
   if (x.size(1) > x.size(2)) return sum_antidiagonals(move_dim(x, 1, 2));
@@ -122,6 +145,8 @@ const Lowerings lowerings{
     {"roll", roll},
     {"constant_pad_nd", constant_pad},
     {"channel_shuffle", channel_shuffle},
+    {"pixel_shuffle", pixel_shuffle},
+    {"pixel_unshuffle", pixel_unshuffle},
     {"unfold_backward", unfold_backward},
 };
 

@@ -14,6 +14,21 @@ Value fold(const Value& x, int64_t rows, int64_t width) {
                  join(drop(x.dims(), {last}), {rows, width}));
 }
 
+// Splits the last dimension into `count` rows that start `stride` apart, each at least `width` long.
+Value frames(const Value& x, int64_t count, int64_t stride, int64_t width) {
+  if (width <= stride) return fold(x, count, stride);
+  const int64_t last = x.rank() - 1, pieces = divide_up(width, stride);
+  const int64_t copies = std::min(count, pieces), length = (count + pieces - 1) * stride;
+  const Dims batch = drop(x.dims(), {last});
+  // Copies laid end to end, and cut into rows one stride longer, each start one stride later.
+  const Value repeated = broadcast_to(fold(x, 1, length), join(batch, {copies, length}));
+  const Value shifted =
+      fold(reshape(repeated, join(batch, {copies * length})), copies, length + stride);
+  if (copies == count) return narrow(shifted, last + 1, 0, width);
+  return reshape(move_dim(fold(shifted, count, stride), last, last + 1),
+                 join(batch, {count, pieces * stride}));
+}
+
 Value as_real(const Value& x) {
   return is_complex(x.dtype()) ? stack({real(x), imag(x)}, x.rank()) : x;
 }
@@ -140,7 +155,8 @@ Value View::positions(const Value& offset) const {
 }
 
 Value View::read_nest(Value window) const {
-  for (const Axis& axis : merged_) window = fold(window, axis.size, axis.stride);
+  for (size_t i = 0; i < merged_.size(); ++i)
+    window = frames(window, merged_[i].size, merged_[i].stride, span(i + 1));
   return narrow(window, window.rank() - 1, 0, 1);
 }
 
@@ -206,7 +222,15 @@ FragmentBuilder::Built View::reader(size_t form) const {
   }
   const Value offset = builder.scalar(index_dtype_, Baking::always);
   const Value flat = flatten(units);
-  return builder.finish({to_view(nested_ ? read_nest(dynamic_slice(flat, {offset}, {span(0)}))
+  // Overlapping windows are sliced too, unless that would copy far more than the view holds.
+  const double budget = 4 * static_cast<double>(std::max(view_.numel(), span(0)));
+  bool slices = true;
+  double rows = 1;
+  for (size_t i = 0; i < merged_.size(); ++i) {
+    rows *= static_cast<double>(merged_[i].size);
+    slices = slices && rows * static_cast<double>(std::max(span(i + 1), merged_[i].stride)) <= budget;
+  }
+  return builder.finish({to_view(nested_ || slices ? read_nest(dynamic_slice(flat, {offset}, {span(0)}))
                                          : gather(flat, positions(offset), {{0}}))});
 }
 
