@@ -60,7 +60,7 @@ Tensor roll(const Tensor& self, const Dims& shifts, const Dims& dims) {
   if (dims.empty()) return reshape(rolled(flatten(self), shifts[0], 0), self.dims());
   Value x = self;
   for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, shifts[i], wrap_dim(dims[i], x.rank()));
-  return x;
+  return in_format_of(self, x);
 }
 
 // `edges` has a pair for each dimension, from the last one backwards. A negative edge crops.
@@ -75,12 +75,6 @@ Tensor constant_pad(const Tensor& self, const Dims& edges, const Coefficient& fi
             "an edge is out of range");
   }
   return in_format_of(self, pad(self, fill.checked_to(self.dtype()), low, high));
-}
-
-Tensor channel_shuffle(const Tensor& self, int64_t groups) {
-  require(self.rank() > 2 && groups > 0 && self.size(1) % groups == 0, "the groups do not fit");
-  const Dims split = inserted(with(self.dims(), 1, self.size(1) / groups), 1, groups);
-  return in_format_of(self, reshape(move_dim(reshape(self, split), 1, 2), self.dims()));
 }
 
 // `x`, with its last three dimensions split, permuted and merged again.
@@ -144,7 +138,6 @@ const Lowerings lowerings{
     {"repeat", repeat},
     {"roll", roll},
     {"constant_pad_nd", constant_pad},
-    {"channel_shuffle", channel_shuffle},
     {"pixel_shuffle", pixel_shuffle},
     {"pixel_unshuffle", pixel_unshuffle},
     {"unfold_backward", unfold_backward},
