@@ -118,7 +118,7 @@ def test_ldl_of_indefinite_matrices(hermitian):
         factors, pivots, _ = linalg.ldl_factor_ex(a, hermitian=hermitian)
         return factors, pivots, linalg.ldl_solve(factors, pivots, b, hermitian=hermitian)
 
-    a, b = torch.randn(2, 6, 9, 9, dtype=torch.complex128)
+    a, b = torch.randn(2, 6, 9, 9, dtype=torch.complex128 if hermitian else torch.float64)
     a.diagonal(dim1=-2, dim2=-1)[:3] = 0
     check(factor_and_solve, a, b)
 
@@ -145,7 +145,13 @@ def test_grouped_mm_checks_its_offsets(ends):
 def test_scaled_mm_by_rows():
     a, b = torch.randn(5, 16).to(torch.float8_e4m3fn), torch.randn(16, 8).to(torch.float8_e5m2)
     scales = torch.rand(5, 1), torch.rand(1, 8)
-    check(lambda *args: torch._scaled_mm(*args, out_dtype=torch.float32), a, b, *scales, doubles(8).float())
+    check(
+        lambda *args: torch._scaled_mm(*args, out_dtype=torch.float32),
+        a,
+        b,
+        *scales,
+        doubles(8).float(),
+    )
 
 
 def test_products_that_keep_their_accumulator():

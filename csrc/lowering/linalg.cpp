@@ -19,6 +19,8 @@ Value window(const Value& a, int64_t dim, const Value& start, int64_t count) {
 void require_matrices(const Values& matrices) {
   const DType dtype = matrices[0].dtype();
   require(real_type(dtype) == f32 || real_type(dtype) == f64, "not implemented for ", dtype);
+  // libtpu aborts on the quotient and on the magnitude of a complex128.
+  require(dtype != c128 || target() != Target::tpu, "a TPU has no complex128 linear algebra");
   for (const Value& a : matrices) {
     require(a.rank() >= 2, "expected at least 2 dimensions, but got ", a.type());
     require(a.dtype() == dtype, "dtypes differ: ", dtype, " and ", a.dtype());

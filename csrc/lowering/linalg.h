@@ -5,7 +5,7 @@
 // What the linear algebra lowerings share. A matrix is the last two dimensions of a value.
 namespace systole::lowering::linalg {
 
-// Fails unless all are matrices of one dtype that LAPACK has.
+// Fails unless all are matrices of one dtype that LAPACK and the target have.
 void require_matrices(const Values& matrices);
 void require_square(const Value& a);
 // Whether PyTorch's solvers take `b` for a batch of vectors.

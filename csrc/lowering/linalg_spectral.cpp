@@ -77,7 +77,8 @@ Values rotate_pairs(const Value& x, const Value& y, int64_t length) {
       select(minimum(xx, yy) > std::pow(precision, 4), overlap / (sqrt(xx) * sqrt(yy)), 0);
   const Value active = cosine > precision / 4;
   const Value cotangent = (yy - xx) / (2 * overlap);
-  const Value steepness = abs(cotangent) + abs(complex(cotangent, 1));
+  const Value size = abs(cotangent);
+  const Value steepness = size + select(size > 1e9, size, sqrt(1 + size * size));
   const Value tangent = select(active, select(cotangent < 0, -1 / steepness, 1 / steepness), 0);
   const Value secant = sqrt(1 + tangent * tangent), sine = tangent / secant;
   const Value turn = select(active, scaled(xy, sine / overlap), 0);
