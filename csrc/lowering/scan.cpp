@@ -1,4 +1,6 @@
 // Running sums, products and extremes along a dimension.
+#include <bit>
+
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
 
@@ -37,10 +39,19 @@ Value logcumsumexp(const Tensor& self, Dim dim) {
   const DType result = common_float({self}, true);
   if (self.numel() <= 1) return self;
   const Value x = widen(self);
-  const Window prefix{.sizes = with(Dims(x.rank(), 1), dim, x.size(dim)),
-                      .low = with(Dims(x.rank()), dim, x.size(dim) - 1)};
-  const Values total = reduce_window({x, select(is_nan(x), x, 1)},
-                                     {lowest(x.dtype()), scalar(x.dtype(), 0)}, prefix, add_scaled);
+  const int64_t size = x.size(dim);
+  require(size <= INT32_MAX, "too many elements");
+  // XLA crashes as it rewrites a scan of two arrays, so each step here doubles the sums' length.
+  const auto extend = [&](const Value& step, const Values& sums) {
+    Values starts(x.rank(), scalar(i32, 0));
+    starts[dim] = size - (1 << step);
+    const auto earlier = [&](const Value& part, double fill) {
+      return dynamic_slice(pad_dim(part, fill, dim, size, 0), starts, x.dims());
+    };
+    return add_scaled({earlier(sums[0], -kInfinity), earlier(sums[1], 0)}, sums);
+  };
+  const auto steps = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(size - 1)));
+  const Values total = for_loop(steps, {x, select(is_nan(x), x, 1)}, extend);
   return (total[0] + log(total[1])).to(result);
 }
 
