@@ -52,6 +52,7 @@ def check(function, *inputs, order=1, strides=False, **tolerances):
         nn.Conv2d(4, 6, (3, 1), stride=2, padding=(1, 0)),
         nn.Conv2d(4, 8, 3, stride=(3, 1), padding=4, dilation=(1, 2), groups=4),
         nn.Conv2d(4, 2, 1, stride=100, padding=2),
+        nn.Conv2d(4, 4, (2, 3), stride=2, padding=(0, 3), groups=4),
         nn.ConvTranspose2d(4, 3, (2, 5), stride=(2, 3), padding=(0, 2), output_padding=(1, 2)),
         nn.ConvTranspose2d(4, 6, 2, padding=1, output_padding=2, dilation=3, groups=2),
     ],
