@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from scipy import special, stats
 
+from .conformance.libtpu import compiling_for_tpu
+
 N = 20_000
 LEAST_P = 1e-4
 pytestmark = pytest.mark.usefixtures("seeded_and_native")
@@ -116,6 +118,19 @@ def test_one_seed_gives_the_same_values_in_every_mode():
     want = draws("debug")
     for mode in ("strict", "fused"):
         torch.testing.assert_close(draws(mode), want, rtol=0, atol=0)
+
+
+@pytest.mark.libtpu
+@pytest.mark.slow
+def test_loops_compile_for_a_tpu():
+    x = torch.full((8, 128), 0.5).to("tpu")
+    with compiling_for_tpu("v6e"):
+        draws = torch.poisson(x), torch.binomial(60 * x, x), torch._sample_dirichlet(x)
+        slopes = (
+            torch._standard_gamma_grad(x, torch._standard_gamma(x)),
+            torch._dirichlet_grad(x, x, 3 * x),
+        )
+        assert torch.stack([*draws, *slopes]).isfinite().all()
 
 
 def test_degenerate_parameters_end():
