@@ -12,7 +12,10 @@ namespace {
 // The host memory that a loaded program takes is not reported, so it is estimated from the text.
 constexpr int64_t kBytesPerProgram = 128 << 10;
 constexpr int64_t kBytesPerLine = 4 << 10;
+// This also keeps the CPU plugin's code under half of Linux's limit of 65,530 memory mappings.
 constexpr int64_t kCapacityBytes = 512 << 20;
+constexpr int64_t kMostLinesOnTrial = 200;
+constexpr size_t kMostOnTrial = 256, kMostDropped = 1 << 16;
 
 std::string summarize_ops(const Tape& tape) {
   std::vector<const Op*> seen;
@@ -32,18 +35,16 @@ ProgramPtr ProgramCache::get(const Tape& tape, Cut cut) {
   const std::lock_guard lock(mutex_);
   ProgramPtr earlier;
   if (const auto found = by_key_.find(tape.key()); found != by_key_.end()) {
-    entries_.splice(entries_.begin(), entries_, found->second);
-    if (entries_.front().program->words.fits(tape)) return entries_.front().program;
-    earlier = remove(entries_.begin());
+    const Entries::iterator entry = found->second;
+    kept_.splice(kept_.begin(), list_of(*entry), entry);
+    entry->on_trial = false;
+    if (entry->program->words.fits(tape)) return entry->program;
+    earlier = remove(entry);
   }
 
   auto program = std::make_shared<Program>(WordPlan(tape, earlier ? &earlier->words : nullptr));
   std::string text = program_text(tape, program->words);
-  const int64_t weight = kBytesPerProgram + kBytesPerLine * std::ranges::count(text, '\n');
-  while (!entries_.empty() && weight_ + weight > kCapacityBytes) remove(std::prev(entries_.end()));
-  entries_.push_front({tape.key(), program, weight});
-  by_key_.emplace(entries_.front().key, entries_.begin());
-  weight_ += weight;
+  add(tape, program, std::ranges::count(text, '\n'));
 
   const char* reason =
       earlier ? "an offset or coefficient changed, and is passed at run time from now on"
@@ -51,6 +52,23 @@ ProgramPtr ProgramCache::get(const Tape& tape, Cut cut) {
   compile(program, std::move(text), option_sets_[tape.key().back()],
           {++metrics().compiles, reason, cut, tape.nodes().size(), summarize_ops(tape)});
   return program;
+}
+
+void ProgramCache::add(const Tape& tape, ProgramPtr program, int64_t lines) {
+  const int64_t weight = kBytesPerProgram + kBytesPerLine * lines;
+  while (!by_key_.empty() && weight_ + weight > kCapacityBytes) {
+    remove(std::prev((on_trial_.empty() ? kept_ : on_trial_).end()));
+  }
+  const bool on_trial = lines <= kMostLinesOnTrial && dropped_.erase(WordsHash()(tape.key())) == 0;
+  Entries& entries = on_trial ? on_trial_ : kept_;
+  entries.push_front({tape.key(), std::move(program), weight, on_trial});
+  by_key_.emplace(entries.front().key, entries.begin());
+  weight_ += weight;
+  if (on_trial_.size() > kMostOnTrial) {
+    if (dropped_.size() >= kMostDropped) dropped_.clear();
+    dropped_.insert(WordsHash()(on_trial_.back().key));
+    remove(std::prev(on_trial_.end()));
+  }
 }
 
 void ProgramCache::compile(ProgramPtr program, std::string text, const pjrt::Options& options,
@@ -85,7 +103,7 @@ ProgramPtr ProgramCache::remove(Entries::iterator entry) {
   ProgramPtr program = std::move(entry->program);
   weight_ -= entry->weight;
   by_key_.erase(entry->key);
-  entries_.erase(entry);
+  list_of(*entry).erase(entry);
   return program;
 }
 
@@ -110,7 +128,7 @@ void ProgramCache::wait_for_compiles() {
 
 void ProgramCache::clear() {
   const std::lock_guard lock(mutex_);
-  while (!entries_.empty()) remove(entries_.begin());
+  while (!by_key_.empty()) remove(by_key_.begin()->second);
 }
 
 }  // namespace systole::graph

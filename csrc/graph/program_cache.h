@@ -2,6 +2,7 @@
 
 #include <list>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/hash.h"
 #include "graph/metrics.h"
@@ -32,16 +33,23 @@ class ProgramCache {
     std::vector<int64_t> key;
     ProgramPtr program;
     int64_t weight;
+    bool on_trial;
   };
   using Entries = std::list<Entry>;
 
   void compile(ProgramPtr program, std::string text, const pjrt::Options& options,
                CompileRecord record);
+  void add(const Tape& tape, ProgramPtr program, int64_t lines);
+  Entries& list_of(const Entry& entry) { return entry.on_trial ? on_trial_ : kept_; }
   ProgramPtr remove(Entries::iterator entry);
 
   const pjrt::Client& client_;
   std::mutex mutex_;
-  Entries entries_;  // The most recently used is first.
+  // The most recently used is first. Small programs are on trial until their second use, so that a
+  // stream of one-off shapes takes little memory.
+  Entries kept_, on_trial_;
+  // Hashes of the keys that were dropped from their trial. If one returns, it is kept.
+  std::unordered_set<size_t> dropped_;
   std::unordered_map<std::span<const int64_t>, Entries::iterator, WordsHash, WordsEqual> by_key_;
   int64_t weight_ = 0;
   std::vector<pjrt::Options> option_sets_{1};

@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+from tests.environment import CHEAP_COMPILES
+
+os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
+os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+# So no test passes on the CPU unawares.
+os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
+
+import pytest
+import torch
+
+from tests import support
+from torch_tpu import _C
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_settled():
+    """A failure on the device that a test leaves unread fails that test."""
+    torch.manual_seed(0)
+    yield
+    torch.tpu.synchronize()
+
+
+@pytest.fixture(params=["debug", "strict", "fused"])
+def mode(request):
+    with torch.tpu.set_eager_mode(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def fallback_allowed():
+    policy = _C.get_fallback()
+    _C.set_fallback(_C.FallbackPolicy.warn)
+    yield
+    _C.set_fallback(policy)
+
+
+@pytest.fixture
+def resident_mib():
+    return support.resident_mib
+
+
+@pytest.fixture
+def python():
+    """Runs source text or a command line in a new interpreter, and returns what it printed.
+
+    It gets the CPU plugin, since this process may hold the only accelerator. A variable that is
+    given as None is unset.
+    """
+
+    def run(program, status=0, **variables):
+        arguments = ["-c", textwrap.dedent(program)] if isinstance(program, str) else program
+        settings = {"TORCH_TPU_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"} | variables
+        environment = {k: v for k, v in (os.environ | settings).items() if v is not None}
+        child = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=240,
+        )
+        assert child.returncode == status, child.stdout
+        return child.stdout
+
+    return run

@@ -1,0 +1,1 @@
+"""Faults that users of other backends reported in public. Each docstring names its report."""

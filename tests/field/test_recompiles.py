@@ -1,0 +1,79 @@
+"""Ordinary loops must not compile on every step."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+TOL = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def test_assigning_through_a_changing_mask(loop):
+    """x[mask] = scalar compiles once, however many entries each mask selects (pytorch/xla#4248)."""
+
+    def program(dev):
+        for count in [5, 9, 2, *range(41)]:
+            x = torch.randn(40).to(dev)
+            mask = (torch.randperm(40) < count).to(dev)
+            x[mask] = -7.0
+            yield x
+
+    got, want, new = loop(program, warmup=3)
+    assert_close(got, want, rtol=0, atol=0)
+    assert [int((x == -7).sum()) for x in got[3:]] == list(range(41))
+    assert new == 0
+
+
+def test_learning_rate_changes_every_step(loop):
+    """A per-step schedule, even one that hits exactly 1 and 0, adds no compile (pytorch/xla#3604)."""
+    rates = [0.3, 0.4, 0.55, 0.7, 0.85, 1.0, 0.6, 0.25, 0.01, 0.0, 0.02, 0.05]
+
+    def program(dev):
+        model = nn.Linear(4, 2).to(dev)
+        opt = torch.optim.SGD(model.parameters(), lr=1.0)
+        schedule = torch.optim.lr_scheduler.LambdaLR(opt, [*rates, 0.0].__getitem__)
+        for _ in rates:
+            opt.zero_grad()
+            model(torch.randn(16, 4).to(dev)).square().mean().backward()
+            opt.step()
+            schedule.step()
+            yield model.weight, model.bias
+
+    got, want, new = loop(program, warmup=3)
+    assert_close(got, want, **TOL)
+    assert new == 0
+
+
+def test_adamw_step_count(loop):
+    """Stock foreach AdamW stops compiling although its step count keeps rising (tenstorrent/tt-blacksmith#533)."""
+
+    def program(dev):
+        model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(dev)
+        opt = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=True)
+        for _ in range(20):
+            x, y = torch.randn(8, 5).to(dev), torch.randn(8, 1).to(dev)
+            opt.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            opt.step()
+            yield loss, *model.parameters()
+
+    got, want, new = loop(program, warmup=3)
+    assert_close(got, want, **TOL)
+    assert new == 0
+
+
+def test_writing_the_next_column(loop):
+    """A decoder that reads column t-1 and writes column t compiles no new program per t (pytorch/xla#2757)."""
+
+    def program(dev):
+        tokens = torch.zeros(3, 40, dtype=torch.long, device=dev)
+        tokens[:, 0] = torch.tensor([1, 2, 3], device=dev)
+        for t in range(1, 40):
+            tokens[:, t] = (tokens[:, t - 1] * 5 + 3) % 97
+            yield tokens
+
+    got, want, new = loop(program, warmup=3)
+    assert_close(got, want)
+    assert got[-1][0, :4].tolist() == [1, 8, 43, 24]
+    assert new == 0

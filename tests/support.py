@@ -1,0 +1,27 @@
+"""Helpers for all tests."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+PROJECT = Path(__file__).resolve().parents[1]
+
+
+def to_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.detach().to("cpu", copy=True), tree)
+
+
+def total(name):
+    torch.tpu.synchronize()
+    return torch.tpu.metrics()[name]
+
+
+def compiles():
+    return total("compiles")
+
+
+def resident_mib():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -1,0 +1,117 @@
+"""What makes programs compile and launch, and what must not."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support import compiles, resident_mib, total
+
+CHANGING = {
+    "scalar": lambda x, i: x * (i + 0.25) + i,
+    "alpha": lambda x, i: x.add(x, alpha=i),
+    "exponent": lambda x, i: x.abs() ** (i / 2),
+    "comparison": lambda x, i: x > i / 10,
+    "fill": lambda x, i: torch.full_like(x, i),
+    "host tensor": lambda x, i: x / torch.tensor(i + 1.0),
+    "arange": lambda x, i: torch.arange(i, i + 4, device=x.device),
+    "row": lambda x, i: x[i] + 1,
+    "column": lambda x, i: x[:, i] + 1,
+    "window": lambda x, i: x[i : i + 3, 2 * i : 2 * i + 4] + 1,
+    "flat window": lambda x, i: x.view(-1)[i : i + 4] + 1,
+    "write a row": lambda x, i: (x.__setitem__(i, x[0] * 2), x)[1],
+    "write a number": lambda x, i: (x.__setitem__((i, i), i), x)[1],
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_changing_number_stops_compiling_after_its_second_value(mode, name):
+    want = torch.randn(16, 32)
+    got = want.to("tpu")
+    for i in range(1, 12):
+        if i == 3:
+            before = compiles()
+        assert_close(CHANGING[name](got, i).cpu(), CHANGING[name](want, i))
+    assert compiles() == before
+
+
+@pytest.mark.parametrize("length", [1, 7, 50])
+def test_a_loop_that_never_reads_is_cut_and_settles(length):
+    x = torch.zeros(4, dtype=torch.int32, device="tpu")
+    one = torch.ones_like(x)
+
+    def run(ops):
+        nonlocal x
+        for _ in range(ops // (length + 2)):
+            for _ in range(length):
+                x = x + one
+            x = -(-x)  # noqa: B002
+        return ops // (length + 2) * length
+
+    count = run(12_000)
+    before = torch.tpu.metrics()
+    count += run(30_000)
+    after = torch.tpu.metrics()
+    assert after["compiles"] == before["compiles"]
+    assert 7 <= after["launches"] - before["launches"] <= 30
+    assert x.tolist() == [count] * 4
+
+
+def test_each_mode_launches_as_it_says(mode):
+    x = torch.ones(4).to("tpu")
+    before = total("launches")
+    y = (x + x).sin() * x
+    assert torch.tpu.metrics()["launches"] - before == {"debug": 3, "strict": 3, "fused": 0}[mode]
+    assert_close(y.cpu(), torch.full((4,), 2.0).sin())
+
+
+def test_a_launch_returns_before_its_work_is_done():
+    with torch.tpu.set_eager_mode("strict"):
+        x, factor = torch.eye(1536).to("tpu"), torch.eye(1536).to("tpu")
+        for _ in range(2):
+            torch.tpu.synchronize()
+            for _ in range(6):
+                x.copy_(x @ factor).neg_()
+        assert not torch.tpu.current_stream().query()
+    assert x[5, 5].item() == 1
+
+
+def test_an_unreachable_result_is_never_computed():
+    x = torch.ones(4).to("tpu")
+    before = total("launches")
+    x.exp().sum()
+    assert total("launches") == before
+
+
+def test_explain_gives_reasons():
+    x = torch.ones(5, 13, 3).to("tpu")
+    for i in range(2):
+        x[i].cos().cpu()
+    report = torch.tpu.explain()
+    assert "aten::cos" in report
+    assert "an offset or coefficient changed" in report
+    assert "a read by the host" in report
+
+
+def one_off_shapes(sizes):
+    for size in sizes:
+        assert (torch.ones(size, 3).to("tpu") * 2).sum().item() == 6 * size
+
+
+@pytest.mark.slow
+def test_one_off_shapes_take_little_memory():
+    one_off_shapes(range(1, 10))
+    before = resident_mib()
+    one_off_shapes(range(10, 910))
+    assert resident_mib() - before < 100
+
+
+def test_a_long_cycle_of_small_programs_is_kept_in_the_end():
+    inputs = [torch.ones(size, 7, 1).to("tpu") for size in range(1, 281)]
+    counts = []
+    for _ in range(3):
+        before = compiles()
+        assert all((-x).cpu().eq(-1).all() for x in inputs)
+        counts.append(compiles() - before)
+    assert counts[0] == 280
+    assert counts[1] > 0, "the cache is not bounded"
+    assert counts[2] == 0
