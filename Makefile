@@ -53,7 +53,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
-	$(BIN)/python tools/tidy.py $(BUILD) $(ARGS)
+	MYPYPATH=examples/mingpt $(BIN)/mypy examples/mingpt
+	$(BIN)/python tools/tidy.py $(BUILD)
 
 format: $(VENV)/.installed
 	$(BIN)/ruff check --fix --quiet --exit-zero .

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.conformance import all_cases
 from tests.conformance.case import some
+from tests.conformance.cases import all_cases
 from tests.conformance.known_failures import surprise
 from torch_tpu import _C
 
 CASES_PER_SUITE = {"forward": 120, "gradient": 40, "tpu": 6}
-EVERY_CASE = list(all_cases())
+EVERY_CASE = all_cases()
 SLICE = [
     case
     for suite in dict.fromkeys(case.suite for case in EVERY_CASE)

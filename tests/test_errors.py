@@ -46,7 +46,7 @@ def operands(device):
 
 
 def error_of(function, *arguments):
-    with pytest.raises(Exception) as caught:  # noqa: B017
+    with pytest.raises(Exception) as caught:
         function(*arguments)
     return caught.type
 
@@ -167,16 +167,17 @@ def cpu_only_op():
     library._destroy()
 
 
-def test_a_fallback_is_counted_and_warned_of_once(cpu_only_op, fallback_allowed):
+def test_a_fallback_is_counted_and_warned_of_once(cpu_only_op, fallback_allowed, capfd, recwarn):
     x = torch.ones(2, device="tpu")
-    with pytest.warns(UserWarning, match="test_errors::twice falls back") as warnings:
-        results = [cpu_only_op(x) for _ in range(3)]
-    assert len(warnings) == 1
+    results = [cpu_only_op(x) for _ in range(3)]
+    # From torch.ops, PyTorch prints a C++ warning and does not hand it to Python.
+    warned = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert warned.count("test_errors::twice falls back") == 1
     assert torch.tpu.metrics()["fallbacks"]["test_errors::twice"] == 3
     assert results[0].is_tpu
     assert results[0].tolist() == [2, 2]
 
 
 def test_a_fallback_can_be_forbidden(cpu_only_op):
-    with pytest.raises(NotImplementedError, match="test_errors::twice.*TORCH_TPU_FALLBACK"):
+    with pytest.raises(NotImplementedError, match=r"test_errors::twice.*TORCH_TPU_FALLBACK"):
         cpu_only_op(torch.ones(2, device="tpu"))

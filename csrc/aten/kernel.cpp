@@ -94,6 +94,16 @@ void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
   }
 }
 
+template <class Function>
+auto naming_op(const Signature& signature, const Function& function) {
+  try {
+    return function();
+  } catch (c10::Error& error) {
+    error.add_context(concat("in ", signature.op.name, " on tpu"));
+    throw;
+  }
+}
+
 void push_results(const Signature& signature, Outputs& outputs, torch::jit::Stack& stack) {
   torch::jit::drop(stack, signature.argument_count);
   for (size_t i = 0; i < signature.returns.size(); ++i) {
@@ -168,13 +178,13 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   check_overlap(call);
   // The CPU either computes what we cannot, or raises its own exception for invalid arguments.
   if (!plan->fragment) {
-    fall_back(op, *stack, plan->refusal);
+    naming_op(signature_, [&] { fall_back(op, *stack, plan->refusal); });
     return scope.finish(*call.device);
   }
 
   if (signature_.resizes_destinations) check_not_resizing_operand(*plan, call);
   const auto words = bind_scalars(*plan, call);
-  Outputs outputs = prepare_outputs(*plan, call);
+  Outputs outputs = naming_op(signature_, [&] { return prepare_outputs(*plan, call); });
   std::optional<Rollback> rollback;
   if (!plan->fragment->checks.empty() && settings.mode == Mode::debug)
     rollback.emplace(*call.device);

@@ -26,7 +26,8 @@ class Attention {
     // A query that may attend to nothing gets weights of zero.
     const Value peak = softmax_shift(scores, 3), shift = select(peak == -kInfinity, 0, peak);
     const Value e = exp(scores - shift), total = fast_sum(e, {3}, true);
-    weights = e * select(total == 0, 0, 1 / total);
+    exponentials = e;
+    inverse_total = select(total == 0, 0, 1 / total);
     log_total = squeeze(shift + log(total), 3);
   }
 
@@ -44,7 +45,8 @@ class Attention {
   }
   double scale() const { return scale_; }
 
-  Value weights, log_total;
+  // The weights are the product of the first two.
+  Value exponentials, inverse_total, log_total;
 
  private:
   Value fold(const Value& x) const {
@@ -72,8 +74,9 @@ Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, cons
                double dropout, bool is_causal, Unused /*debug_mask*/, std::optional<double> scale) {
   const Attention attention(query, key, value, bias, is_causal, scale);
   const RandomKey random = RandomKey::of_call();
-  const Tensor output =
-      like(query, attention.mix(drop_out(attention.weights, random, dropout), value));
+  // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
+  const Value mixed = attention.mix(drop_out(attention.exponentials, random, dropout), value);
+  const Tensor output = like(query, mixed * attention.inverse_total);
   // Backward draws the same mask from the key, which takes the place of CUDA's seed and offset.
   const auto saved = [&](const Value& word) {
     return dropout == 0 ? zeros({0}, i32) : bitcast(word, i32);
@@ -87,13 +90,14 @@ Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& k
                         Unused /*logsumexp*/, Unused /*cum_seq_q*/, Unused /*cum_seq_k*/,
                         Unused /*max_q*/, Unused /*max_k*/, double dropout, bool is_causal,
                         const Tensor& low, const Tensor& high, std::optional<double> scale) {
+  Tensors grads(4);
+  if (!grad.defined()) return grads;
   const Attention attention(query, key, value, bias, is_causal, scale);
   const RandomKey random =
       dropout == 0 ? RandomKey{} : RandomKey{bitcast(low, u32), bitcast(high, u32)};
-  const Value& weights = attention.weights;
+  const Value weights = attention.exponentials * attention.inverse_total;
   const Value by_weight = drop_out(attention.against(grad, value), random, dropout);
   const Value by_score = weights * (by_weight - fast_sum(by_weight * weights, {3}, true));
-  Tensors grads(4);
   if (wanted[0] != 0) grads[0] = like(query, attention.mix(by_score, key) * attention.scale());
   if (wanted[1] != 0) grads[1] = like(key, attention.collect(by_score, query) * attention.scale());
   if (wanted[2] != 0)

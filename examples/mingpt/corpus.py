@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -44,7 +45,7 @@ class Corpus:
         rows = self.ids[starts + torch.arange(self.context + 1)]
         return rows[:, :-1], rows[:, 1:]
 
-    def decode(self, ids: Tensor) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         """Control characters are left out, so that a sample cannot drive the terminal."""
-        characters = (self.alphabet[i] for i in ids.tolist())
+        characters = (self.alphabet[i] for i in ids)
         return "".join(c for c in characters if c.isprintable() or c in "\n\t")

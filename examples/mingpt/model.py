@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,9 +28,10 @@ class Block(nn.Module):
             for part in self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
         )
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.dropout(self.mix(attended.transpose(1, 2).reshape(batch, length, width)))
-        x = x + self.dropout(self.mlp(x))
-        return x
+        merged = attended.transpose(1, 2).reshape(batch, length, width)
+        x = x + self.dropout(self.mix(merged))
+        change: Tensor = self.dropout(self.mlp(x))
+        return x + change
 
 
 class GPT(nn.Module):
@@ -56,11 +59,10 @@ class GPT(nn.Module):
         return F.cross_entropy(self(ids).flatten(0, 1), targets.flatten())
 
     @torch.no_grad()
-    def generate(self, prompt: Tensor, count: int, temperature: float = 0.8) -> Tensor:
-        """Continues each row of `prompt` by `count` tokens."""
-        window, drawn = prompt, []
-        for _ in range(count):
-            logits = self(window[:, -self.context :])[:, -1]
-            drawn.append(torch.multinomial((logits / temperature).softmax(-1), 1))
-            window = torch.cat([window, drawn[-1]], dim=1)[:, -self.context :]
-        return torch.cat(drawn, dim=1)
+    def generate(self, prompt: Tensor, temperature: float = 0.8) -> Iterator[int]:
+        """Continues a prompt of one row, token by token, for as long as it is asked."""
+        window = prompt[:, -self.context :]
+        while True:
+            token = torch.multinomial((self(window)[:, -1] / temperature).softmax(-1), 1)
+            window = torch.cat([window, token], dim=1)[:, -self.context :]
+            yield int(token)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -74,7 +75,7 @@ def main() -> None:
 
     loss, step_seconds = train(model, corpus, options)
     prompt, _ = corpus.batch(1)
-    sample = corpus.decode(model.eval().generate(prompt.to(options.device), options.sample)[0])
+    sample = corpus.decode(islice(model.eval().generate(prompt.to(options.device)), options.sample))
     encoding = sys.stdout.encoding
     print(f"\n{sample.encode(encoding, 'replace').decode(encoding)}\n")
     print(f"loss {loss:.3f}, {step_seconds * 1e3:.1f} ms a step on {options.device}")

@@ -59,6 +59,6 @@ def _keep_default_process_group_on_cpu() -> None:
 
     @functools.wraps(configure)
     def with_cpu(self: BackendConfig, backend: Any) -> None:
-        configure(self, "cpu:gloo" if backend == Backend.UNDEFINED else backend)
+        configure(self, Backend("cpu:gloo") if backend == Backend.UNDEFINED else backend)
 
     BackendConfig.__init__ = with_cpu  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ from ..environment import CHEAP_COMPILES
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
 
-from . import modules, operators
+from .cases import all_cases
 from .known_failures import surprise
 from .pool import run_all
 
@@ -30,7 +30,7 @@ def parse_arguments():
 
 def selected_cases(arguments):
     pattern = re.compile("|".join(f"(?:{p})" for p in arguments.patterns) or ".*")
-    cases = [case for case in (*operators.cases(), *modules.cases()) if pattern.fullmatch(case.id)]
+    cases = [case for case in all_cases() if pattern.fullmatch(case.id)]
     shard, shards = map(int, arguments.shard.split("/"))
     return cases[shard - 1 :: shards]
 

@@ -27,29 +27,26 @@ class Stream(torch.Stream):
     def priority_range() -> tuple[int, int]:
         return 0, 0
 
-    def record_event(self, event: torch.Event | None = None) -> torch.Event:
-        event = Event() if event is None else event
-        event.record(self)
-        return event
+
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
 
 
-class Event(torch.Event):
-    def __new__(
+class Event(metaclass=_EventType):
+    """Makes a plain `torch.Event`, since `elapsed_time` accepts no subclass."""
+
+    def __new__(  # type: ignore[misc]
         cls,
         enable_timing: bool = False,
         blocking: bool = False,
         interprocess: bool = False,
         external: bool = False,
         device: Device = None,
-    ) -> Self:
+    ) -> torch.Event:
         if interprocess:
             raise NotImplementedError("tpu events cannot be shared between processes")
-        make: Any = super().__new__
-        event: Self = make(cls, "tpu", enable_timing=enable_timing, blocking=blocking)
-        return event
-
-    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
-        pass
+        return torch.Event("tpu", enable_timing=enable_timing, blocking=blocking)
 
 
 def _ours(stream: torch.Stream, stream_id: int) -> Stream:

@@ -1,0 +1,148 @@
+"""`torch.tpu` and `torch.accelerator`."""
+
+import pytest
+import torch
+
+from tests.support import compiles, total
+from torch_tpu import _C
+
+
+def test_the_accelerator_is_ours():
+    assert torch.accelerator.current_accelerator() == torch.device("tpu")
+    assert torch.accelerator.device_count() == torch.tpu.device_count() > 0
+    assert torch.get_device_module() is torch.tpu
+    assert torch.ones(1).tpu().is_tpu
+    assert torch.nn.Linear(1, 1).tpu().weight.is_tpu
+    with torch.device("tpu"):
+        assert torch.zeros(1).is_tpu
+    properties = torch.tpu.get_device_properties()
+    assert properties.name == torch.tpu.get_device_name() != ""
+    assert properties.total_memory == torch.tpu.mem_get_info()[1] > 0
+
+
+def test_work_on_a_side_stream():
+    side, x = torch.tpu.Stream(priority=-1), torch.ones(3, device="tpu")
+    side.wait_stream(torch.tpu.current_stream())
+    with torch.tpu.stream(side):
+        assert torch.tpu.current_stream() == torch.accelerator.current_stream() == side
+        y = x * 2
+        x.record_stream(side)
+        done = side.record_event()
+    assert torch.tpu.current_stream() == torch.tpu.default_stream() != side
+    torch.tpu.current_stream().wait_event(done)
+    done.synchronize()
+    assert isinstance(done, torch.tpu.Event)
+    assert done.query()
+    assert side.query()
+    assert y.tolist() == [2, 2, 2]
+
+
+def test_an_untimed_event_does_not_cut():
+    x, before = torch.ones(3).to("tpu"), total("launches")
+    for _ in range(3):
+        x = x + x
+        torch.tpu.Event().record()
+    assert total("launches") - before == 1
+
+
+def test_events_time_the_work_between_them():
+    x = torch.eye(1024).to("tpu")
+    marks = [torch.tpu.Event(enable_timing=True) for _ in range(2)]
+    marks[0].record()
+    y = x @ x
+    marks[1].record()
+    marks[1].synchronize()
+    assert marks[0].elapsed_time(marks[1]) > 0
+    assert y[3, 3].item() == 1
+    untimed = torch.tpu.current_stream().record_event()
+    with pytest.raises((ValueError, RuntimeError), match="enable_timing"):
+        untimed.elapsed_time(marks[0])
+
+
+def test_pinned_memory_and_non_blocking_copies():
+    pinned = torch.arange(4.0).pin_memory()
+    assert pinned[1:].is_pinned()
+    assert not torch.ones(1).is_pinned()
+    back = (pinned.to("tpu", non_blocking=True) + 1).to("cpu", non_blocking=True)
+    torch.accelerator.synchronize()
+    assert back.tolist() == [1, 2, 3, 4]
+
+
+def test_memory_statistics():
+    torch.ones(1, device="tpu")
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_allocated()
+    x = torch.zeros(1000, device="tpu")
+    assert torch.accelerator.memory_allocated() - before == x.nbytes
+    del x
+    torch.tpu.empty_cache()
+    assert torch.tpu.memory_stats()["allocated_bytes.all.current"] == before
+    assert torch.tpu.max_memory_allocated() == before + 4000
+
+
+def test_bytes_moved_are_counted():
+    up, down = total("bytes_to_device"), total("bytes_from_device")
+    torch.ones(100).to("tpu").double().cpu()
+    assert (total("bytes_to_device") - up, total("bytes_from_device") - down) == (400, 800)
+
+
+def test_googles_names_for_the_modes(python):
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        assert torch.tpu.eager_mode == "strict"
+    assert torch.tpu.eager_mode is torch.tpu.EagerMode.DEFER_AND_FUSE
+    program = "import torch; print(torch.tpu.eager_mode)"
+    assert python(program, TORCH_TPU_LAUNCH_BLOCKING="1") == "debug\n"
+
+
+@pytest.fixture
+def program_of(tmp_path):
+    def text(function):
+        torch.tpu.synchronize()
+        _C.clear_programs()
+        _C.set_dump_directory(str(tmp_path))
+        function().cpu()
+        _C.set_dump_directory("")
+        (path,) = tmp_path.iterdir()
+        text = path.read_text()
+        path.unlink()
+        return text
+
+    return text
+
+
+def test_matmul_precision(program_of):
+    x = torch.ones(2, 2).to("tpu")
+    assert "precision HIGHEST>" in program_of(lambda: x @ x)
+    with torch.tpu.precision(torch.tpu.Precision.HIGH):
+        assert "precision HIGH>" in program_of(lambda: x @ x)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert "precision DEFAULT>" in program_of(lambda: x @ x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_compiler_options_apply_inside_their_block():
+    x = torch.ones(2, 9).to("tpu")
+    x.cos().cpu()
+    with torch.tpu.compiler.custom_compiler_options({"xla_optimization_level": "O1"}):
+        before = compiles()
+        x.cos().cpu()
+        assert compiles() == before + 1
+    x.cos().cpu()
+    assert compiles() == before + 1
+
+
+@pytest.mark.parametrize("options", [{"xla_no_such_option": "1"}, {"xla_optimization_level": "9"}])
+def test_a_bad_compiler_option_is_refused_at_once(options):
+    refusal = pytest.raises(ValueError, match=next(iter(options)))
+    with refusal, torch.tpu.compiler.custom_compiler_options(options):
+        pass
+    assert torch.ones(1, device="tpu").neg().item() == -1
+
+
+def test_excess_precision_is_off_until_it_is_allowed():
+    assert not torch.tpu.allow_excess_precision
+    torch.tpu.allow_excess_precision = True
+    assert torch.tpu.allow_excess_precision
+    torch.tpu.allow_excess_precision = False
