@@ -26,11 +26,6 @@ Value scaled_product(const Tensor& a, const Tensor& b, const Tensor& a_scale, co
   return result + reshape(bias.to(f32), {b.size(1)});
 }
 
-// float8_e4m3fn has no infinity: PyTorch saturates where XLA gives NaN.
-Value rounded(const Value& x, DType dtype) {
-  return (dtype == f8e4m3fn ? clamp(x, -448, 448) : x).to(dtype);
-}
-
 Value scaled_mm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
                 const Tensor& bias, const Tensor& result_scale, std::optional<DType> asked,
                 Unused /*use_fast_accum*/) {
@@ -41,7 +36,7 @@ Value scaled_mm(const Tensor& a, const Tensor& b, const Tensor& a_scale, const T
     require(result_scale.numel() == 1 && result_scale.dtype() == f32, "expected a float32 scale");
     if (asked == f8e4m3fn || asked == f8e5m2) result = result * (1 / reshape(result_scale, {}));
   }
-  return rounded(result, asked.value_or(destination_dtype(a.dtype())));
+  return result.to(asked.value_or(destination_dtype(a.dtype())));
 }
 
 Value scaled_mm_v2(const Tensor& a, const Tensor& b, const Tensors& a_scales, const Dims& a_recipes,
@@ -53,9 +48,8 @@ Value scaled_mm_v2(const Tensor& a, const Tensor& b, const Tensors& a_scales, co
           "only tensor-wise and row-wise scales are supported");
   for (int64_t swizzle : join(a_swizzles, b_swizzles)) require(swizzle == 0, "scales are swizzled");
   require(contracted.empty() || contracted == Dims{1, 0}, "contraction_dim must be (1, 0)");
-  return rounded(
-      scaled_product(a, b, a_scales[0], b_scales[0], bias, static_cast<Scaling>(a_recipes[0])),
-      asked.value_or(destination_dtype(a.dtype())));
+  return scaled_product(a, b, a_scales[0], b_scales[0], bias, static_cast<Scaling>(a_recipes[0]))
+      .to(asked.value_or(destination_dtype(a.dtype())));
 }
 
 const Lowerings lowerings{
