@@ -30,8 +30,8 @@ class Block(nn.Module):
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         merged = attended.transpose(1, 2).reshape(batch, length, width)
         x = x + self.dropout(self.mix(merged))
-        change: Tensor = self.dropout(self.mlp(x))
-        return x + change
+        out: Tensor = x + self.dropout(self.mlp(x))
+        return out
 
 
 class GPT(nn.Module):
