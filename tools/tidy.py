@@ -18,7 +18,9 @@ def passes(build: Path, entry: dict[str, str]) -> bool:
     newest = max(built.stat().st_mtime, CONFIGURATION.stat().st_mtime)
     if stamp.exists() and stamp.stat().st_mtime > newest:
         return True
-    command = ["clang-tidy", "--quiet", "-p", str(build), entry["file"]]
+    # GCC 12's own std::stable_sort calls a deprecated function.
+    quiet = ["--quiet", "--extra-arg=-Wno-deprecated-declarations"]
+    command = ["clang-tidy", *quiet, "-p", str(build), entry["file"]]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)

@@ -4,6 +4,7 @@
 
 #include "aten/mode.h"
 #include "base/memo.h"
+#include "lowering/targets.h"
 
 namespace systole::aten {
 namespace {
@@ -50,6 +51,7 @@ class Planner {
     }
 
     const hlo::FragmentBuilder::Built built = context_.fragment.finish(results_);
+    lowering::require_supported(built.fragment->function, context_.target);
     plan_.fragment = built.fragment;
     for (int array : built.arrays) plan_.reads.push_back(array_sources_[array]);
     for (int scalar : built.scalars) plan_.scalars.push_back(context_.scalars[scalar]);

@@ -86,7 +86,8 @@ Value Value::to(DType target) const {
   if (dtype() == target) return *this;
   if (target == pred) return *this != 0;
   if (is_complex(dtype()) && !is_complex(target)) return real(*this).to(target);
-  if (!is_complex(dtype()) && is_complex(target)) return complex(to(real_type(target)), 0);
+  if (is_complex(target))
+    return complex(real(*this).to(real_type(target)), imag(*this).to(real_type(target)));
   // XLA saturates where PyTorch wraps around.
   if (is_float(dtype()) && is_integer(target) && item_size(target) < 4) return to(i32).to(target);
   // PyTorch rounds to float8 from float32, and saturates in e4m3fn where XLA overflows to NaN.

@@ -29,12 +29,12 @@ void Printer::print(const Instruction& instruction) {
   text_ += instruction.name.find('.') == std::string_view::npos ? " = \"stablehlo." : " = \"";
   text_.append(instruction.name).append("\"(");
   print_names(instruction.operands);
-  text_ += ")";
+  text_ += ')';
   for (size_t i = 0; i < instruction.regions.size(); ++i) {
     text_ += i == 0 ? " (" : ", ";
     print(instruction.regions[i]);
   }
-  if (!instruction.regions.empty()) text_ += ")";
+  if (!instruction.regions.empty()) text_ += ')';
   if (!instruction.attributes.text.empty()) print(instruction.attributes);
   print_signature(instruction.operands, instruction.results);
 }
@@ -51,7 +51,7 @@ void Printer::print(const Block& region) {
   for (const Instruction& instruction : region.instructions) print(instruction);
   text_ += "  \"stablehlo.return\"(";
   print_names(region.results);
-  text_ += ")";
+  text_ += ')';
   print_signature(region.results, {});
   text_ += "  }";
 }
@@ -72,10 +72,10 @@ void Printer::print(const Attributes& attributes) {
       for (size_t j = 0; j < list.size(); ++j) {
         text_.append(j > 0 ? ", " : "").append(std::to_string(list[j]));
       }
-      if (mark == '@') text_ += ">";
+      if (mark == '@') text_ += '>';
     }
   }
-  text_ += "}";
+  text_ += '}';
 }
 
 void Printer::print_names(const std::vector<Id>& ids) {

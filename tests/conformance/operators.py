@@ -5,6 +5,7 @@ Each check records all its samples before it reads any, so that they compile as 
 
 import contextlib
 import functools
+import zlib
 
 import torch
 import torch.testing._utils
@@ -203,6 +204,8 @@ def cases():
                 checks.append(("gradient", dtype, gradient))
         if op.error_inputs_func is not None:
             checks.append(("errors", main, errors))
-        checks += [("tpu", d, for_tpu) for d in dtypes if d in (main, torch.int64)]
+        # The other dtypes take turns, since libtpu compiles slowly.
+        turn = dtypes[zlib.crc32(op.full_name.encode()) % len(dtypes)]
+        checks += [("tpu", d, for_tpu) for d in dtypes if d in (main, torch.int64, turn)]
         for suite, dtype, check in checks:
             yield Case(suite, op.full_name, dtype, functools.partial(check, op, dtype))
