@@ -15,14 +15,6 @@ LEAST_P = 1e-4
 pytestmark = pytest.mark.usefixtures("seeded_and_native")
 
 
-@pytest.fixture
-def seeded_and_native():
-    torch.manual_seed(0)
-    before = torch.tpu.metrics()["fallbacks"]
-    yield
-    assert torch.tpu.metrics()["fallbacks"] == before
-
-
 def empty(dtype=torch.float32):
     return torch.empty(N, dtype=dtype, device="tpu")
 

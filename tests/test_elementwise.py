@@ -11,14 +11,6 @@ from torch.utils._pytree import tree_map_only
 
 NAN, INF = math.nan, math.inf
 SOURCE = torch.Generator().manual_seed(0)
-pytestmark = pytest.mark.usefixtures("native")
-
-
-@pytest.fixture
-def native():
-    before = torch.tpu.metrics()["fallbacks"]
-    yield
-    assert torch.tpu.metrics()["fallbacks"] == before
 
 
 def signed(*sizes):

@@ -22,6 +22,7 @@ AT_THE_CALL = {
     "integer softmax": lambda x: x.long().softmax(0),
     "labels": lambda x: F.cross_entropy(x, x.new_zeros(5, dtype=torch.long)),
     "division by a zero": lambda x: x.long() // 0,
+    "empty range": lambda x: x.long().random_(2**62, 2**62),
     "negative size": lambda x: x.new_empty(-1),
     "empty max": lambda x: x[:0].max(),
 }
@@ -150,6 +151,12 @@ def test_a_memory_fraction_is_a_limit():
 def test_a_device_that_does_not_exist():
     with pytest.raises(RuntimeError, match=r"no tpu:99.*tpu:0"):
         torch.ones(1, device="tpu:99")
+
+
+def test_a_sparse_gradient_names_the_way_out():
+    embedding = torch.nn.Embedding(3, 2, sparse=True).to("tpu")
+    with pytest.raises(NotImplementedError, match="sparse=False"):
+        embedding(torch.tensor([1], device="tpu")).sum().backward()
 
 
 def test_an_unknown_mode():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -151,3 +152,18 @@ def test_large_sums_and_softmaxes():
         return x.sum(0), x.mean(1), x.softmax(1), x.log_softmax(0)
 
     assert_close(*on_both(program), equal_nan=True)
+
+
+def test_attention_under_vmap_and_twice_differentiated():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    def program(device):
+        x = torch.randn(2, 1, 2, 3, 4).to(device).requires_grad_()
+        with sdpa_kernel(SDPBackend.MATH):
+            (slope,) = torch.autograd.grad(attend(x[0]).square().sum(), x, create_graph=True)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            flash = attend(x[1])
+        return torch.vmap(attend)(x), flash, torch.autograd.grad(slope.square().sum(), x)
+
+    assert_close(*on_both(program), rtol=1e-4, atol=1e-4)

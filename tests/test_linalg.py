@@ -9,14 +9,6 @@ from torch.utils._pytree import tree_map_only
 NAN = float("nan")
 
 
-@pytest.fixture(autouse=True)
-def _seeded_and_native():
-    torch.manual_seed(0)
-    before = torch.tpu.metrics()["fallbacks"]
-    yield
-    assert torch.tpu.metrics()["fallbacks"] == before
-
-
 def on_tpu(function, *args):
     result = function(*tree_map_only(torch.Tensor, lambda x: x.to("tpu"), args))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)

@@ -83,13 +83,6 @@ VALUES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def no_fallbacks():
-    before = torch.tpu.metrics()["fallbacks"]
-    yield
-    assert torch.tpu.metrics()["fallbacks"] == before
-
-
 @pytest.mark.parametrize("name", VALUES)
 def test_values(name):
     program, *arguments = VALUES[name]

@@ -13,14 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 partial = functools.partial
 
 
-@pytest.fixture(autouse=True)
-def _seeded_and_native():
-    torch.manual_seed(0)
-    before = torch.tpu.metrics()["fallbacks"]
-    yield
-    assert torch.tpu.metrics()["fallbacks"] == before
-
-
 def check(function, *inputs, order=1, strides=False, **tolerances):
     """Compares the results, and gradients up to `order`, with the CPU's."""
 

@@ -1,4 +1,5 @@
 // Ops that need a decision on the host before their lowering can run.
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/RangeUtils.h>
@@ -24,23 +25,41 @@ at::Tensor& arange(const c10::Scalar& start, const c10::Scalar& end, const c10::
   return out;
 }
 
-// Whatever is irregular takes PyTorch's own path, which also has the error messages.
+// `sdpa_kernel(SDPBackend.MATH)` is how a user asks for a second derivative.
+bool allows_fused_attention() {
+  const at::Context& context = at::globalContext();
+  return context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
+         context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
+}
+
+// The fused op has no rules for torch.func's transforms or for forward-mode derivatives.
+bool is_transformed(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::FuncTorchBatched) ||
+         tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) ||
+         tensor._fw_grad(0).defined();
+}
+
+// Whatever is irregular takes PyTorch's own path, which also has the error messages. Under
+// torch.compile the sizes may be symbolic.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                          std::optional<double> /*scale*/, bool enable_gqa) {
   const auto regular = [&](const at::Tensor& tensor) {
-    return !tensor.is_nested() && tensor.dim() == 4 && tensor.numel() > 0 &&
-           tensor.is_floating_point() && tensor.size(0) == query.size(0);
+    return !tensor.is_nested() && !is_transformed(tensor) && tensor.dim() == 4 &&
+           tensor.sym_numel() > 0 && tensor.is_floating_point() &&
+           tensor.sym_size(0) == query.sym_size(0);
   };
   const auto mask_fits = [&] {
-    return !is_causal && at::is_expandable_to(mask->sizes(), {query.size(0), query.size(1),
-                                                              query.size(2), key.size(2)});
+    const std::array scores{query.sym_size(0), query.sym_size(1), query.sym_size(2),
+                            key.sym_size(2)};
+    return !is_causal && !is_transformed(*mask) && at::is_expandable_to(mask->sym_sizes(), scores);
   };
-  const bool fused =
-      regular(query) && regular(key) && regular(value) && query.size(3) == key.size(3) &&
-      key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
-      (enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1)) &&
-      (!mask || !mask->defined() || mask_fits()) && dropout >= 0 && dropout < 1;
+  const bool fused = allows_fused_attention() && regular(query) && regular(key) && regular(value) &&
+                     query.sym_size(3) == key.sym_size(3) && key.sym_size(1) == value.sym_size(1) &&
+                     key.sym_size(2) == value.sym_size(2) &&
+                     (enable_gqa ? query.sym_size(1) % key.sym_size(1) == 0
+                                 : query.sym_size(1) == key.sym_size(1)) &&
+                     (!mask || !mask->defined() || mask_fits()) && dropout >= 0 && dropout < 1;
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

@@ -64,6 +64,23 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back_unlowered>());
 }
 
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.operator_name(),
+      " cannot run on tpu, which has no sparse, quantized or strided nested "
+      "tensors. Use dense ones (sparse=False), or keep these on the CPU");
+}
+
+[[maybe_unused]] const bool layouts_refused = [] {
+  using enum c10::DispatchKey;
+  for (c10::DispatchKey key :
+       {SparsePrivateUse1, SparseCsrPrivateUse1, QuantizedPrivateUse1, NestedTensorPrivateUse1}) {
+    auto& library = *new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+    library.fallback(torch::CppFunction::makeFromBoxedFunction<refuse_layout>());
+  }
+  return true;
+}();
+
 }  // namespace
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason) {

@@ -161,7 +161,8 @@ Value integers_between(const Tensor& self, const Tensor& low, const Tensor& high
       ends,
       [=, has_low = low.defined(), has_high = high.defined()](auto numbers) {
         const double from = has_low ? numbers[0] : 0, last = has_high ? numbers.back() - 1 : most;
-        return from <= last && from >= bottom && last <= top;
+        return (!has_high || from < numbers.back()) && from <= last && from >= bottom &&
+               last <= top;
       },
       "random_ expects 'from' to be less than 'to', and neither out of bounds for the dtype");
   return integers(self, low.defined() ? low.to(i64) : scalar(i64, 0),

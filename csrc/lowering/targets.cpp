@@ -6,15 +6,15 @@ namespace systole::lowering {
 namespace {
 
 // All that libtpu can do with complex128.
-constexpr std::array<std::string_view, 23> kComplex128OnTpu{
+constexpr std::array<std::string_view, 22> kComplex128OnTpu{
     "add",         "subtract",      "multiply",
     "negate",      "real",          "imag",
     "complex",     "compare",       "select",
     "reshape",     "transpose",     "broadcast_in_dim",
     "slice",       "dynamic_slice", "dynamic_update_slice",
-    "concatenate", "pad",           "reverse",
-    "gather",      "scatter",       "reduce",
-    "dot_general", "while"};
+    "concatenate", "pad",           "gather",
+    "scatter",     "reduce",        "dot_general",
+    "while"};
 
 void require_tpu_support(const Function& function, const Block& block) {
   const auto is_complex128 = [&](Id id) { return function.types[id].dtype == c128; };

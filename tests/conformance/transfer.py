@@ -15,12 +15,14 @@ def _map(function, tree):
 
 
 def copy_to(tree, device, stay=()):
-    """Leaves of `tree` that name the CPU name `device` afterwards. Tensors in `stay` do not move."""
+    """Leaves that name the CPU name `device` afterwards. Tensors in `stay` do not move."""
     dense = {id(t): t for t in tensors_in(tree) if t.layout == torch.strided}
     users = collections.Counter(t.untyped_storage().data_ptr() for t in dense.values())
     storages, copies = {}, {id(tensor): tensor for tensor in stay}
 
     def copy_tensor(tensor):
+        if tensor.is_meta:
+            return tensor
         if tensor.layout != torch.strided:
             return tensor.to(device, copy=True)
         storage = tensor.untyped_storage()
