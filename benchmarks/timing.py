@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 tpu = torch.get_device_module("tpu")
 Work = Callable[[], object]
 WARM_UP_CALLS = 4
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    at_least: float = float("-inf")
+    at_most: float = float("inf")
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _seconds_per_call(work: Work, mode: str, calls: int) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 from examples.mingpt.model import GPT
 
 Step = Callable[[], Tensor]
+Loss = Callable[..., Tensor]
+# Such as torch.compile.
+Transform = Callable[[Loss], Loss]
 VOCABULARY = 128
 
 
-def training(model: nn.Module, loss_of: Callable[..., Tensor], device: str, *batch: Tensor) -> Step:
+def training(model: nn.Module, loss_of: Loss, device: str, *batch: Tensor) -> Step:
     optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-4)
 
     def step() -> Tensor:
@@ -27,16 +31,20 @@ def training(model: nn.Module, loss_of: Callable[..., Tensor], device: str, *bat
     return step
 
 
-def gpt(device: str, layers: int, width: int, heads: int, batch: int, tokens: int) -> Step:
+def gpt(
+    device: str, transform: Transform, layers: int, width: int, heads: int, batch: int, tokens: int
+) -> Step:
     model = GPT(VOCABULARY, tokens, layers, width, heads)
-    return training(model, model.loss, device, *torch.randint(VOCABULARY, (2, batch, tokens)))
+    return training(
+        model, transform(model.loss), device, *torch.randint(VOCABULARY, (2, batch, tokens))
+    )
 
 
-def mlp(device: str) -> Step:
+def mlp(device: str, transform: Transform) -> Step:
     hidden = [layer for _ in range(4) for layer in (nn.Linear(512, 512), nn.ReLU())]
     model = nn.Sequential(*hidden, nn.Linear(512, 10))
     batch = torch.randn(128, 512), torch.randint(10, (128,))
-    return training(model, lambda x, y: F.cross_entropy(model(x), y), device, *batch)
+    return training(model, transform(lambda x, y: F.cross_entropy(model(x), y)), device, *batch)
 
 
 class HandWrittenGRU(nn.Module):
@@ -57,15 +65,31 @@ class HandWrittenGRU(nn.Module):
         return logits
 
 
-def gru(device: str) -> Step:
+def gru(device: str, transform: Transform) -> Step:
     model = HandWrittenGRU(128)
     batch = torch.randn(16, 32, 128), torch.randint(10, (32,))
-    return training(model, lambda x, y: F.cross_entropy(model(x), y), device, *batch)
+    return training(model, transform(lambda x, y: F.cross_entropy(model(x), y)), device, *batch)
 
 
-WORKLOADS: dict[str, Callable[[str], Step]] = {
-    "gpt-3x48": lambda device: gpt(device, layers=3, width=48, heads=3, batch=16, tokens=32),
-    "gpt-4x256": lambda device: gpt(device, layers=4, width=256, heads=4, batch=8, tokens=128),
+def cnn(device: str, transform: Transform) -> Step:
+    def stage(before: int, after: int) -> nn.Module:
+        convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
+
+    stages = stage(3, 16), stage(16, 32), stage(32, 64)
+    model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
+    batch = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    return training(model, transform(lambda x, y: F.cross_entropy(model(x), y)), device, *batch)
+
+
+def eager(loss_of: Loss) -> Loss:
+    return loss_of
+
+
+WORKLOADS: dict[str, Callable[[str, Transform], Step]] = {
+    "gpt-3x48": functools.partial(gpt, layers=3, width=48, heads=3, batch=16, tokens=32),
+    "gpt-4x256": functools.partial(gpt, layers=4, width=256, heads=4, batch=8, tokens=128),
     "mlp": mlp,
     "gru": gru,
+    "cnn": cnn,
 }

@@ -7,6 +7,7 @@ from tests.environment import CHEAP_COMPILES
 
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+os.environ["TORCH_TPU_CACHE_DIR"] = "none"
 # So no test passes on the CPU unawares.
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 
@@ -39,6 +40,22 @@ def fallback_allowed():
     _C.set_fallback(_C.FallbackPolicy.warn)
     yield
     _C.set_fallback(policy)
+
+
+@pytest.fixture
+def program_of(tmp_path):
+    def text(function):
+        torch.tpu.synchronize()
+        _C.clear_programs()
+        _C.set_dump_directory(str(tmp_path))
+        function().cpu()
+        _C.set_dump_directory("")
+        (path,) = tmp_path.iterdir()
+        text = path.read_text()
+        path.unlink()
+        return text
+
+    return text
 
 
 @pytest.fixture

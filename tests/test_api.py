@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.support import compiles, total
-from torch_tpu import _C
 
 
 def test_the_accelerator_is_ours():
@@ -92,22 +91,6 @@ def test_googles_names_for_the_modes(python):
     assert torch.tpu.eager_mode is torch.tpu.EagerMode.DEFER_AND_FUSE
     program = "import torch; print(torch.tpu.eager_mode)"
     assert python(program, TORCH_TPU_LAUNCH_BLOCKING="1") == "debug\n"
-
-
-@pytest.fixture
-def program_of(tmp_path):
-    def text(function):
-        torch.tpu.synchronize()
-        _C.clear_programs()
-        _C.set_dump_directory(str(tmp_path))
-        function().cpu()
-        _C.set_dump_directory("")
-        (path,) = tmp_path.iterdir()
-        text = path.read_text()
-        path.unlink()
-        return text
-
-    return text
 
 
 def test_matmul_precision(program_of):

@@ -6,6 +6,8 @@ from torch.testing import assert_close
 
 from tests.support import compiles, resident_mib, total
 
+pytestmark = pytest.mark.filterwarnings("ignore:XLA has compiled")
+
 CHANGING = {
     "scalar": lambda x, i: x * (i + 0.25) + i,
     "alpha": lambda x, i: x.add(x, alpha=i),
@@ -80,16 +82,6 @@ def test_an_unreachable_result_is_never_computed():
     before = total("launches")
     x.exp().sum()
     assert total("launches") == before
-
-
-def test_explain_gives_reasons():
-    x = torch.ones(5, 13, 3).to("tpu")
-    for i in range(2):
-        x[i].cos().cpu()
-    report = torch.tpu.explain()
-    assert "aten::cos" in report
-    assert "an offset or coefficient changed" in report
-    assert "a read by the host" in report
 
 
 def one_off_shapes(sizes):

@@ -18,8 +18,10 @@ def run(*command, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["git", "wheel"])
 def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PIP_NO_CACHE_DIR", raising=False)
+    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path.parent / "pip"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
@@ -28,12 +30,15 @@ def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    target = f"git+{PROJECT.as_uri()}"
+    # For a commit, pip keeps the wheel that it builds, so the two cases need one build.
+    commit = run("git", "rev-parse", "HEAD", cwd=PROJECT).strip()
+    target = f"git+{PROJECT.as_uri()}@{commit}"
     if source == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", PROJECT, cwd=tmp_path)
+        run(python, "-m", "pip", "wheel", "--no-deps", target, cwd=tmp_path)
         (target,) = tmp_path.glob("*.whl")
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", target, cwd=tmp_path)
 
+    assert "2 + 2 = 4" in run(tmp_path / "env/bin/torch-tpu", "doctor", cwd=tmp_path)
     where = run(python, "-c", "import torch_tpu; print(torch_tpu.__file__)", cwd=tmp_path)
     assert where.startswith(str(packages))
     shutil.copytree(PROJECT / "examples/mingpt", tmp_path / "mingpt")

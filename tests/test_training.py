@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, eager
 from examples.mingpt.model import GPT
 from tests.conformance.libtpu import compiling_for_tpu
 from tests.support import PROJECT, compiles, total
@@ -58,11 +58,11 @@ def test_fused_settles_after_three_steps(dropout):
     assert 20 <= total("launches") - launches <= 20 * (6 + 4 * LAYERS)
 
 
-@pytest.mark.parametrize("name", ["mlp", "gru"])
+@pytest.mark.parametrize("name", ["mlp", "gru", "cnn"])
 def test_other_models_follow_the_cpu(name):
     def run(device):
         torch.manual_seed(0)
-        step = WORKLOADS[name](device)
+        step = WORKLOADS[name](device, eager)
         return [step().item() for _ in range(4)]
 
     assert_close(run("tpu"), run("cpu"), rtol=0, atol=1e-4)

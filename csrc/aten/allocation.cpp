@@ -55,7 +55,7 @@ Pool& pool = *new Pool;
 void release(void* context) {
   if (context == nullptr || pjrt::in_forked_child()) return;
   auto& allocation = *static_cast<Allocation*>(context);
-  allocation.device->memory().release(allocation.bytes);
+  allocation.device->memory().release(allocation.reserved_bytes);
   allocation.array = nullptr;
   allocation.untyped = std::vector<std::byte>();
   allocation.likely_dtype = std::nullopt;
@@ -110,26 +110,33 @@ int64_t Allocation::offset_of(const void* address) {
 
 c10::DataPtr allocate(graph::Device& device, size_t bytes) {
   if (bytes == 0) return {nullptr, nullptr, release, torch_device(device)};
+  const int64_t reserved = graph::captured_tape() == nullptr ? static_cast<int64_t>(bytes) : 0;
   with_torch_errors([&] {
     if (bytes >> kOffsetBits != 0) device.memory().refuse(static_cast<double>(bytes));
-    device.memory().reserve(static_cast<int64_t>(bytes));
+    device.memory().reserve(reserved);
   });
   Allocation& allocation = pool.take();
   allocation.device = &device;
+  allocation.reserved_bytes = reserved;
   allocation.bytes = static_cast<int64_t>(bytes);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is never dereferenced.
   void* address = reinterpret_cast<void*>(uintptr_t{allocation.number} << kOffsetBits);
   return {address, &allocation, release, torch_device(device)};
 }
 
+c10::Storage make_storage(graph::Device& device, size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, allocate(device, bytes), &allocator,
+          /*resizable=*/true};
+}
+
+at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype) {
+  return at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
+}
+
 at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
-                                                       allocate(device, bytes), &allocator,
-                                                       /*resizable=*/true);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
-      c10::scalarTypeToTypeMeta(dtype));
+  at::Tensor tensor = make_tensor(make_storage(device, bytes), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

@@ -18,6 +18,8 @@ struct Allocation {
   // The type to start from if a part is written first; absent for a bare storage.
   std::optional<DType> likely_dtype;
   Dims likely_dims;
+  // A placeholder in a capture takes no memory.
+  int64_t reserved_bytes = 0;
   uint32_t number = 0;
 
   static Allocation& containing(const void* address);
@@ -27,6 +29,9 @@ struct Allocation {
 // Raises torch.OutOfMemoryError where the device has no room. Zero bytes have no Allocation.
 c10::DataPtr allocate(graph::Device& device, size_t bytes);
 
+c10::Storage make_storage(graph::Device& device, size_t bytes);
+// It has no sizes yet.
+at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype);
 // A tensor on a new storage that holds nothing yet.
 at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes);

@@ -86,6 +86,8 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string name = c10::toString(op.operator_name());
+  TORCH_CHECK_NOT_IMPLEMENTED(graph::captured_tape() == nullptr, name,
+                              " cannot be part of a program, because ", reason);
   const torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
   const c10::Device device = device_of(op, arguments);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), name,

@@ -80,8 +80,14 @@ at::Generator new_generator(c10::DeviceIndex index) {
   return at::make_generator<Generator>(resolve(index), State());
 }
 
+std::vector<RandomWord>*& captured_random_words() {
+  thread_local std::vector<RandomWord>* words = nullptr;
+  return words;
+}
+
 uint64_t next_random_key(const std::optional<at::Generator>& generator,
                          const graph::Device& device) {
+  if (captured_random_words() != nullptr) return 0;
   at::Generator source = generator && generator->defined()
                              ? *generator
                              : default_generator(torch_device(device).index());

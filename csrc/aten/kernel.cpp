@@ -1,11 +1,11 @@
 #include "aten/kernel.h"
 
-#include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
 #include "aten/debug.h"
 #include "aten/fallback.h"
+#include "aten/generator.h"
 #include "aten/indices.h"
 #include "aten/mode.h"
 #include "aten/plan.h"
@@ -15,17 +15,6 @@ namespace systole::aten {
 namespace {
 
 using Outputs = c10::SmallVector<at::Tensor, 4>;
-
-hlo::Precision matmul_precision() {
-  if (const std::optional<hlo::Precision> chosen = settings.precision) return *chosen;
-  // These are the two flags that set_float32_matmul_precision sets; its getter can raise.
-  const auto of = [](at::Float32Backend backend) {
-    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
-  };
-  if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return hlo::Precision::fastest;
-  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? hlo::Precision::high
-                                                                    : hlo::Precision::highest;
-}
 
 Outputs prepare_outputs(const Plan& plan, const Call& call) {
   const Signature& signature = call.signature;
@@ -62,6 +51,17 @@ void check_not_resizing_operand(const Plan& plan, const Call& call) {
   }
 }
 
+void note_random_words(const Plan& plan, size_t position, std::vector<RandomWord>& words) {
+  bool first = true;
+  for (const lowering::HostScalar& scalar : plan.scalars) {
+    if (const int source = scalar.sources[0]; source < 0) {
+      words.push_back({position, source == lowering::HostScalar::kRandomLow ? 0 : 32,
+                       std::exchange(first, false)});
+    }
+    position += hlo::word_count(scalar.dtype);
+  }
+}
+
 void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
             const Outputs& outputs, Rollback* rollback) {
   const hlo::Precision precision =
@@ -74,6 +74,9 @@ void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
     inputs.push_back(read(recorder, call.operands[operand]->toTensor()));
   const graph::Slot first =
       recorder.record(call.signature.op, plan.fragment, inputs, words, precision);
+  if (plan.is_random && captured_random_words() != nullptr) {
+    note_random_words(plan, recorder.tape().nodes().back().first_word, *captured_random_words());
+  }
   if (watch_nan) record_nan_check(recorder, call.signature.op, *plan.fragment, inputs, first);
 
   const auto store = [&](const at::Tensor& tensor, int result) {

@@ -1,5 +1,6 @@
 #include "aten/mode.h"
 
+#include <ATen/Context.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "aten/common.h"
@@ -22,11 +23,23 @@ void cut_when_backward_ends() {
 
 Settings settings;
 
+hlo::Precision matmul_precision() {
+  if (const std::optional<hlo::Precision> chosen = settings.precision) return *chosen;
+  // These are the two flags that set_float32_matmul_precision sets; its getter can raise.
+  const auto of = [](at::Float32Backend backend) {
+    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+  };
+  if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return hlo::Precision::fastest;
+  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? hlo::Precision::high
+                                                                    : hlo::Precision::highest;
+}
+
 OpScope::OpScope() : outermost_(!std::exchange(inside_op, true)) {}
 
 OpScope::~OpScope() { inside_op = !outermost_; }
 
 void OpScope::finish(graph::Device& device) const {
+  if (graph::captured_tape() != nullptr) return;
   const Mode mode = settings.mode.load(std::memory_order_relaxed);
   if (outermost_) graph::metrics().ops.fetch_add(1, std::memory_order_relaxed);
   if (mode == Mode::debug) {

@@ -19,6 +19,8 @@ struct Settings {
 };
 extern Settings settings;
 
+hlo::Precision matmul_precision();
+
 // Spans one op of the user's, which may be made of others. The three modes differ only in what
 // they do at its end.
 class OpScope {

@@ -13,11 +13,11 @@ namespace systole::graph {
 // the same place in its body.
 class CutPolicy {
  public:
-  // Returns whether to cut after this op.
-  bool observe(uint64_t op_hash) {
+  // Returns whether to cut after this node, which stands for `weight` ops.
+  bool observe(uint64_t op_hash, int64_t weight) {
     recent_ = (recent_ << 8) + op_hash;
     const uint64_t mark = recent_ * 0x9e3779b97f4a7c15;
-    const int64_t fill = std::max(++nodes_, held_bytes_ / (kFullBytes / kFullNodes));
+    const int64_t fill = std::max(nodes_ += weight, held_bytes_ / (kFullBytes / kFullNodes));
     if (fill >= kFullNodes) return mark <= lowest_ || fill >= 2 * kFullNodes;
     if (fill >= kFullNodes / 2) lowest_ = std::min(lowest_, mark);
     return false;

@@ -38,13 +38,16 @@ Device::Device(int index, const pjrt::Client& client, ProgramCache& programs)
 
 Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
                               std::span<const Slot> operands, std::span<const int32_t> words,
-                              hlo::Precision precision) {
+                              hlo::Precision precision, int64_t weight) {
+  if (&tape_ != device_.open_.get())
+    return tape_.record(op, std::move(fragment), operands, words, precision);
   if (device_.recently_uploaded_bytes_.load(std::memory_order_relaxed) >
       CutPolicy::kFullBytes / 16) {
     device_.recently_uploaded_bytes_ = 0;
     device_.policy_.set_held_bytes(tape().orphaned_upload_bytes());
   }
-  if (device_.policy_.observe(op.hash)) device_.full_.store(true, std::memory_order_relaxed);
+  if (device_.policy_.observe(op.hash, weight))
+    device_.full_.store(true, std::memory_order_relaxed);
   return tape().record(op, std::move(fragment), operands, words, precision);
 }
 
@@ -58,7 +61,7 @@ ArrayPtr Device::upload(hlo::TypePtr type, const void* data) {
 
 void Device::download(const ArrayPtr& array, void* destination) {
   Lock lock(mutex_);
-  wait_for_array(lock, *array);
+  const bool cut = wait_for_array(lock, *array);
   const FailurePtr failed_launch = failed_launch_;
   lock.unlock();
   try {
@@ -69,6 +72,7 @@ void Device::download(const ArrayPtr& array, void* destination) {
     throw;
   }
   metrics().bytes_from_device += array->type->bytes();
+  if (cut) observer().after_cut(describe(Cut::read));
 }
 
 ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
@@ -80,11 +84,13 @@ ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
   return copy;
 }
 
-void Device::wait_for_array(Lock& lock, const Array& array) {
-  if (!array.buffer && !array.verdict) flush(lock, Cut::read);
+bool Device::wait_for_array(Lock& lock, const Array& array) {
+  const bool pending = !array.buffer && !array.verdict, cuts = pending && !open_->empty();
+  if (pending) flush(lock, Cut::read);
   wait(lock, array.launch);
   raise_failures(array.verdict);
   require(static_cast<bool>(array.buffer), "the tpu device has been shut down");
+  return cuts;
 }
 
 uint64_t Device::flush(Cut cut) {
@@ -94,6 +100,7 @@ uint64_t Device::flush(Cut cut) {
 }
 
 void Device::flush(Lock& lock, Cut cut) {
+  require(captured_tape() == nullptr, "the host needs a value of the graph");
   if (!open_->empty()) {
     open_->seal(programs_.options_id());
     metrics().cuts[static_cast<size_t>(cut)].fetch_add(1, std::memory_order_relaxed);
@@ -115,13 +122,13 @@ void Device::flush(Lock& lock, Cut cut) {
                program && !program->compiled.is_set()) {
       wait_unlocked(lock, program->compiled);
     } else {
-      launch_oldest();
+      launch_oldest(lock);
     }
   }
 }
 
-// Or, the first time round, starts to compile it.
-void Device::launch_oldest() {
+// Or takes it a step closer, if it has no program yet.
+void Device::launch_oldest(Lock& lock) {
   Sealed& oldest = sealed_.front();
   const Tape& tape = *oldest.tape;
   if (tape.outputs().empty() && !tape.has_checks()) return recycle_oldest();
@@ -129,8 +136,10 @@ void Device::launch_oldest() {
     if (!input->buffer)
       return abandon_oldest({ErrorKind::runtime, "the device has been shut down"}, input->verdict);
   }
+  if (!oldest.program) oldest.program = programs_.find(tape);
+  if (!oldest.program && !oldest.approved) return announce_oldest(lock);
   try {
-    if (!oldest.program) oldest.program = programs_.get(tape, oldest.cut);
+    if (!oldest.program) oldest.program = programs_.create(tape, oldest.number);
     const Program& program = *oldest.program;
     if (!program.compiled.is_set()) return;
     if (program.error) throw Error(*program.error);
@@ -142,6 +151,16 @@ void Device::launch_oldest() {
     return abandon_oldest(error, nullptr);
   }
   recycle_oldest();
+}
+
+void Device::announce_oldest(Lock& lock) {
+  const Miss miss = programs_.describe_miss(*sealed_.front().tape, sealed_.front().cut);
+  sealed_.front().number = miss.number;
+  lock.unlock();
+  observer().before_compile(miss);
+  lock.lock();
+  // Another thread may have launched it meanwhile.
+  if (!sealed_.empty() && sealed_.front().number >= miss.number) sealed_.front().approved = true;
 }
 
 void Device::launch(const Tape& tape, const Program& program) {
@@ -263,8 +282,14 @@ void Device::when_idle(std::function<void()> callback) {
 
 void Device::synchronize() {
   Lock lock(mutex_);
+  const bool cuts = !open_->empty();
   flush(lock, Cut::synchronize);
   wait(lock, launch_count_);
+  if (cuts) {
+    lock.unlock();
+    observer().after_cut(describe(Cut::synchronize));
+    lock.lock();
+  }
   std::erase_if(unread_, [](const FailurePtr& old) { return old->reported.load(); });
   if (!unread_.empty())
     raise_failures(std::make_shared<Verdict>(Verdict{.failures = std::exchange(unread_, {})}));

@@ -9,6 +9,12 @@
 
 namespace systole::graph {
 
+// While this is set, the thread records here and on no device, and so can read no result.
+inline Tape*& captured_tape() {
+  thread_local Tape* tape = nullptr;
+  return tape;
+}
+
 // One chip: its pending ops, and the one order in which its programs run, for all threads.
 // No wait holds its lock.
 class Device {
@@ -18,16 +24,20 @@ class Device {
   // Access to the open tape, and to the storages on this device, under the device's lock.
   class Recorder {
    public:
-    explicit Recorder(Device& device) : device_(device), lock_(device.mutex_) {}
+    explicit Recorder(Device& device)
+        : device_(device),
+          lock_(device.mutex_),
+          tape_(captured_tape() != nullptr ? *captured_tape() : *device.open_) {}
     Device& device() const { return device_; }
-    Tape& tape() const { return *device_.open_; }
+    Tape& tape() const { return tape_; }
     Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
                 std::span<const int32_t> words = {},
-                hlo::Precision precision = hlo::Precision::highest);
+                hlo::Precision precision = hlo::Precision::highest, int64_t weight = 1);
 
    private:
     Device& device_;
     std::lock_guard<std::mutex> lock_;
+    Tape& tape_;
   };
 
   int index() const { return index_; }
@@ -58,6 +68,9 @@ class Device {
     std::unique_ptr<Tape> tape;
     Cut cut;
     ProgramPtr program = nullptr;
+    // The number of its program to be, and whether the observer has let that through.
+    int64_t number = 0;
+    bool approved = false;
   };
   struct Launch {
     uint64_t number;
@@ -72,12 +85,14 @@ class Device {
   };
 
   void flush(Lock& lock, Cut cut);
-  void launch_oldest();
+  void launch_oldest(Lock& lock);
+  void announce_oldest(Lock& lock);
   void launch(const Tape& tape, const Program& program);
   void abandon_oldest(const Error& error, const VerdictPtr& cause);
   void retire_finished();
   void wait(Lock& lock, uint64_t launch);
-  void wait_for_array(Lock& lock, const Array& array);
+  // Returns whether that took a cut.
+  bool wait_for_array(Lock& lock, const Array& array);
   void remember(FailurePtr failure);
   void recycle_oldest();
 

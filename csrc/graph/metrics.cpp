@@ -21,9 +21,11 @@ std::map<std::string, int64_t> Metrics::fallbacks() const {
 }
 
 void Metrics::log(CompileRecord record) {
+  ++(record.from_disk ? disk_hits : compiles);
+  if (!record.from_disk) compile_nanoseconds += static_cast<int64_t>(record.seconds * 1e9);
   const std::lock_guard lock(mutex_);
   if (compile_log_.size() == 1000) compile_log_.pop_front();
-  compile_log_.push_back(std::move(record));
+  compile_log_.push_back(record);
 }
 
 std::deque<CompileRecord> Metrics::compile_log() const {

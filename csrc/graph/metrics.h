@@ -25,24 +25,21 @@ const char* describe(Cut cut);
 
 struct CompileRecord {
   int64_t number;
-  std::string reason;
-  Cut cut;
-  size_t node_count;
-  std::string ops;
-  double seconds = 0;
+  bool from_disk;
+  double seconds;
 };
 
 // Totals for the process.
 class Metrics {
  public:
-  std::atomic<int64_t> compiles = 0, compile_nanoseconds = 0, launches = 0, ops = 0;
+  std::atomic<int64_t> compiles = 0, compile_nanoseconds = 0, disk_hits = 0, launches = 0, ops = 0;
   std::atomic<int64_t> bytes_to_device = 0, bytes_from_device = 0;
   std::array<std::atomic<int64_t>, static_cast<size_t>(Cut::count)> cuts{};
 
   // Returns how often `op` has fallen back, this time included.
   int64_t count_fallback(const std::string& op);
   std::map<std::string, int64_t> fallbacks() const;
-  // Only the latest records are kept.
+  // Counts it too. Only the latest records are kept.
   void log(CompileRecord record);
   std::deque<CompileRecord> compile_log() const;
 

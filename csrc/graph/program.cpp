@@ -41,6 +41,12 @@ std::string print_status(hlo::Printer& printer, const Names& checks) {
   return printer.inline_call(builder.finish({hlo::stack(results, 0)}), checks)[0];
 }
 
+std::string main_text(const Names& parameters, const hlo::Printer& body, const Names& results,
+                      const Names& types) {
+  return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
+                body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n");
+}
+
 }  // namespace
 
 WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.words()) {
@@ -109,8 +115,32 @@ std::string program_text(const Tape& tape, const WordPlan& words) {
     results.push_back(print_status(printer, checks));
     types.push_back(hlo::type_text({i64, {std::ssize(checks)}}));
   }
-  return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
-                printer.text(), "  return ", joined(results), " : ", joined(types), "\n}\n");
+  return main_text(parameters, printer, results, types);
+}
+
+std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
+                            hlo::Precision precision) {
+  hlo::Function function = fragment.function;
+  function.body.results.resize(fragment.results.size());
+  hlo::prune(function);
+  Names arguments, parameters, types;
+  for (size_t i = 0; i < fragment.array_count; ++i) {
+    arguments.push_back(concat("%in", i));
+    parameters.push_back(arguments.back() + ": " +
+                         hlo::type_text(function.types[function.body.parameters[i]]));
+  }
+  hlo::Builder builder;
+  hlo::Values scalars;
+  for (const hlo::ScalarSlot& slot : fragment.scalars) {
+    scalars.push_back(hlo::constant_scalar(words, slot.dtype));
+    words = words.subspan(hlo::word_count(slot.dtype));
+  }
+  hlo::Printer printer;
+  std::ranges::move(printer.inline_call(builder.finish(scalars), {}),
+                    std::back_inserter(arguments));
+  const Names results = printer.inline_call(function, arguments, precision);
+  for (const hlo::TypePtr& type : fragment.results) types.push_back(hlo::type_text(*type));
+  return main_text(parameters, printer, results, types);
 }
 
 }  // namespace systole::graph

@@ -29,9 +29,14 @@ class WordPlan {
 // tape's outputs and then, if there are checks, their results.
 std::string program_text(const Tape& tape, const WordPlan& words);
 
-struct Program {
-  explicit Program(WordPlan words) : words(std::move(words)) {}
+// A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
+std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
+                            hlo::Precision precision);
 
+struct Program {
+  Program(int64_t number, WordPlan words) : number(number), words(std::move(words)) {}
+
+  const int64_t number;
   const WordPlan words;
   // The members below are final once this is set.
   Signal compiled;

@@ -1,10 +1,6 @@
 #include "graph/program_cache.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <fstream>
-#include <thread>
 
 namespace systole::graph {
 namespace {
@@ -17,40 +13,39 @@ constexpr int64_t kCapacityBytes = 512 << 20;
 constexpr int64_t kMostLinesOnTrial = 200;
 constexpr size_t kMostOnTrial = 256, kMostDropped = 1 << 16;
 
-std::string summarize_ops(const Tape& tape) {
-  std::vector<const Op*> seen;
-  std::string text;
-  for (const Node& node : tape.nodes()) {
-    if (std::ranges::find(seen, node.op) != seen.end()) continue;
-    if (seen.size() == 8) return text + ", ...";
-    text.append(seen.empty() ? "" : ", ").append(node.op->name);
-    seen.push_back(node.op);
-  }
-  return text;
-}
-
 }  // namespace
 
-ProgramPtr ProgramCache::get(const Tape& tape, Cut cut) {
-  const std::lock_guard lock(mutex_);
-  ProgramPtr earlier;
-  if (const auto found = by_key_.find(tape.key()); found != by_key_.end()) {
-    const Entries::iterator entry = found->second;
-    kept_.splice(kept_.begin(), list_of(*entry), entry);
-    entry->on_trial = false;
-    if (entry->program->words.fits(tape)) return entry->program;
-    earlier = remove(entry);
-  }
+// The program with the tape's key, whatever numbers it has built in.
+ProgramPtr ProgramCache::touch(const Tape& tape) {
+  const auto found = by_key_.find(tape.key());
+  if (found == by_key_.end()) return nullptr;
+  const Entries::iterator entry = found->second;
+  kept_.splice(kept_.begin(), list_of(*entry), entry);
+  entry->on_trial = false;
+  return entry->program;
+}
 
-  auto program = std::make_shared<Program>(WordPlan(tape, earlier ? &earlier->words : nullptr));
+ProgramPtr ProgramCache::find(const Tape& tape) {
+  const std::lock_guard lock(mutex_);
+  ProgramPtr program = touch(tape);
+  return program && program->words.fits(tape) ? program : nullptr;
+}
+
+Miss ProgramCache::describe_miss(const Tape& tape, Cut cut) {
+  const std::lock_guard lock(mutex_);
+  return {tape, cut, ++last_number_, by_key_.contains(tape.key())};
+}
+
+ProgramPtr ProgramCache::create(const Tape& tape, int64_t number) {
+  const std::lock_guard lock(mutex_);
+  ProgramPtr earlier = touch(tape);
+  if (earlier && earlier->words.fits(tape)) return earlier;
+  if (earlier) remove(kept_.begin());
+  auto program =
+      std::make_shared<Program>(number, WordPlan(tape, earlier ? &earlier->words : nullptr));
   std::string text = program_text(tape, program->words);
   add(tape, program, std::ranges::count(text, '\n'));
-
-  const char* reason =
-      earlier ? "an offset or coefficient changed, and is passed at run time from now on"
-              : "new ops, shapes, dtypes or live results";
-  compile(program, std::move(text), option_sets_[tape.key().back()],
-          {++metrics().compiles, reason, cut, tape.nodes().size(), summarize_ops(tape)});
+  compiler_.start(program, std::move(text), option_sets_[tape.key().back()]);
   return program;
 }
 
@@ -71,34 +66,6 @@ void ProgramCache::add(const Tape& tape, ProgramPtr program, int64_t lines) {
   }
 }
 
-void ProgramCache::compile(ProgramPtr program, std::string text, const pjrt::Options& options,
-                           CompileRecord record) {
-  if (!dump_directory_.empty()) {
-    std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", record.number, ".mlir"))
-        << text;
-  }
-  std::erase_if(compiling_, [](const ProgramPtr& other) { return other->compiled.is_set(); });
-  compiling_.push_back(program);
-  // On a thread, so that the caller can wait without its locks and be interrupted.
-  std::thread([this, program = std::move(program), text = std::move(text), options,
-               record = std::move(record)]() mutable {
-    const auto start = std::chrono::steady_clock::now();
-    try {
-      program->executable = client_.compile(std::move(text), options);
-      program->footprint = program->executable.executable().footprint();
-    } catch (const Error& error) {
-      if (!program->executable) program->error = error;
-    } catch (const std::exception& error) {
-      program->error = Error(ErrorKind::runtime, error.what());
-    }
-    const std::chrono::nanoseconds elapsed = std::chrono::steady_clock::now() - start;
-    metrics().compile_nanoseconds += elapsed.count();
-    record.seconds = std::chrono::duration<double>(elapsed).count();
-    metrics().log(std::move(record));
-    program->compiled.set();
-  }).detach();
-}
-
 ProgramPtr ProgramCache::remove(Entries::iterator entry) {
   ProgramPtr program = std::move(entry->program);
   weight_ -= entry->weight;
@@ -112,18 +79,6 @@ void ProgramCache::set_options(const pjrt::Options& options) {
   const int64_t id = std::ranges::find(option_sets_, options) - option_sets_.begin();
   if (id == std::ssize(option_sets_)) option_sets_.push_back(options);
   options_id_ = id;
-}
-
-void ProgramCache::set_dump_directory(std::string path) {
-  const std::lock_guard lock(mutex_);
-  dump_directory_ = std::move(path);
-}
-
-void ProgramCache::wait_for_compiles() {
-  std::unique_lock lock(mutex_);
-  const std::vector<ProgramPtr> programs = compiling_;
-  lock.unlock();
-  for (const ProgramPtr& program : programs) program->compiled.wait();
 }
 
 void ProgramCache::clear() {

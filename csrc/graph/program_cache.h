@@ -5,27 +5,26 @@
 #include <unordered_set>
 
 #include "base/hash.h"
-#include "graph/metrics.h"
-#include "graph/program.h"
-#include "pjrt/client.h"
+#include "graph/compiler.h"
+#include "graph/observer.h"
 
 namespace systole::graph {
 
-// Compiles programs, and keeps the ones used most recently. All of a client's devices share it.
+// Keeps the programs that were used most recently. All of a client's devices share it.
 class ProgramCache {
  public:
-  explicit ProgramCache(const pjrt::Client& client) : client_(client) {}
+  explicit ProgramCache(Compiler& compiler) : compiler_(compiler) {}
 
-  // The program for a sealed tape. It may still be compiling, on a thread of its own.
-  ProgramPtr get(const Tape& tape, Cut cut);
+  // The program for a sealed tape, if there is one. It may still be compiling.
+  ProgramPtr find(const Tape& tape);
+  Miss describe_miss(const Tape& tape, Cut cut);
+  // Starts to compile it, unless another device just has.
+  ProgramPtr create(const Tape& tape, int64_t number);
 
   // XLA's options for the tapes that are sealed from now on.
   void set_options(const pjrt::Options& options);
   int64_t options_id() const { return options_id_.load(std::memory_order_relaxed); }
-  // Where to write each program's text as it is compiled; nowhere if empty.
-  void set_dump_directory(std::string path);
 
-  void wait_for_compiles();
   void clear();
 
  private:
@@ -37,13 +36,12 @@ class ProgramCache {
   };
   using Entries = std::list<Entry>;
 
-  void compile(ProgramPtr program, std::string text, const pjrt::Options& options,
-               CompileRecord record);
+  ProgramPtr touch(const Tape& tape);
   void add(const Tape& tape, ProgramPtr program, int64_t lines);
   Entries& list_of(const Entry& entry) { return entry.on_trial ? on_trial_ : kept_; }
   ProgramPtr remove(Entries::iterator entry);
 
-  const pjrt::Client& client_;
+  Compiler& compiler_;
   std::mutex mutex_;
   // The most recently used is first. Small programs are on trial until their second use, so that a
   // stream of one-off shapes takes little memory.
@@ -54,8 +52,7 @@ class ProgramCache {
   int64_t weight_ = 0;
   std::vector<pjrt::Options> option_sets_{1};
   std::atomic<int64_t> options_id_ = 0;
-  std::string dump_directory_;
-  std::vector<ProgramPtr> compiling_;
+  int64_t last_number_ = 0;
 };
 
 }  // namespace systole::graph

@@ -45,14 +45,15 @@ Runtime& Runtime::get() {
 }
 
 Runtime::Runtime(const Platform& platform)
-    : client_(pjrt::Plugin::load(platform.library), platform.client_options) {
+    : client_(pjrt::Plugin::load(platform.library), platform.client_options),
+      compiler_(client_, platform.library, platform.cache_directory, platform.cache_limit) {
   const auto count = std::min<int64_t>(std::ssize(client_.devices()), platform.device_count);
   require(count > 0, "it found no device");
   for (int index = 0; index < count; ++index)
     devices_.push_back(std::make_unique<Device>(index, client_, programs_));
   pjrt::use_huge_pages(platform.library);
   programs_.set_options(platform.compile_options);
-  programs_.set_dump_directory(platform.dump_directory);
+  compiler_.set_dump_directory(platform.dump_directory);
   // The plugin knows better than the guess that was made without it.
   configured.device_count = static_cast<int>(count);
 }

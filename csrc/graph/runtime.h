@@ -9,7 +9,8 @@ struct Platform {
   std::string library;
   int device_count = 0;
   pjrt::Options client_options, compile_options;
-  std::string dump_directory;
+  std::string dump_directory, cache_directory;
+  int64_t cache_limit = 0;
   // Why the device cannot be used, if that is known already.
   std::string error;
   // What to try if the library fails to open.
@@ -30,6 +31,7 @@ class Runtime {
 
   Device& device(int index);
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
+  Compiler& compiler() { return compiler_; }
   ProgramCache& programs() { return programs_; }
   const pjrt::Client& client() const { return client_; }
 
@@ -37,7 +39,8 @@ class Runtime {
   explicit Runtime(const Platform& platform);
 
   pjrt::Client client_;
-  ProgramCache programs_{client_};
+  Compiler compiler_;
+  ProgramCache programs_{compiler_};
   std::vector<std::unique_ptr<Device>> devices_;
 };
 

@@ -120,8 +120,8 @@ Values dropout(const Tensor& input, const Tensor& p, std::optional<bool> train) 
 }
 
 Value dropout_backward(const Tensor& grad, const Tensor& mask, const Tensor& scale) {
-  const DType wide = opmath(grad.dtype());
-  return (widen(grad) * mask.to(wide) * scale.to(wide)).to(grad.dtype());
+  const DType result = inexact(grad.dtype()), wide = opmath(result);
+  return (grad.to(wide) * mask.to(wide) * scale.to(wide)).to(result);
 }
 
 // The highest whole number up to which the dtype holds them all.

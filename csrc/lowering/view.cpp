@@ -14,7 +14,8 @@ Value fold(const Value& x, int64_t rows, int64_t width) {
                  join(drop(x.dims(), {last}), {rows, width}));
 }
 
-// Splits the last dimension into `count` rows that start `stride` apart, each at least `width` long.
+// Splits the last dimension into `count` rows that start `stride` apart, each at least `width`
+// long.
 Value frames(const Value& x, int64_t count, int64_t stride, int64_t width) {
   if (width <= stride) return fold(x, count, stride);
   const int64_t last = x.rank() - 1, pieces = divide_up(width, stride);
@@ -228,10 +229,12 @@ FragmentBuilder::Built View::reader(size_t form) const {
   double rows = 1;
   for (size_t i = 0; i < merged_.size(); ++i) {
     rows *= static_cast<double>(merged_[i].size);
-    slices = slices && rows * static_cast<double>(std::max(span(i + 1), merged_[i].stride)) <= budget;
+    slices =
+        slices && rows * static_cast<double>(std::max(span(i + 1), merged_[i].stride)) <= budget;
   }
-  return builder.finish({to_view(nested_ || slices ? read_nest(dynamic_slice(flat, {offset}, {span(0)}))
-                                         : gather(flat, positions(offset), {{0}}))});
+  return builder.finish(
+      {to_view(nested_ || slices ? read_nest(dynamic_slice(flat, {offset}, {span(0)}))
+                                 : gather(flat, positions(offset), {{0}}))});
 }
 
 FragmentBuilder::Built View::writer(size_t form) const {

@@ -63,6 +63,11 @@ std::string Client::platform() const {
   return {args.platform_name, args.platform_name_size};
 }
 
+std::string Client::version() const {
+  const auto args = PJRT_CALL(plugin_, Client_PlatformVersion, .client = client_);
+  return {args.platform_version, args.platform_version_size};
+}
+
 std::span<PJRT_Device* const> Client::devices() const {
   const auto args = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_);
   return {args.addressable_devices, args.num_addressable_devices};
@@ -102,6 +107,13 @@ LoadedExecutable Client::compile(std::string stablehlo, const Options& overrides
           PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
                     .compile_options = options.data(), .compile_options_size = options.size())
               .executable};
+}
+
+LoadedExecutable Client::deserialize(const std::string& bytes) const {
+  return {plugin_, PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = client_,
+                             .serialized_executable = bytes.data(),
+                             .serialized_executable_size = bytes.size())
+                       .loaded_executable};
 }
 
 Topology::Topology(const Plugin& plugin, const std::string& name)

@@ -19,6 +19,7 @@ class Client {
 
   const Plugin& plugin() const { return plugin_; }
   std::string platform() const;
+  std::string version() const;
   std::span<PJRT_Device* const> devices() const;
   std::string kind(PJRT_Device* device) const;
   // Nothing where the plugin keeps no count.
@@ -27,6 +28,7 @@ class Client {
   // `data` is dense and row-major, and is the caller's again on return.
   Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
   LoadedExecutable compile(std::string stablehlo, const Options& overrides) const;
+  LoadedExecutable deserialize(const std::string& bytes) const;
 
  private:
   const Plugin& plugin_;

@@ -65,6 +65,13 @@ Footprint Executable::footprint() const {
           stats.temp_size_in_bytes, stats.generated_code_size_in_bytes};
 }
 
+std::string Executable::serialize() const {
+  const auto args = PJRT_CALL(plugin(), Executable_Serialize, .executable = get());
+  const std::unique_ptr<PJRT_SerializedExecutable, decltype(args.serialized_executable_deleter)>
+      owner(args.serialized_executable, args.serialized_executable_deleter);
+  return {args.serialized_bytes, args.serialized_bytes_size};
+}
+
 Executable LoadedExecutable::executable() const {
   return {
       plugin(),

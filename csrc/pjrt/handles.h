@@ -77,6 +77,7 @@ class Executable : public Handle<PJRT_Executable> {
  public:
   using Handle::Handle;
   Footprint footprint() const;
+  std::string serialize() const;
 };
 
 class LoadedExecutable : public Handle<PJRT_LoadedExecutable> {

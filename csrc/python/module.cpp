@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/utils/pybind.h>
 
+#include "aten/capture.h"
 #include "aten/foreach.h"
 #include "aten/generator.h"
 #include "aten/kernel.h"
@@ -41,7 +43,7 @@ py::dict metrics() {
   using py::literals::operator""_a;
   return py::dict("compiles"_a = totals.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(totals.compile_nanoseconds) / 1e9,
-                  "disk_hits"_a = 0, "launches"_a = totals.launches.load(),
+                  "disk_hits"_a = totals.disk_hits.load(), "launches"_a = totals.launches.load(),
                   "ops"_a = totals.ops.load(), "bytes_to_device"_a = totals.bytes_to_device.load(),
                   "bytes_from_device"_a = totals.bytes_from_device.load(),
                   "fallbacks"_a = totals.fallbacks());
@@ -58,7 +60,7 @@ void shut_down() {
   Runtime* runtime = Runtime::if_open();
   if (runtime == nullptr) return;
   for (const auto& device : runtime->devices()) device->shut_down();
-  runtime->programs().wait_for_compiles();
+  runtime->compiler().wait();
 }
 
 template <class T>
@@ -99,7 +101,7 @@ void bind_settings(py::module_& module) {
                ++graph::metrics().compiles;
              }));
   module.def("set_dump_directory", released([](const std::string& path) {
-               Runtime::get().programs().set_dump_directory(path);
+               Runtime::get().compiler().set_dump_directory(path);
              }));
 }
 
@@ -112,6 +114,8 @@ void bind_runtime(py::module_& module) {
       .def_readwrite("client_options", &Platform::client_options)
       .def_readwrite("compile_options", &Platform::compile_options)
       .def_readwrite("dump_directory", &Platform::dump_directory)
+      .def_readwrite("cache_directory", &Platform::cache_directory)
+      .def_readwrite("cache_limit", &Platform::cache_limit)
       .def_readwrite("error", &Platform::error)
       .def_readwrite("advice", &Platform::advice)
       .def_readwrite("on_open", &Platform::on_open);
@@ -123,6 +127,7 @@ void bind_runtime(py::module_& module) {
   module.def("device_count", Runtime::device_count);
   module.def("check_device_index", graph::check_device_index);
   module.def("platform_name", released([] { return Runtime::get().client().platform(); }));
+  module.def("platform_version", released([] { return Runtime::get().client().version(); }));
   module.def("device_kind",
              released([](int index) { return Runtime::get().device(index).kind(); }));
   module.def("synchronize", released([](c10::DeviceIndex index) {
@@ -143,16 +148,46 @@ void bind_reports(py::module_& module) {
   using graph::CompileRecord;
   py::class_<CompileRecord>(module, "CompileRecord", py::module_local())
       .def_readonly("number", &CompileRecord::number)
-      .def_readonly("reason", &CompileRecord::reason)
-      .def_readonly("node_count", &CompileRecord::node_count)
-      .def_readonly("ops", &CompileRecord::ops)
-      .def_readonly("seconds", &CompileRecord::seconds)
-      .def_property_readonly("cut",
-                             [](const CompileRecord& record) { return describe(record.cut); });
+      .def_readonly("from_disk", &CompileRecord::from_disk)
+      .def_readonly("seconds", &CompileRecord::seconds);
+  using graph::Miss;
+  py::class_<Miss>(module, "Miss", py::module_local())
+      .def_readonly("number", &Miss::number)
+      .def_readonly("cut", &Miss::cut)
+      .def_readonly("number_changed", &Miss::number_changed)
+      .def_readonly("options", &Miss::options)
+      .def_readonly("ops", &Miss::ops)
+      .def_readonly("digests", &Miss::digests)
+      .def_readonly("input_types", &Miss::input_types)
+      .def_readonly("results", &Miss::results);
+  module.def("observe", [](decltype(graph::Observer::before_compile) before_compile,
+                           decltype(graph::Observer::after_cut) after_cut) {
+    graph::observer() = {std::move(before_compile), std::move(after_cut)};
+  });
   module.def("metrics", metrics);
   module.def("compile_log", [] { return graph::metrics().compile_log(); });
   module.def("cut_counts", cut_counts);
   module.def("registration_problems", aten::registration_problems);
+}
+
+void bind_capture(py::module_& module) {
+  using aten::CapturedGraph, aten::Tensors;
+  using Function = std::function<Tensors(const Tensors&)>;
+  py::class_<CapturedGraph>(module, "CapturedGraph", py::module_local())
+      .def("__call__", released([](const CapturedGraph& graph, const Tensors& inputs) {
+             return graph(inputs);
+           }));
+  module.def("capture", released([](const Function& function, const Tensors& inputs, int device,
+                                    bool with_offsets) {
+               return std::make_unique<CapturedGraph>(
+                   function, inputs, static_cast<c10::DeviceIndex>(device), with_offsets);
+             }));
+  module.def("capture_text", released([](const Function& function, const Tensors& inputs) {
+               return CapturedGraph::text_of(function, inputs);
+             }));
+  module.def("layout_key", [](const Tensors& tensors, bool with_offsets) {
+    return py::bytes(aten::layout_key(tensors, with_offsets));
+  });
 }
 
 // Compiles for chips that are not there, and returns the bytes of memory that the program needs.
@@ -182,5 +217,6 @@ PYBIND11_MODULE(_C, module) {
   python::bind_settings(module);
   python::bind_runtime(module);
   python::bind_reports(module);
+  python::bind_capture(module);
   python::bind_topology(module);
 }

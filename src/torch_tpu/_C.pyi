@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 _Options = dict[str, bool | int | float | str]
+_Tensors = list[torch.Tensor]
 
 class Mode(enum.Enum):
     debug = 0
@@ -32,17 +33,29 @@ class Platform:
     client_options: _Options
     compile_options: _Options
     dump_directory: bytes
+    cache_directory: bytes
+    cache_limit: int
     error: str
     advice: str
     on_open: Callable[[], None]
 
 class CompileRecord:
     number: int
-    reason: str
-    node_count: int
-    ops: str
+    from_disk: bool
     seconds: float
+
+class Miss:
+    number: int
     cut: str
+    number_changed: bool
+    options: int
+    ops: list[str]
+    digests: list[int]
+    input_types: list[str]
+    results: list[int]
+
+class CapturedGraph:
+    def __call__(self, inputs: _Tensors) -> _Tensors: ...
 
 class Topology:
     def __init__(self, library: str, name: str) -> None: ...
@@ -80,3 +93,10 @@ def metrics() -> dict[str, Any]: ...
 def compile_log() -> list[CompileRecord]: ...
 def cut_counts() -> dict[str, int]: ...
 def registration_problems() -> list[str]: ...
+def platform_version() -> str: ...
+def observe(before_compile: Callable[[Miss], None], after_cut: Callable[[str], None]) -> None: ...
+def capture(
+    function: Callable[[_Tensors], _Tensors], inputs: _Tensors, device: int, with_offsets: bool
+) -> CapturedGraph: ...
+def capture_text(function: Callable[[_Tensors], _Tensors], inputs: _Tensors) -> str: ...
+def layout_key(tensors: _Tensors, with_offsets: bool) -> bytes: ...

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import _systole_cache
 from _systole_autoload import tpus_on_bus
 
 from . import _C, _compiler
@@ -140,6 +141,8 @@ def _apply_settings(platform: _C.Platform) -> None:
     _C.set_fallback(policies[_choice("TORCH_TPU_FALLBACK", policies, "warn")])
     _C.set_check_nan(_flag("TORCH_TPU_CHECK_NAN", True))
     platform.compile_options = _compiler.initial_options(_C.get_target())
+    platform.cache_directory = os.fsencode(_systole_cache.folder() or "")
+    platform.cache_limit = _systole_cache.limit_bytes()
     if directory := os.environ.get("TORCH_TPU_DUMP_DIR"):
         try:
             Path(directory).mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ import torch
 import torch._tensor_str
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _C, _platform, _tpu
+from . import _C, _explain, _platform, _tpu
 
 
 def register() -> None:
@@ -22,6 +22,8 @@ def register() -> None:
     platform = _platform.from_environment()
     platform.on_open = _on_open
     _C.configure(platform)
+    _C.observe(_explain.before_compile, _explain.after_cut)
+    _take_tpu_graphs_from_inductor()
     if torch.distributed.is_available():
         _keep_default_process_group_on_cpu()
 
@@ -49,6 +51,22 @@ def _print_from_the_host() -> None:
         return format_values(self.detach().cpu() if self.device.type == "tpu" else self, indent)
 
     torch._tensor_str._tensor_str = from_the_host
+
+
+def _take_tpu_graphs_from_inductor() -> None:
+    """Makes a plain `torch.compile` choose by device, without importing the compiler now."""
+    wrapper = torch._TorchCompileInductorWrapper
+    with_inductor = wrapper.__call__
+
+    @functools.wraps(with_inductor)
+    def by_device(self: Any, graph: torch.fx.GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
+        from ._compile import backend
+
+        if backend.uses_tpu(graph):
+            return backend.compile_graph(graph, inputs)
+        return with_inductor(self, graph, inputs, **kwargs)
+
+    wrapper.__call__ = by_device  # type: ignore[method-assign,assignment]
 
 
 def _keep_default_process_group_on_cpu() -> None:

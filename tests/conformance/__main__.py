@@ -12,6 +12,7 @@ from ..environment import CHEAP_COMPILES
 
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+os.environ.setdefault("TORCH_TPU_CACHE_DIR", "none")
 
 from .cases import all_cases
 from .known_failures import surprise

@@ -4,6 +4,7 @@ Each check records all its samples before it reads any, so that they compile as 
 """
 
 import contextlib
+import copy
 import functools
 import zlib
 
@@ -25,6 +26,7 @@ OTHER_DTYPES = [
 # float32 forward takes every sample; the other suites take this many.
 SAMPLES = 8
 TPU_SAMPLES = 2
+COMPILED_SAMPLES = 1
 # Arguments that have to be on the CPU whatever the device, by position.
 HOST_ARGUMENTS = {"tensor_split": 1}
 
@@ -180,6 +182,17 @@ def for_tpu(op, dtype):
                 gradient(op, dtype, TPU_SAMPLES)
 
 
+def compiled(op, dtype):
+    """Results and gradients under torch.compile."""
+    torch._dynamo.reset()
+    variant, function = copy.copy(op), torch.compile(lambda *args, **kwargs: op.op(*args, **kwargs))
+    variant.op = lambda *args, **kwargs: (
+        function if any(x.is_tpu for x in tensors_in(args)) else op.op
+    )(*args, **kwargs)
+    (gradient if _has_gradient(op, dtype) else forward)(variant, dtype, COMPILED_SAMPLES)
+    forward(variant, dtype, 1)
+
+
 def _has_gradient(op, dtype):
     return op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
 
@@ -204,6 +217,8 @@ def cases():
                 checks.append(("gradient", dtype, gradient))
         if op.error_inputs_func is not None:
             checks.append(("errors", main, errors))
+        if zlib.crc32(op.full_name.encode()) % 6 == 0:
+            checks.append(("compiled", main, compiled))
         # The other dtypes take turns, since libtpu compiles slowly.
         turn = dtypes[zlib.crc32(op.full_name.encode()) % len(dtypes)]
         checks += [("tpu", d, for_tpu) for d in dtypes if d in (main, torch.int64, turn)]

@@ -12,10 +12,10 @@ from .known_failures import reason_for
 INTRODUCTION = """\
 # Supported ops
 
-Generated from a run of the [conformance cases](testing.md#conformance) with torch {version} on XLA's
-CPU plugin. **Native** is right and done by XLA. A **fallback** is right, but ran on the CPU for at
-least one sample. A case **fails** if any one sample raises or is out of tolerance. Cases that the
-CPU itself rejects are left out. Every op that is not listed below is native.
+Generated from a run of the [conformance cases](testing.md#conformance) with torch {version} on
+XLA's CPU plugin. **Native** is right and done by XLA. A **fallback** is right, but ran on the CPU
+for at least one sample. A case **fails** if any one sample raises or is out of tolerance. Cases
+that the CPU itself rejects are left out. Every op that is not listed below is native.
 """
 
 
@@ -42,7 +42,7 @@ def summary(outcomes):
 
 
 def listing(outcomes, explanation):
-    """One row for each explanation, with the ops that it applies to, and their suites and dtypes."""
+    """One row for each explanation, with the ops, suites and dtypes that it applies to."""
     rows = collections.defaultdict(lambda: [{}, {}, {}])
     for outcome in outcomes:
         for seen, part in zip(rows[explanation(outcome)], outcome["id"].split("/"), strict=True):
@@ -59,7 +59,9 @@ def main(path):
     columns = ["Ops", "Suites", "Dtypes"]
     sections = [
         INTRODUCTION.format(version=torch.__version__.partition("+")[0]),
-        table(["Suite", "Cases", "Native", "Fallback", "Fail", "Right", "Native"], summary(outcomes)),
+        table(
+            ["Suite", "Cases", "Native", "Fallback", "Fail", "Right", "Native"], summary(outcomes)
+        ),
         "\n## Fallbacks\n",
         table([*columns, "On the CPU"], listing(fallbacks, lambda o: ", ".join(o["fallbacks"]))),
         "\n## Unsupported or different\n",

@@ -16,7 +16,10 @@ print("shape", tuple(x.shape))
 
 
 def test_loader_workers_forked_after_device_use(device):
-    """DataLoader workers forked after the device is busy still deliver every batch (pytorch/pytorch#2724)."""
+    """DataLoader workers forked after the device is busy still deliver every batch.
+
+    pytorch/pytorch#2724
+    """
     total = torch.ones(2, device=device) * 5
     assert total.tolist() == [5, 5]
     data = TensorDataset(torch.arange(48.0).view(24, 2))
@@ -30,7 +33,10 @@ def test_loader_workers_forked_after_device_use(device):
 
 
 def test_threads_run_ops_at_once(device):
-    """Four threads computing on the device at once each get their own answer (pytorch/pytorch#197805)."""
+    """Four threads computing on the device at once each get their own answer.
+
+    pytorch/pytorch#197805
+    """
     results, start = {}, threading.Barrier(4)
 
     def work(index):
@@ -49,7 +55,10 @@ def test_threads_run_ops_at_once(device):
 
 
 def test_exit_with_work_pending(python):
-    """A script that ends with unread device work exits with status 0 (pytorch/xla#4033)."""
+    """A script that ends with unread device work exits with status 0.
+
+    pytorch/xla#4033
+    """
     output = python(EXIT_WITH_WORK_PENDING)
     assert "sum 4096.0" in output
     assert "shape (64, 64)" in output

@@ -9,7 +9,10 @@ TOL = {"rtol": 1e-4, "atol": 1e-4}
 
 
 def test_assigning_through_a_changing_mask(loop):
-    """x[mask] = scalar compiles once, however many entries each mask selects (pytorch/xla#4248)."""
+    """x[mask] = scalar compiles once, however many entries each mask selects.
+
+    pytorch/xla#4248
+    """
 
     def program(dev):
         for count in [5, 9, 2, *range(41)]:
@@ -25,7 +28,10 @@ def test_assigning_through_a_changing_mask(loop):
 
 
 def test_learning_rate_changes_every_step(loop):
-    """A per-step schedule, even one that hits exactly 1 and 0, adds no compile (pytorch/xla#3604)."""
+    """A per-step schedule, even one that hits exactly 1 and 0, adds no compile.
+
+    pytorch/xla#3604
+    """
     rates = [0.3, 0.4, 0.55, 0.7, 0.85, 1.0, 0.6, 0.25, 0.01, 0.0, 0.02, 0.05]
 
     def program(dev):
@@ -45,7 +51,10 @@ def test_learning_rate_changes_every_step(loop):
 
 
 def test_adamw_step_count(loop):
-    """Stock foreach AdamW stops compiling although its step count keeps rising (tenstorrent/tt-blacksmith#533)."""
+    """Stock foreach AdamW stops compiling although its step count keeps rising.
+
+    tenstorrent/tt-blacksmith#533
+    """
 
     def program(dev):
         model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(dev)
@@ -64,7 +73,10 @@ def test_adamw_step_count(loop):
 
 
 def test_writing_the_next_column(loop):
-    """A decoder that reads column t-1 and writes column t compiles no new program per t (pytorch/xla#2757)."""
+    """A decoder that reads column t-1 and writes column t compiles no new program per t.
+
+    pytorch/xla#2757
+    """
 
     def program(dev):
         tokens = torch.zeros(3, 40, dtype=torch.long, device=dev)

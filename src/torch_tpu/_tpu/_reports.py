@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from .. import _C
+from .. import _C, _explain
 
 
 def metrics() -> dict[str, Any]:
@@ -14,10 +16,16 @@ def metrics() -> dict[str, Any]:
 
 def explain() -> str:
     """Why each of the latest programs was compiled, and why graphs were cut."""
-    lines = [
-        f"program {record.number}: {record.node_count} ops, {record.seconds:.2f} s to compile\n"
-        f"  compiled for: {record.reason}\n  cut by: {record.cut}\n  ops: {record.ops}"
-        for record in _C.compile_log()
-    ]
-    lines += [f"{count} cuts by: {cut}" for cut, count in _C.cut_counts().items() if count]
-    return "\n".join(lines) or "Nothing has run on the tpu device."
+    return _explain.report()
+
+
+@contextlib.contextmanager
+def forbid_compiles() -> Iterator[None]:
+    """Raises RuntimeError if the ops in a `with` block need a new program, even one on disk.
+
+    The work is not lost: it runs when it is next needed outside the block.
+    """
+    _C.cut_for_settings()
+    with _explain.forbidding():
+        yield
+        _C.cut_for_settings()

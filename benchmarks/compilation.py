@@ -1,0 +1,88 @@
+"""`torch.compile`, and what programs cost to make and to keep."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from .timing import Figure, interleaved, resident_bytes, tpu
+from .workloads import WORKLOADS, Transform, eager
+
+
+def compiled_steps(rounds: int) -> Iterator[Figure]:
+    """The loss is compiled, and so its backward; the optimizer is the stock one for all."""
+    variants: dict[str, tuple[str, Transform]] = {
+        "cpu Inductor": ("cpu", torch.compile),
+        "fused": ("tpu", eager),
+        "fused compiled": ("tpu", torch.compile),
+    }
+    over_inductor = []
+    for name, workload in WORKLOADS.items():
+        torch._dynamo.reset()
+        rivals = {}
+        for variant, (device, transform) in variants.items():
+            torch.manual_seed(0)
+            rivals[variant] = workload(device, transform)
+        seconds = interleaved(rivals, rounds)
+        print(f"{name}:", ", ".join(f"{m} {s * 1e3:.2f} ms" for m, s in seconds.items()))
+        inductor, fused, compiled = seconds.values()
+        over_inductor.append(inductor / compiled)
+        yield Figure(f"{name}, compiled speed over Fused", fused / compiled, at_least=1)
+    mean = statistics.geometric_mean(over_inductor)
+    yield Figure("compiled speed over Inductor, mean", mean, at_least=1.1)
+
+
+def _in_new_process(function: str, cache: str) -> list[float]:
+    program = f"from benchmarks.compilation import {function}; print({function}())"
+    environment = os.environ | {"TORCH_TPU_CACHE_DIR": cache, "TORCH_TPU_PLATFORM": "cpu"}
+    command = [sys.executable, "-W", "ignore", "-c", program]
+    numbers: list[float] = json.loads(subprocess.check_output(command, env=environment))
+    return numbers
+
+
+def seconds_for_programs() -> list[float]:
+    from torch_tpu import _C
+
+    for workload in WORKLOADS.values():
+        step = workload("tpu", eager)
+        step(), step()
+    tpu.synchronize()
+    log = _C.compile_log()
+    return [sum(r.seconds for r in log if r.from_disk == from_disk) for from_disk in (False, True)]
+
+
+def disk_cache(_rounds: int) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        (compiling, _), (compiling_again, loading) = (
+            _in_new_process("seconds_for_programs", cache) for _ in range(2)
+        )
+    print(f"the workloads' programs: {compiling:.2f} s to compile, {loading:.2f} s to load")
+    yield Figure("loading over compiling", (loading + compiling_again) / compiling, at_most=0.2)
+
+
+def growth_over_many_programs() -> list[float]:
+    """Each program runs twice, so that the cache holds on to it for as long as it can."""
+    usage: list[float] = []
+    for size in range(1, 5001):
+        x = torch.ones(size).to("tpu")
+        x.neg().cpu(), x.neg().cpu()
+        if size in (4000, 5000):
+            usage += [resident_bytes(), len(Path("/proc/self/maps").read_text().splitlines())]
+    return usage
+
+
+def many_programs(_rounds: int) -> Iterator[Figure]:
+    resident_before, maps_before, resident, maps = _in_new_process(
+        "growth_over_many_programs", "none"
+    )
+    print(f"after 5,000 programs: {resident / 2**20:.0f} MiB resident, {maps} mappings")
+    yield Figure("memory, program 5,000 over 4,000", resident / resident_before, at_most=1.02)
+    yield Figure("mappings, program 5,000 over 4,000", maps / maps_before, at_most=1.02)

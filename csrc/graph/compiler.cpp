@@ -1,0 +1,111 @@
+#include "graph/compiler.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <thread>
+
+#include "graph/metrics.h"
+
+namespace systole::graph {
+namespace {
+
+// The CPU plugin compiles for this host's instruction set, and a home folder may be shared.
+std::string processor_features() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("flags") || line.starts_with("Features")) return line;
+  }
+  return "";
+}
+
+std::string identity_of(const pjrt::Client& client, const std::string& library) {
+  struct stat file{};
+  stat(library.c_str(), &file);
+  std::string text =
+      concat(library, '\n', file.st_size, ' ', file.st_mtim.tv_sec, ' ', file.st_mtim.tv_nsec, '\n',
+             client.platform(), ' ', client.version(), '\n');
+  for (PJRT_Device* device : client.devices().first(std::min<size_t>(client.devices().size(), 1)))
+    text += client.kind(device);
+  for (const char* name : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
+    const char* value = std::getenv(name);
+    text += concat('\n', name, '=', value != nullptr ? value : "");
+  }
+  return concat(text, '\n', client.platform() == "cpu" ? processor_features() : "", '\n');
+}
+
+}  // namespace
+
+Compiler::Compiler(const pjrt::Client& client, const std::string& library,
+                   const std::string& cache_folder, int64_t cache_limit)
+    : client_(client), disk_(cache_folder, cache_limit), identity_(identity_of(client, library)) {}
+
+void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options) {
+  const std::lock_guard lock(mutex_);
+  if (!dump_directory_.empty()) {
+    std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", program->number, ".mlir"))
+        << text;
+  }
+  std::erase_if(running_, [](const ProgramPtr& other) { return other->compiled.is_set(); });
+  running_.push_back(program);
+  std::thread([this, program = std::move(program), text = std::move(text),
+               options = std::move(options)] {
+    const auto start = std::chrono::steady_clock::now();
+    bool from_disk = false;
+    try {
+      from_disk = build(*program, text, options);
+      program->footprint = program->executable.executable().footprint();
+    } catch (const Error& error) {
+      // Not every plugin reports a footprint.
+      if (!program->executable) program->error = error;
+    } catch (const std::exception& error) {
+      program->error = Error(ErrorKind::runtime, error.what());
+    }
+    metrics().log(
+        {program->number, from_disk,
+         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()});
+    program->compiled.set();
+  }).detach();
+}
+
+bool Compiler::build(Program& program, const std::string& text, const pjrt::Options& options) {
+  const std::string settings = pjrt::compile_options(options);
+  const std::string key =
+      disk_.usable() ? concat(identity_, settings.size(), ' ', settings, text) : "";
+  // Nobody writes an entry in place, so the claim is only needed after a miss.
+  if (load(program, key)) return true;
+  const DiskCache::Claim claim(disk_, key);
+  if (load(program, key)) return true;
+  program.executable = client_.compile(text, options);
+  try {
+    if (disk_.usable()) disk_.store(key, program.executable.executable().serialize());
+  } catch (const Error& error) {
+    disk_.warn(concat("cannot keep a program of this plugin (", error.what(), ")"));
+  }
+  return false;
+}
+
+bool Compiler::load(Program& program, const std::string& key) {
+  const std::optional<std::string> bytes = disk_.load(key);
+  try {
+    if (bytes) program.executable = client_.deserialize(*bytes);
+  } catch (const Error& error) {
+    disk_.warn(concat("has an entry that the plugin refuses (", error.what(), ")"));
+  }
+  return static_cast<bool>(program.executable);
+}
+
+void Compiler::wait() {
+  std::unique_lock lock(mutex_);
+  const std::vector<ProgramPtr> programs = running_;
+  lock.unlock();
+  for (const ProgramPtr& program : programs) program->compiled.wait();
+}
+
+void Compiler::set_dump_directory(std::string path) {
+  const std::lock_guard lock(mutex_);
+  dump_directory_ = std::move(path);
+}
+
+}  // namespace systole::graph

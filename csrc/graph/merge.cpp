@@ -1,0 +1,91 @@
+#include "graph/merge.h"
+
+#include "base/hash.h"
+
+namespace systole::graph {
+namespace {
+
+using hlo::Id;
+using Ids = std::vector<Id>;
+
+Ids renamed(Ids ids, const Ids& names) {
+  for (Id& id : ids) id = names[id];
+  return ids;
+}
+
+hlo::Block renamed(hlo::Block block, const Ids& names) {
+  block.parameters = renamed(block.parameters, names);
+  block.results = renamed(block.results, names);
+  for (hlo::Instruction& instruction : block.instructions) {
+    instruction.operands = renamed(instruction.operands, names);
+    instruction.results = renamed(instruction.results, names);
+    for (hlo::Block& region : instruction.regions) region = renamed(std::move(region), names);
+  }
+  return block;
+}
+
+Id define(hlo::Function& function, const Type& type) {
+  function.types.push_back(type);
+  return static_cast<Id>(function.types.size()) - 1;
+}
+
+// Appends the callee's body, and returns its results.
+Ids inline_call(hlo::Function& caller, const hlo::Function& callee, const Ids& arguments) {
+  Ids names;
+  for (const Type& type : callee.types) names.push_back(define(caller, type));
+  for (size_t i = 0; i < arguments.size(); ++i) names[callee.body.parameters[i]] = arguments[i];
+  hlo::Block body = renamed(callee.body, names);
+  std::ranges::move(body.instructions, std::back_inserter(caller.body.instructions));
+  return body.results;
+}
+
+}  // namespace
+
+hlo::FragmentPtr merge(const Tape& tape, std::span<const Slot> results) {
+  auto whole = std::make_shared<hlo::Fragment>();
+  hlo::Function& function = whole->function;
+  Ids& parameters = function.body.parameters;
+  for (const ArrayPtr& input : tape.inputs()) parameters.push_back(define(function, *input->type));
+  whole->array_count = parameters.size();
+  whole->word_count = tape.words().size();
+
+  Ids slots, statuses;
+  const auto id_of = [&](Slot slot) { return slot < 0 ? parameters[~slot] : slots[slot]; };
+  for (const Node& node : tape.nodes()) {
+    const hlo::Fragment& part = *node.fragment;
+    Ids arguments;
+    for (Slot slot : tape.operands(node)) arguments.push_back(id_of(slot));
+    for (const hlo::ScalarSlot& scalar : part.scalars) {
+      arguments.push_back(parameters.emplace_back(define(function, {scalar.dtype, {}})));
+      whole->scalars.push_back(scalar);
+    }
+    const Ids values = inline_call(function, part.function, arguments);
+    slots.insert(slots.end(), values.begin(), values.begin() + std::ssize(part.results));
+    statuses.insert(statuses.end(), values.begin() + std::ssize(part.results), values.end());
+    for (const hlo::Check& check : part.checks) {
+      whole->checks.push_back({check.kind, concat(check.message, " (in ", node.op->name, ")")});
+    }
+    whole->has_matmul = whole->has_matmul || part.has_matmul;
+  }
+
+  std::vector<int64_t> key = tape.key();
+  for (Slot slot : results) {
+    function.body.results.push_back(id_of(slot));
+    whole->results.push_back(std::make_shared<Type>(function.types[id_of(slot)]));
+    key.push_back(slot);
+  }
+  function.body.results.insert(function.body.results.end(), statuses.begin(), statuses.end());
+  hlo::prune(function);
+
+  key.push_back(std::ssize(results));
+  // An input that no node reads has left no trace in the tape's key.
+  for (const ArrayPtr& input : tape.inputs())
+    key.push_back(static_cast<int64_t>(std::hash<std::string>()(concat(*input->type))));
+  const std::string_view bytes(reinterpret_cast<const char*>(key.data()),
+                               key.size() * sizeof key[0]);
+  whole->digest = {static_cast<int64_t>(WordsHash()(key)),
+                   static_cast<int64_t>(std::hash<std::string_view>()(bytes))};
+  return whole;
+}
+
+}  // namespace systole::graph

@@ -1,0 +1,23 @@
+#include "graph/observer.h"
+
+namespace systole::graph {
+
+Miss::Miss(const Tape& tape, Cut cut, int64_t number, bool number_changed)
+    : number(number),
+      cut(describe(cut)),
+      number_changed(number_changed),
+      options(tape.key().back()) {
+  for (const Node& node : tape.nodes()) {
+    ops.push_back(node.op->name);
+    digests.push_back(node.fragment->digest[0] + static_cast<int64_t>(node.precision));
+  }
+  for (const ArrayPtr& input : tape.inputs()) input_types.push_back(concat(*input->type));
+  for (const Tape::Output& output : tape.outputs()) results.push_back(output.slot);
+}
+
+Observer& observer() {
+  static auto& instance = *new Observer{[](const Miss& /*miss*/) {}, [](const char* /*cut*/) {}};
+  return instance;
+}
+
+}  // namespace systole::graph

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+
+#include "graph/metrics.h"
+#include "graph/tape.h"
+
+// How the layer above learns of programs and cuts, to explain them.
+namespace systole::graph {
+
+// A tape that has no program yet.
+struct Miss {
+  Miss(const Tape& tape, Cut cut, int64_t number, bool number_changed);
+
+  int64_t number;
+  const char* cut;
+  // Whether it has one, but with another offset or coefficient built in.
+  bool number_changed;
+  int64_t options;
+  // By node. A digest stands for all that the node computes.
+  std::vector<std::string> ops;
+  std::vector<int64_t> digests;
+  std::vector<std::string> input_types;
+  std::vector<Slot> results;
+};
+
+// These run on the user's thread, with no lock held.
+struct Observer {
+  // If this throws, the tape stays where it is, to be tried again at the next cut.
+  std::function<void(const Miss&)> before_compile;
+  // After a cut for which the user waited.
+  std::function<void(const char* cut)> after_cut;
+};
+
+Observer& observer();
+
+}  // namespace systole::graph

@@ -1,0 +1,127 @@
+"""`torch-tpu`. It stands outside `torch_tpu`, so that it works when that package cannot load."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import subprocess
+import sys
+from typing import Any
+
+import _systole_cache
+from _systole_autoload import tpus_on_bus
+
+Report = dict[str, Any]
+_PACKAGES = ("torch-systole", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda12-plugin")
+_PROBE_SECONDS = 300
+_PROBE = """
+import json, sys, torch, torch_tpu
+if not hasattr(torch, "tpu"):
+    sys.exit("TORCH_TPU_PLATFORM=none keeps the device from loading. Unset it.")
+sys.excepthook = lambda kind, error, _: print(error, file=sys.stderr)
+two = torch.tensor(2, device="tpu")
+print(json.dumps({
+    "platform": f"{torch_tpu._C.platform_name()} ({torch_tpu._C.platform_version().split()[0]})",
+    "devices": [torch.tpu.get_device_name(i) for i in range(torch.tpu.device_count())],
+    "test": f"2 + 2 = {(two + two).item()}",
+}))
+"""
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _probe() -> Report:
+    """In a process of its own, since a broken plugin can abort or hang."""
+    command = [sys.executable, "-P", "-c", _PROBE]
+    try:
+        child = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return {"problems": ["The device did not answer. Does another process hold the chip?"]}
+    if child.returncode != 0:
+        cause = " ".join(child.stderr.splitlines()[-2:]) or "no message"
+        return {"problems": [f"Running an op failed with status {child.returncode}: {cause}"]}
+    report: Report = json.loads(child.stdout.splitlines()[-1])
+    return report | {"problems": [] if report["test"] == "2 + 2 = 4" else ["The result is wrong."]}
+
+
+def doctor(_options: argparse.Namespace) -> Report:
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    device, stored = _probe(), cache(argparse.Namespace(action="show"))
+    problems = device.pop("problems") + stored.pop("problems")
+    return {
+        "versions": versions,
+        "chips": tpus_on_bus(),
+        **device,
+        "cache": stored,
+        "problems": problems,
+    }
+
+
+def cache(options: argparse.Namespace) -> Report:
+    folder = _systole_cache.folder()
+    if folder is None:
+        return {"folder": None, "entries": 0, "bytes": 0, "problems": []}
+    report: Report = {"folder": str(folder)}
+    try:
+        report["limit_bytes"] = keep = _systole_cache.limit_bytes()
+        entries = _systole_cache.entries(folder)
+        total = sum(size for _, size in entries)
+        if options.action != "show":
+            keep = -1 if options.action == "clear" else keep if options.to is None else options.to
+            report["removed"] = 0
+            while entries and total > keep:
+                path, size = entries.pop(0)
+                path.unlink(missing_ok=True)
+                total -= size
+                report["removed"] += 1
+        report |= {"entries": len(entries), "bytes": total}
+        problem = _systole_cache.problem(folder)
+    except (OSError, ValueError) as error:
+        problem = f"{error} (see TORCH_TPU_CACHE_DIR and TORCH_TPU_CACHE_SIZE)"
+    return report | {"problems": [problem] if problem else []}
+
+
+def _print(report: Report, indent: str = "") -> None:
+    for name, value in report.items():
+        if isinstance(value, dict):
+            print(f"{indent}{name}:")
+            _print(value, indent + "  ")
+        else:
+            text = ", ".join(value) if isinstance(value, list) else value
+            print(f"{indent}{name}: {'none' if text in ('', None) else text}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("torch-tpu", description="Tools for Systole's tpu device.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    checking = commands.add_parser("doctor", help="check the installation, and run one op")
+    checking.set_defaults(run=doctor)
+    caching = commands.add_parser("cache", help="show, prune or clear the program cache")
+    caching.add_argument("action", nargs="?", default="show", choices=["show", "prune", "clear"])
+    caching.add_argument(
+        "--to", type=_systole_cache.parse_size, metavar="SIZE", help="for prune, such as 500M"
+    )
+    caching.set_defaults(run=cache)
+    for command in (checking, caching):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args()
+
+    report = options.run(options)
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    sys.exit(1 if report["problems"] else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`torch.compile` and export. Importing this package imports nothing of the compiler."""

@@ -1,0 +1,63 @@
+"""The Dynamo backend "tpu"."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .runner import Runner
+
+# Google's backend takes these. Here nothing depends on them.
+OPTIONS = (
+    "async_compile",
+    "bucket_size",
+    "custom_module_name",
+    "debug_callback",
+    "name",
+    "num_dynamic_buckets",
+    "serializable",
+)
+
+
+def uses_tpu(graph: fx.GraphModule) -> bool:
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    inputs: list[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Every `mode` gives the same programs: XLA tunes them, and each is one launch already."""
+    if unknown := sorted(set(options or ()) - set(OPTIONS)):
+        raise ValueError(
+            f"The tpu backend has no option {unknown[0]!r}. It accepts {', '.join(OPTIONS)}. For "
+            "XLA's own options, use torch.tpu.compiler.custom_compiler_options."
+        )
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=_runner, partition_fn=_partition, keep_inference_input_mutations=True
+    )(graph, inputs)
+    return compiled
+
+
+def _runner(graph: fx.GraphModule, _inputs: list[Any]) -> Runner:
+    return Runner(graph)
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    # To redo a random op in backward, PyTorch saves the generator in a way that rejects our device.
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for saved in (node, *(user for user in node.users if user.target is operator.getitem)):
+                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)

@@ -1,0 +1,85 @@
+"""Divides an FX graph into runs of device ops, which can be captured, and calls on the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+_NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_LIBRARIES = {"aten", "prims"}
+
+
+@dataclasses.dataclass
+class Group:
+    # None for the host.
+    device: torch.device | None
+    nodes: list[fx.Node] = dataclasses.field(default_factory=list)
+
+
+def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    # PyTorch traces attention's random key as a meta tensor.
+    return [value for value in values if isinstance(value, torch.Tensor) and not value.is_meta]
+
+
+def _device_of(node: fx.Node) -> torch.device | None:
+    """The device on which the node can be part of a program."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in _LIBRARIES:
+        return None
+    # Indexing is tagged so for its masks. With one, its capture fails and it moves to the host.
+    if _NEEDS_DATA & set(op.tags) and op is not torch.ops.aten.index.Tensor:
+        return None
+    operands = [x for x in _tensors(*node.all_input_nodes) if not (x.is_cpu and x.dim() == 0)]
+    devices = {tensor.device for tensor in operands + _tensors(node)}
+    if len(devices) != 1 or node.kwargs.get("generator") is not None:
+        return None
+    (device,) = devices
+    return device if device.type == "tpu" else None
+
+
+def _is_host_arithmetic(node: fx.Node) -> bool:
+    """On sizes or CPU tensors, and with no op of the user's, which might do anything."""
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload):
+        known = op.namespace in _LIBRARIES
+    else:
+        known = not isinstance(op, torch._ops.HigherOrderOperator)
+    return known and all(tensor.is_cpu for tensor in _tensors(node, *node.all_input_nodes))
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def groups(graph: fx.Graph, on_host: Collection[str] = ()) -> list[Group]:
+    """In the order to run them. The host's arithmetic moves aside, so that it splits no program."""
+    done, early, current, late = [], Group(None), Group(None), Group(None)
+    group_of: dict[fx.Node, Group] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or node in group_of:
+            continue
+        device = None if node.name in on_host else _device_of(node)
+        waits = any(group_of.get(source) is current for source in node.all_input_nodes)
+        arithmetic = node.name not in on_host and _is_host_arithmetic(node)
+        # AOTAutograd writes to inputs only at the end, once all has been computed.
+        if arithmetic and node.target is torch.ops.aten.copy_.default and not node.users:
+            group = late
+        elif arithmetic and not waits and not _writes(node):
+            group = early
+        elif device == current.device or (arithmetic and not _tensors(node, *node.all_input_nodes)):
+            group = current
+        else:
+            done += [early, current]
+            early, current = Group(None), Group(device)
+            group = current
+        # A tuple is taken apart where it is made.
+        for member in (node, *(user for user in node.users if user.target is operator.getitem)):
+            group.nodes.append(member)
+            group_of[member] = group
+    return [group for group in (*done, early, current, late) if group.nodes]

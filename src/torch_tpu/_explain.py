@@ -1,0 +1,190 @@
+"""Remembers why each program was needed and each graph cut, and at which of the user's lines."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+from . import _C
+
+# This many programs for the same ops at one line are a storm.
+STORM_SIZE = 20
+# A model in Strict mode needs a small program for each of its shapes.
+OP_STORM_SIZE = 64
+SLOW_COMPILE_SECONDS = 3.0
+_MOST_LINES = 256
+_LIBRARIES = (
+    *(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__)),
+    "<eval_with",
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+_ADVICE = {
+    "shape": "Pad to a few fixed sizes, or drop the last short batch.",
+    "argument": "Pass that argument as a tensor, or keep it to a few values.",
+    "ops": "Run the same ops in each iteration, or call torch.tpu.synchronize() at its end.",
+    "other": "Keep the same tensors alive and the same settings in each iteration.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Line:
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.number).strip()[:100]
+        return f"{os.path.basename(self.file)}:{self.number}" + (f" `{source}`" if source else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    number: int
+    line: _Line
+    cut: str
+    options: int
+    ops: tuple[str, ...]
+    digests: list[int]
+    input_types: list[str]
+    results: list[int]
+    reason: str = ""
+
+
+_programs: collections.deque[_Program] = collections.deque(maxlen=200)
+_cuts: collections.Counter[tuple[str, _Line]] = collections.Counter()
+_alike: collections.Counter[tuple[_Line, tuple[str, ...]]] = collections.Counter()
+_forbidders: list[None] = []
+_storm_reported = threading.Event()
+
+
+def _is_library(file: str) -> bool:
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return standard or file.startswith(_LIBRARIES)
+
+
+def _users_line() -> _Line:
+    frame: FrameType | None = sys._getframe(1)
+    # Backward's thread runs no code of the user's, but the main thread waits for it.
+    for _ in range(2):
+        while frame is not None and _is_library(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is not None:
+            return _Line(frame.f_code.co_filename, frame.f_lineno)
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return _Line("<unknown>", 0)
+
+
+def _shared_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+
+
+def _difference(new: _Program, earlier: list[_Program]) -> tuple[str, str]:
+    """The kind of change from the nearest earlier program, and its description."""
+
+    def likeness(old: _Program) -> tuple[object, ...]:
+        same = (old.ops == new.ops, old.digests == new.digests, old.input_types == new.input_types)
+        return *same, _shared_start(old.ops, new.ops), old.line == new.line, old.number
+
+    old = max(earlier, key=likeness, default=None)
+    shared = _shared_start(old.ops, new.ops) if old else 0
+    if old is None or shared == 0:
+        return "ops", "the first of its kind"
+    since = f"in program {old.number}"
+    if old.ops != new.ops:
+        was, now = ((*program.ops, "the cut")[shared] for program in (old, new))
+        return "ops", f"op {shared + 1} was {was} {since}, now {now}"
+    for position, (was, now) in enumerate(zip(old.input_types, new.input_types, strict=False)):
+        if was != now:
+            return "shape", f"input {position + 1} was {was} {since}, now {now}"
+    for position, op in enumerate(new.ops):
+        if old.digests[position] != new.digests[position]:
+            what = f"op {position + 1}, {op}, has other sizes or fixed arguments"
+            return "argument", f"{what} than {since}"
+    if old.options != new.options:
+        return "other", f"the compiler options differ from those {since}"
+    if old.results != new.results:
+        return "other", f"other results are still in use than {since}"
+    return (
+        "other",
+        f"its inputs are shared or overwritten otherwise than {since}, or it was evicted",
+    )
+
+
+def before_compile(miss: _C.Miss) -> None:
+    ops = tuple(map(sys.intern, miss.ops))
+    details = miss.options, ops, miss.digests, miss.input_types, miss.results
+    new, earlier = _Program(miss.number, _users_line(), miss.cut, *details), list(_programs)
+    if miss.number_changed:
+        kind, reason = "other", "an offset or coefficient changed; from now on it is an operand"
+    else:
+        kind, reason = _difference(new, earlier)
+    if _forbidders:
+        raise RuntimeError(f"forbid_compiles(): {new.line} needs a new program: {reason}")
+    _programs.append(dataclasses.replace(new, reason=reason))
+
+    _alike[new.line, ops[:8]] += 1
+    count, storm = _alike[new.line, ops[:8]], OP_STORM_SIZE if len(ops) <= 8 else STORM_SIZE
+    if len(_alike) > 16 * _MOST_LINES:
+        _alike.clear()
+    if count >= storm and not _storm_reported.is_set():
+        _storm_reported.set()
+        message = (
+            f"XLA has compiled {count} similar programs for {new.line}. The latest because "
+            f"{reason}. {_ADVICE[kind]} torch.tpu.explain() lists them."
+        )
+        warnings.warn_explicit(message, UserWarning, new.line.file, new.line.number)
+    if sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty():
+        timer = threading.Timer(SLOW_COMPILE_SECONDS, _say_if_compiling, [new])
+        timer.daemon = True
+        timer.start()
+
+
+def _say_if_compiling(program: _Program) -> None:
+    if all(record.number < program.number for record in _C.compile_log()):
+        print(f"Systole: compiling a program for {program.line} ...", file=sys.stderr, flush=True)
+
+
+def after_cut(cause: str) -> None:
+    key = cause, _users_line()
+    if key in _cuts or len(_cuts) < _MOST_LINES:
+        _cuts[key] += 1
+
+
+@contextlib.contextmanager
+def forbidding() -> Iterator[None]:
+    _forbidders.append(None)
+    try:
+        yield
+    finally:
+        _forbidders.pop()
+
+
+def report() -> str:
+    records, lines = {record.number: record for record in _C.compile_log()}, []
+    for program in list(_programs):
+        if record := records.get(program.number):
+            source = "loaded from disk" if record.from_disk else "compiled"
+            names = list(dict.fromkeys(program.ops))
+            lines += [
+                f"program {program.number}, {source} in {record.seconds:.2f} s, at {program.line}",
+                f"  why: {program.reason}",
+                f"  cut by: {program.cut}",
+                f"  {len(program.ops)} ops: {', '.join(names[:8])}{', ...' * (len(names) > 8)}",
+            ]
+    for cause, count in _C.cut_counts().items():
+        lines += [f"{count} cuts by {cause}"] if count else []
+        lines += [f"  {n} at {line}" for (kind, line), n in _cuts.most_common() if kind == cause]
+    return "\n".join(lines) or "Nothing has run on the tpu device."
