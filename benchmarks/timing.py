@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import time
@@ -51,7 +52,9 @@ def interleaved(
         calls[name] = max(round(turn_seconds / estimate), WARM_UP_CALLS)
         _seconds_per_call(work, modes[name], calls[name])
     samples: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(rounds):
-        for name, work in rivals.items():
-            samples[name].append(_seconds_per_call(work, modes[name], calls[name]))
+    orders = itertools.cycle(itertools.permutations(rivals))
+    # Every order gets its turn, so that no rival always inherits the same other one's threads.
+    for order in itertools.islice(orders, rounds):
+        for name in order:
+            samples[name].append(_seconds_per_call(rivals[name], modes[name], calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

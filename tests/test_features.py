@@ -167,3 +167,7 @@ def test_attention_under_vmap_and_twice_differentiated():
         return torch.vmap(attend)(x), flash, torch.autograd.grad(slope.square().sum(), x)
 
     assert_close(*on_both(program), rtol=1e-4, atol=1e-4)
+
+
+def test_long_column_sums():
+    assert_close(*on_both(lambda device: torch.rand(24, 512, 3).to(device).sum((0, 1))))

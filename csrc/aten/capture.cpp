@@ -1,6 +1,7 @@
 #include "aten/capture.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <c10/core/DefaultDtype.h>
 
 #include <unordered_map>
@@ -27,13 +28,23 @@ int64_t offset_bytes(const at::Tensor& tensor) {
 // While this lives, the thread's ops go to a tape of their own, which is never launched.
 class Session {
  public:
-  Session(graph::Device& device, const Tensors& inputs, bool with_offsets) : device_(device) {
+  // A stand-in with gaps is slow to read, so only those marked `exact` have the gaps of their
+  // input.
+  Session(graph::Device& device, const Tensors& inputs, bool with_offsets,
+          const std::vector<bool>& exact)
+      : device_(device) {
     for (const at::Tensor& input : inputs) {
       TORCH_CHECK(input.device() == torch_device(device), "expected a tensor on ",
                   torch_device(device), ", not ", input.device());
     }
-    for (const at::Tensor& input : inputs)
-      add_placeholder(input, with_offsets ? input.storage_offset() : 0);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor& input = inputs[i];
+      const bool as_it_is = with_offsets || exact[i] || input.is_non_overlapping_and_dense();
+      add_placeholder(input,
+                      as_it_is ? input.strides().vec()
+                               : at::infer_dense_strides(input.sizes(), input.strides()),
+                      with_offsets ? input.storage_offset() : 0);
+    }
   }
 
   // The value that a tensor has now, in its own shape.
@@ -58,11 +69,11 @@ class Session {
     }
   };
 
-  void add_placeholder(const at::Tensor& input, int64_t offset) {
+  void add_placeholder(const at::Tensor& input, const Dims& strides, int64_t offset) {
     const size_t bytes =
-        at::detail::computeStorageNbytes(input.sizes(), input.strides(), input.itemsize(), offset);
+        at::detail::computeStorageNbytes(input.sizes(), strides, input.itemsize(), offset);
     const at::Tensor& tensor = placeholders.emplace_back(
-        make_tensor(device_, input.scalar_type(), input.sizes(), input.strides(), bytes));
+        make_tensor(device_, input.scalar_type(), input.sizes(), strides, bytes));
     tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
     tensor._set_conj(input.is_conj());
     tensor._set_neg(input.is_neg());
@@ -101,8 +112,22 @@ std::string layout_key(const Tensors& tensors, bool with_offsets) {
 CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& function,
                              const Tensors& inputs, c10::DeviceIndex device, bool with_offsets)
     : device_(device_at(device)) {
-  Session session(device_, inputs, with_offsets);
-  const Tensors outputs = function(session.placeholders);
+  std::vector<bool> exact(inputs.size());
+  auto attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
+  Tensors outputs = function(attempt->placeholders);
+  // A result that views an input has to be made from that input's true strides.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const at::Tensor& stand_in = attempt->placeholders[i];
+    exact[i] = stand_in.strides() != inputs[i].strides() &&
+               std::ranges::any_of(
+                   outputs, [&](const at::Tensor& output) { return output.is_alias_of(stand_in); });
+  }
+  if (exact != std::vector<bool>(inputs.size())) {
+    attempt = nullptr;
+    attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
+    outputs = function(attempt->placeholders);
+  }
+  Session& session = *attempt;
 
   std::vector<Slot> results;
   const auto add_result = [&](Slot slot) {
@@ -199,7 +224,7 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
 std::string CapturedGraph::text_of(const std::function<Tensors(const Tensors&)>& function,
                                    const Tensors& inputs) {
   graph::Device& device = device_at(-1);
-  Session session(device, inputs, false);
+  Session session(device, inputs, false, std::vector<bool>(inputs.size()));
   std::vector<Slot> results;
   for (const at::Tensor& output : function(session.placeholders)) {
     TORCH_CHECK_NOT_IMPLEMENTED(on_tpu(output) && output.numel() > 0,

@@ -51,7 +51,7 @@ Runtime::Runtime(const Platform& platform)
   require(count > 0, "it found no device");
   for (int index = 0; index < count; ++index)
     devices_.push_back(std::make_unique<Device>(index, client_, programs_));
-  pjrt::use_huge_pages(platform.library);
+  pjrt::tune_allocator(platform.library);
   programs_.set_options(platform.compile_options);
   compiler_.set_dump_directory(platform.dump_directory);
   // The plugin knows better than the guess that was made without it.

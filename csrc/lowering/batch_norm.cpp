@@ -1,6 +1,7 @@
 // Batch normalisation, and the steps that SyncBatchNorm makes of it.
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -25,7 +26,7 @@ class Channels {
     }
   }
 
-  Value total(const Value& value) const { return sum(value, others_); }
+  Value total(const Value& value) const { return fast_sum(value, others_); }
 
   // The mean and the biased variance.
   std::pair<Value, Value> moments() const {

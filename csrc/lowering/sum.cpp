@@ -1,5 +1,7 @@
 #include "lowering/sum.h"
 
+#include <numeric>
+
 #include "lowering/context.h"
 #include "lowering/reduce.h"
 
@@ -8,6 +10,7 @@ namespace {
 
 // A dot adds in sequence, so a longer sum keeps the better rounding of XLA's tree.
 constexpr int64_t kLongestDot = 4096;
+constexpr int64_t kRowsAtOnce = 256;
 // A smaller array gains more from fusing with its neighbours.
 constexpr int64_t kLeastElements = 2048;
 
@@ -17,8 +20,15 @@ constexpr int64_t kLeastElements = 2048;
 Value fast_sum(const Value& x, const Dims& dims, bool keepdim) {
   const int64_t count = std::ssize(dims), length = product(pick(x.dims(), dims));
   const bool leading = dims == range(count), trailing = dims == range(x.rank() - count, x.rank());
-  if (target() != Target::cpu || x.dtype() != f32 || leading == trailing || length < 8 ||
-      length > kLongestDot || x.numel() < kLeastElements) {
+  const bool wanted = target() == Target::cpu && x.dtype() == f32 && leading != trailing;
+  // Long columns are summed in two stages, as a wider matrix first.
+  if (const int64_t rows = std::gcd(length, kRowsAtOnce);
+      wanted && leading && length > kLongestDot && rows >= 8 && x.numel() > 0) {
+    const Value partial = fast_sum(reshape(x, {rows, x.numel() / rows}), {0});
+    return reshape(fast_sum(reshape(partial, {length / rows, x.numel() / length}), {0}),
+                   reduced_dims(x, dims, keepdim));
+  }
+  if (!wanted || length < 8 || length > kLongestDot || x.numel() < kLeastElements) {
     return sum(x, dims, keepdim);
   }
   // With one row of ones, XLA would fuse the product with its producer, as scalar code again.

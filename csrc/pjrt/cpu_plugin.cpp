@@ -2,9 +2,11 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <span>
 
@@ -14,14 +16,31 @@ namespace {
 constexpr size_t kHugePage = 2 << 20;
 // malloc maps anything larger anew each time, and recycles the rest.
 constexpr size_t kLargestRecycled = 32 << 20;
+constexpr size_t kLargestSpare = 256 << 20;
+
+// The last large block that the plugin freed. The next launch of its program needs just that.
+std::atomic<void*> spare = nullptr;
 
 bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
 
 int allocate_aligned(void** result, size_t alignment, size_t size) {
   if (size <= kLargestRecycled) return posix_memalign(result, alignment, size);
+  void* block = spare.exchange(nullptr);
+  const size_t room = malloc_usable_size(block);
+  if (room >= size && room <= 2 * size && alignment <= kHugePage) {
+    *result = block;
+    return 0;
+  }
+  free(block);
   const int status = posix_memalign(result, std::max(alignment, kHugePage), size);
   if (status == 0) madvise(*result, size, MADV_HUGEPAGE);
   return status;
+}
+
+void release(void* block) {
+  const size_t size =
+      reinterpret_cast<uintptr_t>(block) % kHugePage == 0 ? malloc_usable_size(block) : 0;
+  free(size > kLargestRecycled && size <= kLargestSpare ? spare.exchange(block) : block);
 }
 
 // NOLINTBEGIN(performance-no-int-to-ptr): the dynamic linker's tables hold addresses as integers.
@@ -74,12 +93,16 @@ CpuPluginEnvironment::~CpuPluginEnvironment() {
   for (const auto& [name, value] : saved_) value ? setenv(name, value->c_str(), 1) : unsetenv(name);
 }
 
-void use_huge_pages(const std::string& library) {
+void tune_allocator(const std::string& library) {
   void* handle = is_cpu_plugin(library) ? dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD) : nullptr;
   const link_map* map = nullptr;
   if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0) return;
-  void** slot = import_slot(*map, "posix_memalign");
-  if (slot != nullptr && make_writable(slot)) *slot = reinterpret_cast<void*>(allocate_aligned);
+  const auto replace = [&](std::string_view name, auto* function) {
+    void** slot = import_slot(*map, name);
+    if (slot != nullptr && make_writable(slot)) *slot = reinterpret_cast<void*>(function);
+  };
+  replace("posix_memalign", allocate_aligned);
+  replace("free", release);
 }
 
 }  // namespace systole::pjrt

@@ -20,8 +20,9 @@ class CpuPluginEnvironment {
   std::vector<std::pair<const char*, std::optional<std::string>>> saved_;
 };
 
-// Makes the loaded plugin ask for huge pages for its large buffers. It allocates a program's
-// scratch memory anew on each launch, and would spend a seventh of a training step on page faults.
-void use_huge_pages(const std::string& library);
+// Makes the loaded plugin ask for huge pages for its large buffers, and reuse one. It allocates a
+// program's scratch memory anew on each launch, and would spend a seventh of a training step on
+// page faults.
+void tune_allocator(const std::string& library);
 
 }  // namespace systole::pjrt

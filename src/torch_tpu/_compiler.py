@@ -16,7 +16,7 @@ _EXACT: dict[str, Option] = {
     "xla_allow_excess_precision": False,
 }
 _TUNED: dict[str, dict[str, Option]] = {
-    "cpu": {},
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
 }
