@@ -12,7 +12,6 @@ from .conformance.libtpu import compiling_for_tpu
 
 N = 20_000
 LEAST_P = 1e-4
-pytestmark = pytest.mark.usefixtures("seeded_and_native")
 
 
 def empty(dtype=torch.float32):
