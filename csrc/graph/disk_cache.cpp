@@ -135,7 +135,8 @@ void DiskCache::store(const std::string& key, const std::string& bytes) {
   if (file < 0) return;
   if (!written) unlink(partial.c_str());
   close(file);
-  if ((allowance_ -= std::ssize(body)) < 0) evict();
+  allowance_ -= std::ssize(body);
+  if (allowance_ < 0) evict();
 }
 
 // Measuring the folder is slow, so this leaves room for many more entries.
