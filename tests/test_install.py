@@ -20,8 +20,6 @@ def run(*command, cwd):
 
 @pytest.mark.parametrize("source", ["git", "wheel"])
 def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
-    monkeypatch.delenv("PIP_NO_CACHE_DIR", raising=False)
-    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path.parent / "pip"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
@@ -30,7 +28,6 @@ def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    # For a commit, pip keeps the wheel that it builds, so the two cases need one build.
     commit = run("git", "rev-parse", "HEAD", cwd=PROJECT).strip()
     target = f"git+{PROJECT.as_uri()}@{commit}"
     if source == "wheel":

@@ -1,5 +1,6 @@
 #include "graph/compiler.h"
 
+#include <malloc.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -65,6 +66,8 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
     metrics().log(
         {program->number, from_disk,
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()});
+    // What evicted programs freed lies in other threads' arenas, where it would stay resident.
+    if (program->number % 128 == 0) malloc_trim(0);
     program->compiled.set();
   }).detach();
 }
