@@ -148,8 +148,9 @@ def test_scaled_mm_by_rows():
 
 def test_products_that_keep_their_accumulator():
     a, b = torch.randint(-128, 128, (2, 24, 24), dtype=torch.int8)
-    check(torch._int_mm, a, b)
-    check(torch._int_mm, a.view(torch.uint8), b)
+    # The CPU's own _int_mm is not exact on every processor.
+    for left in (a, a.view(torch.uint8)):
+        assert_close(on_tpu(torch._int_mm, left, b), left.int() @ b.int())
     exact = a.float() @ b.float()
     a, b = a.bfloat16(), b.bfloat16()
     assert torch.equal(on_tpu(torch.mm, a, b, torch.float32), exact)
