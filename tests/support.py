@@ -13,6 +13,15 @@ def to_cpu(tree):
     return tree_map_only(torch.Tensor, lambda x: x.detach().to("cpu", copy=True), tree)
 
 
+def on_both(program):
+    """Runs `program(device)` from one seed, and returns the tpu's result and the CPU's."""
+    results = []
+    for device in ("tpu", "cpu"):
+        torch.manual_seed(0)
+        results.append(to_cpu(program(torch.device(device))))
+    return results
+
+
 def total(name):
     torch.tpu.synchronize()
     return torch.tpu.metrics()[name]

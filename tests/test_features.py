@@ -8,15 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import compiles, to_cpu
-
-
-def on_both(program):
-    results = []
-    for device in ("tpu", "cpu"):
-        torch.manual_seed(0)
-        results.append(to_cpu(program(device)))
-    return results
+from tests.support import compiles, on_both
 
 
 def test_autocast_follows_cudas_lists_in_bfloat16():
@@ -39,7 +31,7 @@ def test_grad_scaler_follows_the_cpu(fused):
     def program(device):
         weight = nn.Parameter(torch.ones(3, device=device))
         optimizer = torch.optim.AdamW([weight], lr=0.1, fused=fused)
-        scaler = torch.amp.GradScaler(device, init_scale=8.0, growth_interval=2)
+        scaler = torch.amp.GradScaler(device.type, init_scale=8.0, growth_interval=2)
         history = []
         for factor in (1.0, torch.inf, 2.0, -3.0, 1.0):
             optimizer.zero_grad()

@@ -77,8 +77,8 @@ class Session {
     tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
     tensor._set_conj(input.is_conj());
     tensor._set_neg(input.is_neg());
-    const graph::ArrayPtr& array = arrays.emplace_back(std::make_shared<graph::Array>(
-        std::make_shared<Type>(Type{storage_dtype(input.scalar_type()), input.sizes().vec()})));
+    const auto array = std::make_shared<graph::Array>(
+        std::make_shared<Type>(Type{storage_dtype(input.scalar_type()), input.sizes().vec()}));
     Recorder recorder(device_);
     const Slot slot = tape.use(array);
     if (input.numel() > 0) write(recorder, tensor, slot);
@@ -89,9 +89,9 @@ class Session {
   Redirection redirection_{*this};
 
  public:
-  // By input: its stand-in, the array that stands for its value, and the array in its storage.
+  // By input: its stand-in, and the array in that stand-in's storage.
   Tensors placeholders;
-  std::vector<graph::ArrayPtr> arrays, stored;
+  std::vector<graph::ArrayPtr> stored;
 };
 
 }  // namespace

@@ -27,8 +27,7 @@ std::string identity_of(const pjrt::Client& client, const std::string& library) 
   std::string text =
       concat(library, '\n', file.st_size, ' ', file.st_mtim.tv_sec, ' ', file.st_mtim.tv_nsec, '\n',
              client.platform(), ' ', client.version(), '\n');
-  for (PJRT_Device* device : client.devices().first(std::min<size_t>(client.devices().size(), 1)))
-    text += client.kind(device);
+  if (!client.devices().empty()) text += client.kind(client.devices()[0]);
   for (const char* name : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
     const char* value = std::getenv(name);
     text += concat('\n', name, '=', value != nullptr ? value : "");

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "lowering/pointwise.h"
+#include "lowering/reduce.h"
 
 namespace systole::lowering {
 namespace {
@@ -18,7 +19,7 @@ DType precise(DType dtype) {
   return target() == Target::tpu ? opmath(dtype) : is_complex(dtype) ? c128 : f64;
 }
 
-Value positions(const Dims& dims) { return flat_iota(dims, product(dims) > INT32_MAX ? i64 : i32); }
+Value positions(const Dims& dims) { return flat_iota(dims, index_type(product(dims))); }
 
 Value arange(const Tensor& self, const Tensor& start, const Coefficient& step) {
   const DType wide = precise(self.dtype());
@@ -67,7 +68,7 @@ Value logspace(const Tensor& start, const Tensor& end, int64_t steps, const Tens
 
 Value eye(int64_t rows, int64_t columns) {
   const Dims dims{rows, columns};
-  const DType counter = std::max(rows, columns) > INT32_MAX ? i64 : i32;
+  const DType counter = index_type(std::max(rows, columns));
   return (iota(dims, 0, counter) == iota(dims, 1, counter)).to(destination_dtype(default_dtype()));
 }
 

@@ -132,10 +132,9 @@ def _flag(variable: str, default: bool = False) -> bool:
 
 def _apply_settings(platform: _C.Platform) -> None:
     # Google's names for the modes count unless ours is given.
-    _flag("TORCH_TPU_DEFER_AND_FUSE")
-    mode = "debug" if _flag("TORCH_TPU_LAUNCH_BLOCKING") else "fused"
-    if os.environ.get("TORCH_TPU_DEFER_AND_FUSE") == "0" and mode == "fused":
-        mode = "strict"
+    mode = "fused" if _flag("TORCH_TPU_DEFER_AND_FUSE", True) else "strict"
+    if _flag("TORCH_TPU_LAUNCH_BLOCKING"):
+        mode = "debug"
     modes, policies = _C.Mode.__members__, _C.FallbackPolicy.__members__
     _C.set_mode(modes[_choice("TORCH_TPU_EAGER_MODE", modes, mode)])
     _C.set_fallback(policies[_choice("TORCH_TPU_FALLBACK", policies, "warn")])

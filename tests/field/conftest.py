@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import compiles, to_cpu
+from tests.support import compiles, on_both, to_cpu
 
 
 @pytest.fixture(params=["fused", "strict"])
@@ -37,13 +37,5 @@ def loop(device):
 
 @pytest.fixture
 def both(device):
-    """Runs `program(dev)` from one seed, and returns the device's result and the CPU's."""
-
-    def run(program):
-        results = []
-        for dev in (device, torch.device("cpu")):
-            torch.manual_seed(0)
-            results.append(to_cpu(program(dev)))
-        return results
-
-    return run
+    """`on_both`, in each of the modes that `device` sets."""
+    return on_both
