@@ -1,6 +1,7 @@
 // Scaled dot-product attention on [batch, head, position, feature].
 #include <cmath>
 
+#include "lowering/long_attention.h"
 #include "lowering/lowering.h"
 #include "lowering/matmul.h"
 #include "lowering/random.h"
@@ -72,29 +73,47 @@ Tensor like(const Tensor& model, const Value& value) {
 
 Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
                double dropout, bool is_causal, Unused /*debug_mask*/, std::optional<double> scale) {
-  const Attention attention(query, key, value, bias, is_causal, scale);
   const RandomKey random = RandomKey::of_call();
-  // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
-  const Value mixed = attention.mix(drop_out(attention.exponentials, random, dropout), value);
-  const Tensor output = like(query, mixed * attention.inverse_total);
   // Backward draws the same mask from the key, which takes the place of CUDA's seed and offset.
   const auto saved = [&](const Value& word) {
     return dropout == 0 ? zeros({0}, i32) : bitcast(word, i32);
   };
-  return {output, attention.log_total, {}, {}, {}, {}, saved(random.low), saved(random.high), {}};
+  const auto results = [&](const Values& both) -> Tensors {
+    return {like(query, both[0]), both[1], {}, {}, {}, {}, saved(random.low),
+            saved(random.high),   {}};
+  };
+  if (is_long_attention(query, key)) {
+    return results(
+        LongAttention{query, key, value, bias, dropout, random, is_causal, scale}.forward());
+  }
+  const Attention attention(query, key, value, bias, is_causal, scale);
+  // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
+  const Value mixed = attention.mix(drop_out(attention.exponentials, random, dropout), value);
+  return results({mixed * attention.inverse_total, attention.log_total});
 }
 
 // The weights are computed again, in the same words, so that in one program XLA shares them.
 Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
-                        const Tensor& value, const Tensor& bias, const Dims& wanted, Unused /*out*/,
-                        Unused /*logsumexp*/, Unused /*cum_seq_q*/, Unused /*cum_seq_k*/,
-                        Unused /*max_q*/, Unused /*max_k*/, double dropout, bool is_causal,
-                        const Tensor& low, const Tensor& high, std::optional<double> scale) {
+                        const Tensor& value, const Tensor& bias, const Dims& wanted,
+                        const Tensor& out, const Tensor& log_total, Unused /*cum_seq_q*/,
+                        Unused /*cum_seq_k*/, Unused /*max_q*/, Unused /*max_k*/, double dropout,
+                        bool is_causal, const Tensor& low, const Tensor& high,
+                        std::optional<double> scale) {
   Tensors grads(4);
   if (!grad.defined()) return grads;
-  const Attention attention(query, key, value, bias, is_causal, scale);
   const RandomKey random =
       dropout == 0 ? RandomKey{} : RandomKey{bitcast(low, u32), bitcast(high, u32)};
+  if (is_long_attention(query, key)) {
+    const Values all =
+        LongAttention{query, key, value, bias, dropout, random, is_causal, scale}.backward(
+            grad, out, log_total, wanted[3] != 0);
+    const Tensors inputs{query, key, value, bias};
+    for (size_t i = 0; i < grads.size(); ++i) {
+      if (wanted[i] != 0) grads[i] = like(inputs[i], all[i]);
+    }
+    return grads;
+  }
+  const Attention attention(query, key, value, bias, is_causal, scale);
   const Value weights = attention.exponentials * attention.inverse_total;
   const Value by_weight = drop_out(attention.against(grad, value), random, dropout);
   const Value by_score = weights * (by_weight - fast_sum(by_weight * weights, {3}, true));

@@ -25,6 +25,15 @@ std::array<Value, 2> threefry(const RandomKey& key, Value a, Value b) {
   }
 }
 
+Value indices_of(const Dims& dims) {
+  return flat_iota(dims, product(dims) <= UINT32_MAX ? u32 : u64);
+}
+
+std::array<Value, 2> bits_at(const RandomKey& key, const Value& index) {
+  return threefry(key, index.to(u32),
+                  index.dtype() == u32 ? zeros_like(index) : (index >> 32).to(u32));
+}
+
 // A whole number of `count` random bits, divided by 2^count.
 Value fraction(const std::array<Value, 2>& bits, int count, DType dtype) {
   const auto top = [&](const Value& word, int kept, int scale) {
@@ -49,13 +58,15 @@ RandomKey RandomKey::fork(const Operand& stream) const {
 }
 
 std::array<Value, 2> RandomKey::bits(const Dims& dims) const {
-  if (product(dims) <= UINT32_MAX) return threefry(*this, flat_iota(dims, u32), zeros(dims, u32));
-  const Value index = flat_iota(dims, u64);
-  return threefry(*this, index.to(u32), (index >> 32).to(u32));
+  return bits_at(*this, indices_of(dims));
 }
 
 Value RandomKey::uniform(const Dims& dims, DType dtype) const {
-  return fraction(bits(dims), significand_bits(dtype), opmath(dtype)).to(dtype);
+  return uniform_at(indices_of(dims), dtype);
+}
+
+Value RandomKey::uniform_at(const Value& index, DType dtype) const {
+  return fraction(bits_at(*this, index), significand_bits(dtype), opmath(dtype)).to(dtype);
 }
 
 Value RandomKey::open_uniform(const Dims& dims, DType dtype) const {

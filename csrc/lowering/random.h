@@ -16,6 +16,8 @@ struct RandomKey {
   std::array<Value, 2> bits(const Dims& dims) const;
   // In [0, 1), as multiples of the dtype's spacing just under 1. `dtype` is a float.
   Value uniform(const Dims& dims, DType dtype) const;
+  // The same, for the elements with these row-major indices, which are u32 or u64.
+  Value uniform_at(const Value& index, DType dtype) const;
   // In (0, 1), for logarithms and inverse distribution functions. `dtype` is f32 or f64.
   Value open_uniform(const Dims& dims, DType dtype) const;
   Value normal(const Dims& dims, DType dtype) const;
