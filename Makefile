@@ -53,7 +53,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
-	MYPYPATH=examples/mingpt $(BIN)/mypy examples/mingpt
 	$(BIN)/python tools/tidy.py $(BUILD)
 
 format: $(VENV)/.installed

@@ -38,6 +38,7 @@ def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
     assert "2 + 2 = 4" in run(tmp_path / "env/bin/torch-tpu", "doctor", cwd=tmp_path)
     where = run(python, "-c", "import torch_tpu; print(torch_tpu.__file__)", cwd=tmp_path)
     assert where.startswith(str(packages))
-    shutil.copytree(PROJECT / "examples/mingpt", tmp_path / "mingpt")
-    output = run(python, "mingpt/train.py", PROJECT / "README.md", "--steps=20", cwd=tmp_path)
+    shutil.copytree(PROJECT / "examples", tmp_path / "examples")
+    script = "examples/mingpt/train.py"
+    output = run(python, script, PROJECT / "README.md", "--steps=20", cwd=tmp_path)
     assert "0 CPU fallbacks" in output

@@ -2,91 +2,56 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
-import time
 from itertools import islice
 from pathlib import Path
 
-import torch
-from corpus import Corpus, project_text, read_text
-from model import GPT
-from tqdm import trange
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-WARM_UP_STEPS = 3
+from examples.common import text
+from examples.common.flags import Flags, positive
+from examples.common.loop import inference, report, train
+from examples.mingpt.model import GPT
 
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "text", nargs="?", type=Path, help="default: this project's docs and source"
-    )
-    parser.add_argument("--device", default="tpu")
-    sizes = {"steps": 1200, "batch": 16, "context": 64, "layers": 3, "width": 96, "heads": 4}
-    for name, default in (sizes | {"sample": 400}).items():
-        parser.add_argument(f"--{name}", type=positive, default=default)
-    parser.add_argument("--lr", type=float, default=3e-3)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    if arguments.width % arguments.heads != 0:
-        parser.error("--width must be a multiple of --heads")
-    return arguments
-
-
-def train(model: GPT, corpus: Corpus, options: argparse.Namespace) -> tuple[float, float]:
-    """Returns the last loss, and the seconds that a step takes once it is warm."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
-    timed_from = min(WARM_UP_STEPS, options.steps - 1)
-    for step in (progress := trange(options.steps, desc=f"training on {options.device}")):
-        if step == timed_from:
-            torch.get_device_module(options.device).synchronize()
-            start = time.perf_counter()
-        ids, targets = (part.to(options.device) for part in corpus.batch(options.batch))
-        loss = model.loss(ids, targets)
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        if step % 25 == 0:
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-    torch.get_device_module(options.device).synchronize()
-    return loss.item(), (time.perf_counter() - start) / (options.steps - timed_from)
+SIZES = {
+    "tiny": {"layers": 3, "width": 96, "heads": 4},
+    "124m": {"layers": 12, "width": 768, "heads": 12},
+    "1.5b": {"layers": 48, "width": 1600, "heads": 25},
+}
 
 
 def main() -> None:
-    options = parse_arguments()
-    torch.manual_seed(options.seed)
-    try:
-        text = read_text(options.text) if options.text else project_text()
-        corpus = Corpus(text, options.context)
-        model = GPT(
-            len(corpus.alphabet), options.context, options.layers, options.width, options.heads
-        ).to(options.device)
-    except (OSError, ValueError, RuntimeError) as error:
-        sys.exit(f"error: {error}")
+    flags = Flags("mingpt", __doc__, data=text.HELP, sizes=SIZES, steps=1200, batch=16, lr=3e-3)
+    text.add_flags(flags, sample=400)
+    for name in SIZES["tiny"]:
+        flags.add_argument(f"--{name}", type=positive, help="in place of that of --size")
+    options = flags.start()
+    size = {name: getattr(options, name) or value for name, value in SIZES[options.size].items()}
+    if size["width"] % size["heads"] != 0:
+        flags.error("--width must be a multiple of --heads")
 
-    loss, step_seconds = train(model, corpus, options)
-    prompt, _ = corpus.batch(1)
-    sample = corpus.decode(islice(model.eval().generate(prompt.to(options.device)), options.sample))
-    encoding = sys.stdout.encoding
-    print(f"\n{sample.encode(encoding, 'replace').decode(encoding)}\n")
-    print(f"loss {loss:.3f}, {step_seconds * 1e3:.1f} ms a step on {options.device}")
-    if torch.device(options.device).type == "tpu":
-        tpu = torch.get_device_module("tpu")
-        totals = tpu.metrics()
-        print(
-            f"{totals['compiles']} compiles in {totals['compile_seconds']:.1f} s, "
-            f"{sum(totals['fallbacks'].values())} CPU fallbacks, "
-            f"XLA device: {tpu.get_device_name()}"
-        )
+    data = text.read_text(options.data)
+    tokenizer: text.Tokenizer
+    if options.model:
+        if size != SIZES[options.size]:
+            flags.error("--model brings its own --layers, --width and --heads")
+        from examples.mingpt import gpt2
+
+        model, tokenizer = gpt2.load(options.model, options.context)
+        alphabet = None
+    else:
+        tokenizer = text.Characters(data)
+        model = GPT(len(tokenizer), options.context, size["layers"], size["width"], size["heads"])
+        alphabet = tokenizer.alphabet
+    corpus = text.Corpus(tokenizer.encode(data), options.context, options.data)
+    prompt = corpus.prompt(tokenizer, options.prompt)
+
+    train(model, model.loss, corpus.batch, options, alphabet=alphabet, **size)
+
+    with inference(model, options):
+        sample = list(islice(model.generate(prompt.to(options.device)), options.sample))
+    text.show((options.prompt or "") + tokenizer.decode(sample))
+    report(options)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Ordinary PyTorch programs that run on "tpu". See docs/models.md."""

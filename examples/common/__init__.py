@@ -1,0 +1,1 @@
+"""What the examples share: flags, the training loop, checkpoints and data."""
