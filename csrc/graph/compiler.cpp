@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <thread>
 
@@ -103,6 +104,12 @@ void Compiler::wait() {
   const std::vector<ProgramPtr> programs = running_;
   lock.unlock();
   for (const ProgramPtr& program : programs) program->compiled.wait();
+}
+
+bool Compiler::busy() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(running_,
+                             [](const ProgramPtr& program) { return !program->compiled.is_set(); });
 }
 
 void Compiler::set_dump_directory(std::string path) {

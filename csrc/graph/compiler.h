@@ -16,6 +16,7 @@ class Compiler {
   // `program->compiled` without its locks, and be interrupted.
   void start(ProgramPtr program, std::string text, pjrt::Options options);
   void wait();
+  bool busy();
   // Where to write each program's text; nowhere if empty.
   void set_dump_directory(std::string path);
 

@@ -21,18 +21,18 @@ void wait_unlocked(std::unique_lock<std::mutex>& lock, Signal& signal) {
   lock.lock();
 }
 
-void wait_unlocked(std::unique_lock<std::mutex>& lock, const pjrt::Event& event) {
-  const auto signal = std::make_shared<Signal>();
-  event.on_ready([signal] { signal->set(); });
-  wait_unlocked(lock, *signal);
+// Equal on chips that are about to run the same program.
+uint64_t fingerprint(const Tape& tape) {
+  // The key ends with a number that only this process knows.
+  return WordsHash()(std::span(tape.key()).first(tape.key().size() - 1));
 }
 
 }  // namespace
 
-Device::Device(int index, const pjrt::Client& client, ProgramCache& programs)
+Device::Device(int index, PJRT_Device* handle, const pjrt::Client& client, ProgramCache& programs)
     : index_(index),
       client_(client),
-      handle_(client.devices()[index]),
+      handle_(handle),
       programs_(programs),
       memory_(capacity_of(client, handle_)) {}
 
@@ -79,7 +79,14 @@ ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
   Lock lock(mutex_);
   wait_for_array(lock, *array);
   auto copy = std::make_shared<Array>(array->type);
-  copy->buffer = array->buffer.copy_to(other.handle_);
+  if (other.handle_ == handle_) {
+    // PJRT has no copy within a chip.
+    std::vector<std::byte> bytes(array->type->bytes());
+    array->buffer.download(*array->type, bytes.data()).await();
+    copy->buffer = client_.upload(handle_, *array->type, bytes.data());
+  } else {
+    copy->buffer = array->buffer.copy_to(other.handle_);
+  }
   other.recently_uploaded_bytes_ += array->type->bytes();
   return copy;
 }
@@ -99,7 +106,19 @@ uint64_t Device::flush(Cut cut) {
   return launch_count_;
 }
 
-void Device::flush(Lock& lock, Cut cut) {
+ArrayPtr Device::run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayPtr& input,
+                           MeetingPtr meeting) {
+  Lock lock(mutex_);
+  seal(Cut::collective);
+  const Slot operand = open_->use(input);
+  ArrayPtr result = open_->array(
+      open_->record(op, std::move(fragment), {&operand, 1}, {}, hlo::Precision::highest));
+  open_->set_meeting(std::move(meeting));
+  flush(lock, Cut::collective);
+  return result;
+}
+
+void Device::seal(Cut cut) {
   require(captured_tape() == nullptr, "the host needs a value of the graph");
   if (!open_->empty()) {
     open_->seal(programs_.options_id());
@@ -110,8 +129,13 @@ void Device::flush(Lock& lock, Cut cut) {
     full_.store(false, std::memory_order_relaxed);
     recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
   }
+}
+
+void Device::flush(Lock& lock, Cut cut) {
+  seal(cut);
   // Whichever thread gets here launches the tapes, in order; an interrupted wait loses nothing.
   while (!sealed_.empty()) {
+    if (given_up_) throw Error(*given_up_);
     retire_finished();
     if (in_flight_.size() >= kMostLaunchesInFlight) {
       // Waking once for many launches is cheaper than once for each.
@@ -138,6 +162,7 @@ void Device::launch_oldest(Lock& lock) {
   }
   if (!oldest.program) oldest.program = programs_.find(tape);
   if (!oldest.program && !oldest.approved) return announce_oldest(lock);
+  const MeetingPtr meeting = tape.meeting();
   try {
     if (!oldest.program) oldest.program = programs_.create(tape, oldest.number);
     const Program& program = *oldest.program;
@@ -146,11 +171,16 @@ void Device::launch_oldest(Lock& lock) {
     if (program.footprint.scratch > std::max<int64_t>(memory_.available(), 0)) {
       memory_.refuse(static_cast<double>(program.footprint.scratch));
     }
-    launch(tape, program);
+    if (meeting) meeting->announce(fingerprint(tape));
+    if (!meeting || meeting->agreed.is_set()) {
+      if (meeting && meeting->error) throw Error(*meeting->error);
+      launch(tape, program);
+      return recycle_oldest();
+    }
   } catch (const Error& error) {
     return abandon_oldest(error, nullptr);
   }
-  recycle_oldest();
+  wait_unlocked(lock, meeting->agreed);
 }
 
 void Device::announce_oldest(Lock& lock) {
@@ -175,7 +205,16 @@ void Device::launch(const Tape& tape, const Program& program) {
     arguments_.push_back(scalars.get());
   }
   results_.assign(tape.outputs().size() + (tape.has_checks() ? 1 : 0), nullptr);
-  pjrt::Event done = program.executable.launch(handle_, arguments_, results_);
+  Meeting* const meeting = tape.meeting().get();
+  Dims kept;
+  for (const Tape::Output& output : tape.outputs()) {
+    if (meeting != nullptr && output.donor != Tape::kNoDonor &&
+        tape.inputs()[output.donor].use_count() > 1)
+      kept.push_back(output.donor);
+  }
+  pjrt::Event done = program.executable.launch(handle_, arguments_, results_,
+                                               meeting != nullptr ? meeting->launch_id : 0, kept);
+  if (meeting != nullptr) meeting->launched(done);
   metrics().launches.fetch_add(1, std::memory_order_relaxed);
 
   const int64_t bytes =
@@ -187,7 +226,8 @@ void Device::launch(const Tape& tape, const Program& program) {
     Array& array = tape.result(tape.outputs()[i]);
     array.buffer = {client_.plugin(), results_[i]};
     array.launch = started.number;
-    if (const int donor = tape.outputs()[i].donor; donor != Tape::kNoDonor) {
+    if (const int donor = tape.outputs()[i].donor;
+        donor != Tape::kNoDonor && !contains(kept, donor)) {
       started.donated.push_back(std::move(tape.inputs()[donor]->buffer));
     }
   }
@@ -198,7 +238,9 @@ void Device::launch(const Tape& tape, const Program& program) {
 // that op fails. A program that was merely too large then runs in parts.
 void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
   Sealed& oldest = sealed_.front();
-  if (oldest.tape->nodes().size() > 1) {
+  if (const MeetingPtr& meeting = oldest.tape->meeting()) {
+    meeting->abandon(cause && !cause->failures.empty() ? cause->failures[0]->error : error);
+  } else if (oldest.tape->nodes().size() > 1) {
     auto [first, second] = oldest.tape->split();
     oldest = {std::move(second), oldest.cut};
     sealed_.push_front({std::move(first), oldest.cut});
@@ -268,7 +310,13 @@ void Device::wait(Lock& lock, uint64_t launch) {
     // The latest is the one most likely to finish last.
     const pjrt::Event* event = in_flight_[launch - in_flight_.front().number].unfinished();
     if (event == nullptr) event = in_flight_.front().unfinished();
-    if (event != nullptr) wait_unlocked(lock, *event);
+    if (event == nullptr) continue;
+    if (given_up_) throw Error(*given_up_);
+    const auto signal = std::make_shared<Signal>();
+    event->on_ready([signal] { signal->set(); });
+    std::erase_if(sleepers_, [](const std::weak_ptr<Signal>& old) { return old.expired(); });
+    sleepers_.push_back(signal);
+    wait_unlocked(lock, *signal);
   }
 }
 
@@ -298,7 +346,15 @@ void Device::synchronize() {
 void Device::shut_down() {
   Lock lock(mutex_);
   sealed_.clear();
-  wait(lock, launch_count_);
+  if (!given_up_) wait(lock, launch_count_);
+}
+
+void Device::give_up(const Error& error) {
+  const Lock lock(mutex_);
+  if (!given_up_) given_up_ = error;
+  for (const std::weak_ptr<Signal>& sleeper : sleepers_) {
+    if (const std::shared_ptr<Signal> signal = sleeper.lock()) signal->set();
+  }
 }
 
 }  // namespace systole::graph

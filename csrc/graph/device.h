@@ -19,7 +19,7 @@ inline Tape*& captured_tape() {
 // No wait holds its lock.
 class Device {
  public:
-  Device(int index, const pjrt::Client& client, ProgramCache& programs);
+  Device(int index, PJRT_Device* handle, const pjrt::Client& client, ProgramCache& programs);
 
   // Access to the open tape, and to the storages on this device, under the device's lock.
   class Recorder {
@@ -41,6 +41,7 @@ class Device {
   };
 
   int index() const { return index_; }
+  PJRT_Device* handle() const { return handle_; }
   std::string kind() const { return client_.kind(handle_); }
   MemoryLedger& memory() { return memory_; }
 
@@ -53,6 +54,9 @@ class Device {
   bool full() const { return full_.load(std::memory_order_relaxed); }
   // Launches all that is recorded, and returns the number of the latest launch.
   uint64_t flush(Cut cut);
+  // Launches all that is recorded, and then a collective as a program of its own.
+  ArrayPtr run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayPtr& input,
+                     MeetingPtr meeting);
   bool finished(uint64_t launch);
   void wait(uint64_t launch);
   // Calls back, on any thread, once what has been launched is finished.
@@ -61,6 +65,8 @@ class Device {
   void synchronize();
   // Drops what is not launched yet, and waits for the rest.
   void shut_down();
+  // For a launch that will never finish: from now on this error ends every launch and every wait.
+  void give_up(const Error& error);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -84,6 +90,7 @@ class Device {
     const pjrt::Event* unfinished() const;
   };
 
+  void seal(Cut cut);
   void flush(Lock& lock, Cut cut);
   void launch_oldest(Lock& lock);
   void announce_oldest(Lock& lock);
@@ -113,6 +120,8 @@ class Device {
   uint64_t launch_count_ = 0;
   std::vector<FailurePtr> unread_;
   FailurePtr failed_launch_;
+  std::optional<Error> given_up_;
+  std::vector<std::weak_ptr<Signal>> sleepers_;
   // Kept between launches for their capacity.
   std::vector<PJRT_Buffer*> arguments_, results_;
   std::vector<int32_t> words_;

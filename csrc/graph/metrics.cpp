@@ -6,7 +6,7 @@ const char* describe(Cut cut) {
   constexpr std::array<const char*, static_cast<size_t>(Cut::count)> descriptions{
       "an op in Strict or Debug mode", "a read by the host",          "synchronize()",
       "the end of backward",           "the end of optimizer.step()", "the bound on pending work",
-      "a change of settings",          "an event or stream query"};
+      "a change of settings",          "an event or stream query",    "a collective"};
   return descriptions[static_cast<size_t>(cut)];
 }
 

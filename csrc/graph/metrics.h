@@ -19,6 +19,7 @@ enum class Cut : uint8_t {
   full,
   settings,
   event,
+  collective,
   count
 };
 const char* describe(Cut cut);

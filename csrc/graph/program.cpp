@@ -64,9 +64,10 @@ WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.wor
                               : slot.baking == hlo::Baking::always ||
                                     (slot.baking == hlo::Baking::if_round &&
                                      hlo::is_round(std::span(values_).subspan(first), slot.dtype));
+      const bool baked = wanted && !tape.meeting();
       for (int i = 0; i < hlo::word_count(slot.dtype); ++i) {
-        (wanted ? constant_ : passed_).push_back(baked_.size());
-        baked_.push_back(wanted);
+        (baked ? constant_ : passed_).push_back(baked_.size());
+        baked_.push_back(baked);
       }
     }
   }
@@ -76,7 +77,7 @@ bool WordPlan::fits(const Tape& tape) const {
   return std::ranges::all_of(constant_, [&](uint32_t i) { return values_[i] == tape.words()[i]; });
 }
 
-std::string program_text(const Tape& tape, const WordPlan& words) {
+std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
   Names inputs, parameters;
   for (const ArrayPtr& input : tape.inputs()) {
     inputs.push_back(concat("%in", inputs.size()));
@@ -97,7 +98,10 @@ std::string program_text(const Tape& tape, const WordPlan& words) {
       std::ranges::move(print_scalars(printer, tape, node, words, word_position),
                         std::back_inserter(arguments));
     }
-    const Names results = printer.inline_call(node.fragment->function, arguments, node.precision);
+    const hlo::Fragment* fragment = node.fragment.get();
+    if (here && tape.meeting() && tape.meeting()->stand_ins.contains(fragment))
+      fragment = tape.meeting()->stand_ins.at(fragment).get();
+    const Names results = printer.inline_call(fragment->function, arguments, node.precision);
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
     checks.insert(checks.end(), first_check, results.end());

@@ -26,8 +26,9 @@ class WordPlan {
 };
 
 // The program takes the tape's inputs and then, if any are passed, the words. It returns the
-// tape's outputs and then, if there are checks, their results.
-std::string program_text(const Tape& tape, const WordPlan& words);
+// tape's outputs and then, if there are checks, their results. `here` replaces the collectives
+// whose peers are absent.
+std::string program_text(const Tape& tape, const WordPlan& words, bool here = false);
 
 // A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,

@@ -43,9 +43,12 @@ ProgramPtr ProgramCache::create(const Tape& tape, int64_t number) {
   if (earlier) remove(kept_.begin());
   auto program =
       std::make_shared<Program>(number, WordPlan(tape, earlier ? &earlier->words : nullptr));
-  std::string text = program_text(tape, program->words);
+  std::string text = program_text(tape, program->words, /*here=*/true);
   add(tape, program, std::ranges::count(text, '\n'));
-  compiler_.start(program, std::move(text), option_sets_[tape.key().back()]);
+  pjrt::Options options = option_sets_[tape.key().back()];
+  if (tape.meeting() && !tape.meeting()->team->absent)
+    options[pjrt::kReplicaChips] = tape.meeting()->team->chips;
+  compiler_.start(program, std::move(text), std::move(options));
   return program;
 }
 

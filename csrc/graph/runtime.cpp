@@ -47,10 +47,14 @@ Runtime& Runtime::get() {
 Runtime::Runtime(const Platform& platform)
     : client_(pjrt::Plugin::load(platform.library), platform.client_options),
       compiler_(client_, platform.library, platform.cache_directory, platform.cache_limit) {
-  const auto count = std::min<int64_t>(std::ssize(client_.devices()), platform.device_count);
-  require(count > 0, "it found no device");
+  const std::span chips = client_.devices();
+  require(!chips.empty(), "it found no device");
+  const int64_t count = platform.one_chip
+                            ? platform.device_count
+                            : std::min<int64_t>(std::ssize(chips), platform.device_count);
   for (int index = 0; index < count; ++index)
-    devices_.push_back(std::make_unique<Device>(index, client_, programs_));
+    devices_.push_back(
+        std::make_unique<Device>(index, chips[platform.one_chip ? 0 : index], client_, programs_));
   pjrt::tune_allocator(platform.library);
   programs_.set_options(platform.compile_options);
   compiler_.set_dump_directory(platform.dump_directory);

@@ -8,6 +8,8 @@ namespace systole::graph {
 struct Platform {
   std::string library;
   int device_count = 0;
+  // Whether every index stands for the one chip that this process has.
+  bool one_chip = false;
   pjrt::Options client_options, compile_options;
   std::string dump_directory, cache_directory;
   int64_t cache_limit = 0;

@@ -13,6 +13,7 @@ std::atomic<uint64_t> last_serial = 0;
 void Tape::clear() {
   serial_ = ++last_serial;
   check_count_ = 0;
+  meeting_ = nullptr;
   results_.clear();
   nodes_.clear();
   operands_.clear();
@@ -75,6 +76,11 @@ void Tape::seal(int64_t options_id) {
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
     if (results_[slot].array.use_count() > 1) outputs_.push_back({slot});
   }
+  if (meeting_) {
+    key_.push_back(meeting_->team->hash);
+    // The peers count on the launch even if nobody wants its results.
+    if (outputs_.empty()) outputs_.push_back({array(nodes_.back().first_result)->slot});
+  }
   choose_donors();
   key_.push_back(std::ssize(inputs_));
   for (const Output& output : outputs_) key_.push_back(int64_t{output.donor} << 32 | output.slot);
@@ -83,7 +89,7 @@ void Tape::seal(int64_t options_id) {
 
 void Tape::choose_donors() {
   donatable_.clear();
-  for (const ArrayPtr& input : inputs_) donatable_.push_back(input.use_count() == 1);
+  for (const ArrayPtr& input : inputs_) donatable_.push_back(meeting_ || input.use_count() == 1);
   const auto donate = [&](int input, Output& output) {
     if (!donatable_[input] || *inputs_[input]->type != *result(output).type) return false;
     donatable_[input] = false;
@@ -94,6 +100,7 @@ void Tape::choose_donors() {
     const int input = results_[output.slot].overwrites;
     if (input != kNoDonor) donate(input, output);
   }
+  if (meeting_) return;
   for (int input = 0; input < std::ssize(inputs_); ++input) {
     if (!donatable_[input] || inputs_[input]->type->bytes() < kLeastUnrelatedDonation) continue;
     for (Output& output : outputs_) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "graph/array.h"
+#include "graph/meeting.h"
 #include "hlo/printer.h"
 
 namespace systole::graph {
@@ -45,6 +46,10 @@ class Tape {
   // Bytes of uploads that nothing but this tape keeps alive.
   int64_t orphaned_upload_bytes() const;
 
+  // Set on a tape that has collectives.
+  const MeetingPtr& meeting() const { return meeting_; }
+  void set_meeting(MeetingPtr meeting) { meeting_ = std::move(meeting); }
+
   // Ends the recording: settles the outputs, the donations and the key.
   void seal(int64_t options_id);
   // Two sealed tapes that do what this one did. It is left empty.
@@ -77,6 +82,7 @@ class Tape {
 
   uint64_t serial_ = 0;
   size_t check_count_ = 0;
+  MeetingPtr meeting_;
   std::vector<Node> nodes_;
   std::vector<Slot> operands_;
   std::vector<int32_t> words_;

@@ -79,8 +79,12 @@ Executable LoadedExecutable::executable() const {
 }
 
 Event LoadedExecutable::launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                               std::span<PJRT_Buffer*> outputs) const {
-  PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
+                               std::span<PJRT_Buffer*> outputs, int launch_id,
+                               std::span<const int64_t> kept) const {
+  PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .launch_id = launch_id,
+                              .non_donatable_input_indices = kept.data(),
+                              .num_non_donatable_input_indices = kept.size()};
   PJRT_Buffer* const* argument_list = arguments.data();
   PJRT_Buffer** output_list = outputs.data();
   PJRT_Event* done = nullptr;

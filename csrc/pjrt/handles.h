@@ -84,9 +84,11 @@ class LoadedExecutable : public Handle<PJRT_LoadedExecutable> {
  public:
   using Handle::Handle;
   Executable executable() const;
-  // The caller owns the buffers that `outputs` receives.
+  // The caller owns the buffers that `outputs` receives. The arguments at the positions `kept` are
+  // copied where the program would take them over.
   Event launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-               std::span<PJRT_Buffer*> outputs) const;
+               std::span<PJRT_Buffer*> outputs, int launch_id = 0,
+               std::span<const int64_t> kept = {}) const;
 };
 
 }  // namespace systole::pjrt

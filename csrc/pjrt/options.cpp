@@ -43,6 +43,21 @@ uint64_t effort_level(const std::string& name, const Option& option) {
   fail(name, " must be O0, O1, O2 or O3");
 }
 
+// The build options that give each replica its device.
+std::string replicas_on(const Option& chips) {
+  constexpr int kReplicas = 4, kAssignment = 9;
+  const auto* text = std::get_if<std::string>(&chips);
+  require(text != nullptr, kReplicaChips, " must list device ids, as in \"0,1\"");
+  std::istringstream list(*text);
+  std::string ids;
+  uint64_t count = 0;
+  for (uint64_t id = 0; list >> id; list.ignore(), ++count) ids += varint(id);
+  require(count > 0, kReplicaChips, " lists no device");
+  return integer_field(kReplicas, count) +
+         bytes_field(kAssignment, integer_field(1, count) + integer_field(2, 1) +
+                                      bytes_field(3, bytes_field(1, ids)));
+}
+
 }  // namespace
 
 std::string compile_options(const Options& overrides) {
@@ -50,8 +65,13 @@ std::string compile_options(const Options& overrides) {
   // These two are build options, and not flags.
   const std::map<std::string, int> efforts{{"xla_optimization_level", 24},
                                            {"xla_memory_fitting_level", 25}};
-  std::string build = integer_field(kReplicas, 1) + integer_field(kPartitions, 1), flags;
+  const bool alone = !overrides.contains(kReplicaChips);
+  std::string build =
+      alone ? integer_field(kReplicas, 1) : replicas_on(overrides.at(kReplicaChips));
+  build += integer_field(kPartitions, 1);
+  std::string flags;
   for (const auto& [name, option] : overrides) {
+    if (name == kReplicaChips) continue;
     if (const auto effort = efforts.find(name); effort != efforts.end()) {
       build += integer_field(effort->second, effort_level(name, option));
     } else {
@@ -59,7 +79,7 @@ std::string compile_options(const Options& overrides) {
           bytes_field(kOverride, bytes_field(1, name) + bytes_field(2, override_proto(option)));
     }
   }
-  return bytes_field(kBuildOptions, build) + integer_field(kPortable, 1) + flags;
+  return bytes_field(kBuildOptions, build) + integer_field(kPortable, alone ? 1 : 0) + flags;
 }
 
 }  // namespace systole::pjrt

@@ -10,7 +10,10 @@ namespace systole::pjrt {
 using Option = std::variant<bool, int64_t, double, std::string>;
 using Options = std::map<std::string, Option>;
 
-// A serialised CompileOptionsProto for a program that runs on any one device.
+// The option that makes a program run on several devices together: their ids, as in "0,2,1,3".
+inline constexpr const char* kReplicaChips = "replica_chips";
+
+// A serialised CompileOptionsProto. Without kReplicaChips, the program runs on any one device.
 std::string compile_options(const Options& overrides);
 
 }  // namespace systole::pjrt

@@ -111,6 +111,7 @@ void bind_runtime(py::module_& module) {
       .def(py::init())
       .def_readwrite("library", &Platform::library)
       .def_readwrite("device_count", &Platform::device_count)
+      .def_readwrite("one_chip", &Platform::one_chip)
       .def_readwrite("client_options", &Platform::client_options)
       .def_readwrite("compile_options", &Platform::compile_options)
       .def_readwrite("dump_directory", &Platform::dump_directory)

@@ -30,6 +30,7 @@ class Precision(enum.Enum):
 class Platform:
     library: str
     device_count: int
+    one_chip: bool
     client_options: _Options
     compile_options: _Options
     dump_directory: bytes
