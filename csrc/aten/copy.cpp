@@ -11,6 +11,7 @@
 #include "aten/fallback.h"
 #include "aten/mode.h"
 #include "aten/storage.h"
+#include "graph/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -77,7 +78,8 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   Allocation& allocation = place.allocation;
   // Bytes that fill a bare storage, as in torch.load, have no type until a tensor uses them.
   const bool untyped = !allocation.likely_dtype && to.scalar_type() == at::kByte && to.dim() == 1;
-  std::vector<std::byte> kept(bytes, untyped ? bytes + allocation.bytes : bytes);
+  const int64_t needed = graph::Rehearsal::skips({u8, {allocation.bytes}}) ? 1 : allocation.bytes;
+  std::vector<std::byte> kept(bytes, untyped ? bytes + needed : bytes);
   graph::ArrayPtr array =
       untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
   const Recorder lock(*allocation.device);

@@ -8,19 +8,10 @@
 #include "aten/generator.h"
 #include "aten/mode.h"
 #include "aten/signature.h"
+#include "graph/rehearsal.h"
 
 namespace systole::aten {
 namespace {
-
-// Applies `move` to each tensor in `value`, inside lists too.
-template <class Move>
-c10::IValue map_tensors(const c10::IValue& value, const Move& move) {
-  if (value.isTensor()) return value.toTensor().defined() ? move(value.toTensor()) : value;
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) list.push_back(map_tensors(element, move));
-  return list;
-}
 
 bool is_written(const c10::Argument& argument) {
   // Batch normalisation updates these without saying so in its schema.
@@ -142,6 +133,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
 }
 
 void report_fallback(const std::string& op, const std::string& reason) {
+  if (const auto* rehearsal = graph::Rehearsal::current()) rehearsal->setup.on_fallback(op, reason);
   const FallbackPolicy policy = settings.fallback;
   TORCH_CHECK_NOT_IMPLEMENTED(policy != FallbackPolicy::error, op, " cannot run on tpu, because ",
                               reason,

@@ -4,6 +4,16 @@
 
 namespace systole::aten {
 
+// Applies `move` to each tensor in `value`, inside lists too.
+template <class Move>
+c10::IValue map_tensors(const c10::IValue& value, const Move& move) {
+  if (value.isTensor()) return value.toTensor().defined() ? move(value.toTensor()) : value;
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& element : value.toListRef()) list.push_back(map_tensors(element, move));
+  return list;
+}
+
 // Runs the op on the CPU, on copies of its tensors. `reason` says why XLA cannot.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason);
 

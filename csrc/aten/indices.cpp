@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "aten/kernel.h"
+#include "graph/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -20,8 +21,14 @@ bool is_mask(const c10::IValue& index) {
 
 bool is_given(const c10::IValue& index) { return index.isTensor() && index.toTensor().defined(); }
 
+// Where only shapes are followed, the largest size is the one that understates no memory.
+int64_t read_size(const at::Tensor& size, int64_t most) {
+  const auto value = size.item<int64_t>();
+  return graph::Rehearsal::shapes_only() ? most : value;
+}
+
 at::Tensor find_nonzero(const at::Tensor& self) {
-  return self.nonzero_static(self.count_nonzero().item<int64_t>());
+  return self.nonzero_static(read_size(self.count_nonzero(), self.numel()));
 }
 
 at::Tensor select_masked(const at::Tensor& self, const at::Tensor& mask) {
@@ -76,7 +83,7 @@ Unique find_unique(const at::Tensor& self, std::optional<int64_t> dim, bool cons
   // What nobody holds when the host reads the count is never computed.
   if (!with_inverse) found[1] = self.new_empty({0}, at::kLong);
   if (!with_counts) found[2] = self.new_empty({0}, at::kLong);
-  const auto size = found[3].toTensor().item<int64_t>();
+  const int64_t size = read_size(found[3].toTensor(), found[0].toTensor().size(0));
   const at::Tensor values = found[0].toTensor().slice(0, 0, size).movedim(0, dim.value_or(0));
   const at::Tensor& inverse = found[1].toTensor();
   return {values.clone(at::MemoryFormat::Contiguous),

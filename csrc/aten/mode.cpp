@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "aten/common.h"
+#include "graph/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -34,7 +35,11 @@ hlo::Precision matmul_precision() {
                                                                     : hlo::Precision::highest;
 }
 
-OpScope::OpScope() : outermost_(!std::exchange(inside_op, true)) {}
+OpScope::OpScope() : outermost_(!inside_op) {
+  if (const auto* rehearsal = graph::Rehearsal::current(); rehearsal != nullptr && outermost_)
+    graph::current_site = rehearsal->setup.locate();
+  inside_op = true;
+}
 
 OpScope::~OpScope() { inside_op = !outermost_; }
 

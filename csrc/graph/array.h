@@ -28,6 +28,9 @@ using VerdictPtr = std::shared_ptr<Verdict>;
 // A value on a tape: n for the n-th result of its nodes, ~n for its n-th input.
 using Slot = int32_t;
 
+// In a rehearsal, the number of the user's line whose op this thread is recording.
+inline thread_local int32_t current_site = 0;
+
 // An immutable array on a device. Its device's lock guards all but `type`.
 struct Array {
   explicit Array(hlo::TypePtr type) : type(std::move(type)) {}
@@ -41,6 +44,7 @@ struct Array {
   // Where the last tape to use it has it.
   uint64_t tape = 0;
   Slot slot = 0;
+  int32_t site = current_site;
 };
 using ArrayPtr = std::shared_ptr<Array>;
 

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "graph/metrics.h"
+#include "graph/rehearsal.h"
 
 namespace systole::graph {
 namespace {
@@ -22,21 +23,45 @@ std::string processor_features() {
   return "";
 }
 
-std::string identity_of(const pjrt::Client& client, const std::string& library) {
-  struct stat file{};
-  stat(library.c_str(), &file);
-  std::string text =
-      concat(library, '\n', file.st_size, ' ', file.st_mtim.tv_sec, ' ', file.st_mtim.tv_nsec, '\n',
-             client.platform(), ' ', client.version(), '\n');
-  if (!client.devices().empty()) text += client.kind(client.devices()[0]);
+std::string flags() {
+  std::string text;
   for (const char* name : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
     const char* value = std::getenv(name);
-    text += concat('\n', name, '=', value != nullptr ? value : "");
+    text += concat(name, '=', value != nullptr ? value : "", '\n');
   }
-  return concat(text, '\n', client.platform() == "cpu" ? processor_features() : "", '\n');
+  return text;
+}
+
+std::string identity_of(const pjrt::Client& client, const std::string& library) {
+  const std::string kind = client.devices().empty() ? "" : client.kind(client.devices()[0]);
+  if (client.platform() == "tpu") return tpu_identity(library, kind);
+  struct stat file{};
+  stat(library.c_str(), &file);
+  return concat(library, '\n', file.st_size, ' ', file.st_mtim.tv_sec, ' ', file.st_mtim.tv_nsec,
+                '\n', client.platform(), ' ', client.version(), '\n', kind, '\n', flags(),
+                client.platform() == "cpu" ? processor_features() : "", '\n');
 }
 
 }  // namespace
+
+// Reading all of libtpu would take a second. Its start holds the linker's build ID.
+std::string library_digest(const std::string& library) {
+  std::string start(1 << 20, '\0');
+  std::ifstream(library, std::ios::binary).read(start.data(), std::ssize(start));
+  std::error_code ignored;
+  return concat(std::filesystem::file_size(library, ignored), '-', std::hex,
+                std::hash<std::string>()(start));
+}
+
+std::string tpu_identity(const std::string& library, const std::string& kind) {
+  return concat("libtpu ", library_digest(library), '\n', kind, '\n', flags());
+}
+
+std::string cache_key(const std::string& identity, const std::string& text,
+                      const pjrt::Options& options) {
+  const std::string settings = pjrt::compile_options(options);
+  return concat(identity, settings.size(), ' ', settings, text);
+}
 
 Compiler::Compiler(const pjrt::Client& client, const std::string& library,
                    const std::string& cache_folder, int64_t cache_limit)
@@ -47,6 +72,11 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
   if (!dump_directory_.empty()) {
     std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", program->number, ".mlir"))
         << text;
+  }
+  if (Rehearsal* rehearsal = Rehearsal::current()) {
+    rehearsal->note_program(program->number, text, options);
+    if (Rehearsal::shapes_only()) return program->compiled.set();
+    options = rehearsal->setup.local_options;
   }
   std::erase_if(running_, [](const ProgramPtr& other) { return other->compiled.is_set(); });
   running_.push_back(program);
@@ -73,9 +103,7 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
 }
 
 bool Compiler::build(Program& program, const std::string& text, const pjrt::Options& options) {
-  const std::string settings = pjrt::compile_options(options);
-  const std::string key =
-      disk_.usable() ? concat(identity_, settings.size(), ' ', settings, text) : "";
+  const std::string key = disk_.usable() ? cache_key(identity_, text, options) : "";
   // Nobody writes an entry in place, so the claim is only needed after a miss.
   if (load(program, key)) return true;
   const DiskCache::Claim claim(disk_, key);

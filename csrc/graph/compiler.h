@@ -6,6 +6,14 @@
 
 namespace systole::graph {
 
+// Equal for copies of one build of a plugin.
+std::string library_digest(const std::string& library);
+// All but the text and the options that decides what libtpu makes for a kind of chip. It names
+// nothing of this host, so that a program can be compiled on another.
+std::string tpu_identity(const std::string& library, const std::string& kind);
+std::string cache_key(const std::string& identity, const std::string& text,
+                      const pjrt::Options& options);
+
 // Turns StableHLO into executables, from the disk if it has them.
 class Compiler {
  public:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/rehearsal.h"
+
 namespace systole::graph {
 namespace {
 
@@ -11,8 +13,14 @@ constexpr int64_t kMostBytesInFlight = 128 << 20;
 constexpr size_t kMostUnreadFailures = 64;
 
 int64_t capacity_of(const pjrt::Client& client, PJRT_Device* device) {
+  if (const Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->setup.capacity;
   const std::optional<pjrt::MemoryStats> stats = client.memory_stats(device);
   return stats ? stats->limit : host_memory_bytes();
+}
+
+// Marks an array as made, where only shapes matter.
+pjrt::Buffer token(const pjrt::Client& client, PJRT_Device* device) {
+  return client.upload(device, {u8, {}}, "");
 }
 
 void wait_unlocked(std::unique_lock<std::mutex>& lock, Signal& signal) {
@@ -36,9 +44,17 @@ Device::Device(int index, PJRT_Device* handle, const pjrt::Client& client, Progr
       programs_(programs),
       memory_(capacity_of(client, handle_)) {}
 
+std::string Device::kind() const {
+  return Rehearsal::current() != nullptr ? Rehearsal::current()->setup.kind : client_.kind(handle_);
+}
+
 Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
                               std::span<const Slot> operands, std::span<const int32_t> words,
                               hlo::Precision precision, int64_t weight) {
+  if (Rehearsal* rehearsal = Rehearsal::current()) {
+    rehearsal->note_call(op, fragment, words, precision, &tape_ != device_.open_.get(),
+                         device_.memory_.allocated());
+  }
   if (&tape_ != device_.open_.get())
     return tape_.record(op, std::move(fragment), operands, words, precision);
   if (device_.recently_uploaded_bytes_.load(std::memory_order_relaxed) >
@@ -53,7 +69,10 @@ Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
 
 ArrayPtr Device::upload(hlo::TypePtr type, const void* data) {
   auto array = std::make_shared<Array>(std::move(type));
-  array->buffer = client_.upload(handle_, *array->type, data);
+  array->buffer = Rehearsal::skips(*array->type) ? token(client_, handle_)
+                                                 : client_.upload(handle_, *array->type, data);
+  if (Rehearsal* rehearsal = Rehearsal::current())
+    rehearsal->note_upload(array, memory_.allocated());
   metrics().bytes_to_device += array->type->bytes();
   recently_uploaded_bytes_ += array->type->bytes();
   return array;
@@ -66,7 +85,8 @@ void Device::download(const ArrayPtr& array, void* destination) {
   lock.unlock();
   try {
     // The value is there, so this is short. It must not be interrupted: it writes to the caller.
-    array->buffer.download(*array->type, destination).await();
+    if (Rehearsal::current() == nullptr || !Rehearsal::current()->read(*array, destination))
+      array->buffer.download(*array->type, destination).await();
   } catch (const Error&) {
     if (failed_launch) failed_launch->reported = true;
     throw;
@@ -175,6 +195,8 @@ void Device::launch_oldest(Lock& lock) {
     if (!meeting || meeting->agreed.is_set()) {
       if (meeting && meeting->error) throw Error(*meeting->error);
       launch(tape, program);
+      if (Rehearsal* rehearsal = Rehearsal::current())
+        rehearsal->note_launch(*oldest.tape, program, memory_.allocated());
       return recycle_oldest();
     }
   } catch (const Error& error) {
@@ -212,8 +234,9 @@ void Device::launch(const Tape& tape, const Program& program) {
         tape.inputs()[output.donor].use_count() > 1)
       kept.push_back(output.donor);
   }
-  pjrt::Event done = program.executable.launch(handle_, arguments_, results_,
-                                               meeting != nullptr ? meeting->launch_id : 0, kept);
+  const bool runs = !Rehearsal::shapes_only();
+  pjrt::Event done = runs ? program.executable.launch(handle_, arguments_, results_,
+                                               meeting != nullptr ? meeting->launch_id : 0, kept) : token(client_, handle_).defined();
   if (meeting != nullptr) meeting->launched(done);
   metrics().launches.fetch_add(1, std::memory_order_relaxed);
 
@@ -224,14 +247,14 @@ void Device::launch(const Tape& tape, const Program& program) {
       in_flight_.emplace_back(Launch{++launch_count_, std::move(done), Checks::trace(tape), bytes});
   for (size_t i = 0; i < tape.outputs().size(); ++i) {
     Array& array = tape.result(tape.outputs()[i]);
-    array.buffer = {client_.plugin(), results_[i]};
+    array.buffer = runs ? pjrt::Buffer(client_.plugin(), results_[i]) : token(client_, handle_);
     array.launch = started.number;
     if (const int donor = tape.outputs()[i].donor;
         donor != Tape::kNoDonor && !contains(kept, donor)) {
       started.donated.push_back(std::move(tape.inputs()[donor]->buffer));
     }
   }
-  if (tape.has_checks()) started.checks->fetch({client_.plugin(), results_.back()});
+  if (runs && tape.has_checks()) started.checks->fetch({client_.plugin(), results_.back()});
 }
 
 // Halves a tape that cannot run until the op at fault stands alone, so that only what depends on

@@ -42,7 +42,7 @@ class Device {
 
   int index() const { return index_; }
   PJRT_Device* handle() const { return handle_; }
-  std::string kind() const { return client_.kind(handle_); }
+  std::string kind() const;
   MemoryLedger& memory() { return memory_; }
 
   ArrayPtr upload(hlo::TypePtr type, const void* data);

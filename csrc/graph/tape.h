@@ -67,6 +67,10 @@ class Tape {
     return {operands_.data() + node.first_operand, node.fragment->array_count};
   }
   Array& result(const Output& output) const { return *results_[output.slot].array; }
+  // Whether its donor is the old value of the same tensor.
+  bool overwrites(const Output& output) const {
+    return results_[output.slot].overwrites == output.donor;
+  }
   // Equal for tapes that differ only in their arrays' contents and their scalars.
   const std::vector<int64_t>& key() const { return key_; }
 

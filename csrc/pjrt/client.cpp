@@ -37,9 +37,37 @@ PJRT_NamedValue named_value(const std::string& name, const Option& option) {
   return value;
 }
 
-PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
+std::vector<PJRT_NamedValue> named_values(const Options& options) {
   std::vector<PJRT_NamedValue> values;
   for (const auto& [name, option] : options) values.push_back(named_value(name, option));
+  return values;
+}
+
+PJRT_TopologyDescription* create_topology(const Plugin& plugin, const std::string& name,
+                                          const Options& options, const Dims& host_bounds) {
+  constexpr std::string_view kBounds = "chips_per_host_bounds";
+  std::vector<PJRT_NamedValue> values = named_values(options);
+  if (!host_bounds.empty()) {
+    values.push_back({.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                      .name = kBounds.data(),
+                      .name_size = kBounds.size(),
+                      .type = PJRT_NamedValue_kInt64List,
+                      .int64_array_value = host_bounds.data(),
+                      .value_size = host_bounds.size()});
+  }
+  return PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
+                   .topology_name_size = name.size(), .create_options = values.data(),
+                   .num_options = values.size())
+      .topology;
+}
+
+std::string kind_of(const Plugin& plugin, PJRT_DeviceDescription* description) {
+  const auto args = PJRT_CALL(plugin, DeviceDescription_Kind, .device_description = description);
+  return {args.device_kind, args.device_kind_size};
+}
+
+PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
+  const std::vector<PJRT_NamedValue> values = named_values(options);
   return PJRT_CALL(plugin, Client_Create, .create_options = values.data(),
                    .num_options = values.size())
       .client;
@@ -74,10 +102,8 @@ std::span<PJRT_Device* const> Client::devices() const {
 }
 
 std::string Client::kind(PJRT_Device* device) const {
-  auto* description =
-      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
-  const auto args = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
-  return {args.device_kind, args.device_kind_size};
+  return kind_of(plugin_,
+                 PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description);
 }
 
 std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
@@ -116,10 +142,23 @@ LoadedExecutable Client::deserialize(const std::string& bytes) const {
                        .loaded_executable};
 }
 
-Topology::Topology(const Plugin& plugin, const std::string& name)
-    : Handle(plugin, PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
-                               .topology_name_size = name.size())
-                         .topology) {}
+Topology::Topology(const Plugin& plugin, const std::string& name, const Options& options,
+                   const Dims& host_bounds)
+    : Handle(plugin, create_topology(plugin, name, options, host_bounds)) {}
+
+std::span<PJRT_DeviceDescription* const> Topology::devices() const {
+  const auto args =
+      PJRT_CALL(plugin(), TopologyDescription_GetDeviceDescriptions, .topology = get());
+  return {args.descriptions, args.num_descriptions};
+}
+
+std::string Topology::kind() const { return kind_of(plugin(), devices()[0]); }
+
+Options Topology::attributes() const {
+  const auto args =
+      PJRT_CALL(plugin(), DeviceDescription_Attributes, .device_description = devices()[0]);
+  return numbers_of({args.attributes, args.num_attributes});
+}
 
 Executable Topology::compile(std::string stablehlo, const Options& overrides) const {
   const PJRT_Program program = program_of(stablehlo);

@@ -38,7 +38,13 @@ class Client {
 // A set of chips that can be compiled for without being there, such as "v6e:2x2".
 class Topology : public Handle<PJRT_TopologyDescription> {
  public:
-  Topology(const Plugin& plugin, const std::string& name);
+  // `host_bounds` is how the chips of one host lie, if not as usual.
+  Topology(const Plugin& plugin, const std::string& name, const Options& options,
+           const Dims& host_bounds);
+  std::span<PJRT_DeviceDescription* const> devices() const;
+  // These two describe each of its devices.
+  std::string kind() const;
+  Options attributes() const;
   Executable compile(std::string stablehlo, const Options& overrides) const;
 };
 

@@ -20,6 +20,16 @@ void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology) {
   PJRT_CALL(plugin, TopologyDescription_Destroy, .topology = topology);
 }
 
+Options numbers_of(std::span<const PJRT_NamedValue> values) {
+  Options numbers;
+  for (const PJRT_NamedValue& value : values) {
+    const std::string name(value.name, value.name_size);
+    if (value.type == PJRT_NamedValue_kInt64) numbers[name] = value.int64_value;
+    if (value.type == PJRT_NamedValue_kFloat) numbers[name] = double{value.float_value};
+  }
+  return numbers;
+}
+
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
 
 void Event::await() const { PJRT_CALL(plugin(), Event_Await, .event = get()); }
@@ -63,6 +73,11 @@ Footprint Executable::footprint() const {
   const auto stats = PJRT_CALL(plugin(), Executable_GetCompiledMemoryStats, .executable = get());
   return {stats.argument_size_in_bytes, stats.output_size_in_bytes, stats.alias_size_in_bytes,
           stats.temp_size_in_bytes, stats.generated_code_size_in_bytes};
+}
+
+Options Executable::costs() const {
+  const auto args = PJRT_CALL(plugin(), Executable_GetCostAnalysis, .executable = get());
+  return numbers_of({args.properties, args.num_properties});
 }
 
 std::string Executable::serialize() const {

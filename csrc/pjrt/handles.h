@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/type.h"
+#include "pjrt/options.h"
 #include "pjrt/plugin.h"
 
 namespace systole::pjrt {
@@ -14,6 +15,9 @@ void destroy(const Plugin& plugin, PJRT_Buffer* buffer);
 void destroy(const Plugin& plugin, PJRT_Executable* executable);
 void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable);
 void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology);
+
+// The numbers among these.
+Options numbers_of(std::span<const PJRT_NamedValue> values);
 
 // Owns one PJRT object, or nothing.
 template <class T>
@@ -77,6 +81,8 @@ class Executable : public Handle<PJRT_Executable> {
  public:
   using Handle::Handle;
   Footprint footprint() const;
+  // The compiler's estimates, such as "flops" and "bytes accessed".
+  Options costs() const;
   std::string serialize() const;
 };
 

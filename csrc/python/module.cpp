@@ -10,6 +10,8 @@
 #include "aten/generator.h"
 #include "aten/kernel.h"
 #include "aten/mode.h"
+#include "graph/rehearsal.h"
+#include "python/preflight.h"
 
 namespace systole::python {
 namespace {
@@ -17,7 +19,6 @@ namespace {
 namespace py = pybind11;
 using aten::settings;
 using graph::Runtime;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Waits without the GIL, and takes it now and then to let Python's signal handlers run.
 void wait_interruptibly(const std::function<bool()>& poll) {
@@ -95,6 +96,8 @@ void bind_settings(py::module_& module) {
                Runtime::get().programs().set_options(options);
              }));
   module.def("check_compile_options", released([](const pjrt::Options& options) {
+               // They are the absent chip's, whose compiler will check them.
+               if (graph::Rehearsal::current() != nullptr) return;
                Runtime::get().client().compile(
                    "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }",
                    options);
@@ -191,22 +194,6 @@ void bind_capture(py::module_& module) {
   });
 }
 
-// Compiles for chips that are not there, and returns the bytes of memory that the program needs.
-int64_t compile_for(const pjrt::Topology& topology, const std::string& text,
-                    const pjrt::Options& options) {
-  const pjrt::Footprint footprint = topology.compile(text, options).footprint();
-  return footprint.arguments + footprint.outputs - footprint.aliased + footprint.scratch +
-         footprint.code;
-}
-
-void bind_topology(py::module_& module) {
-  py::class_<pjrt::Topology>(module, "Topology", py::module_local())
-      .def(py::init([](const std::string& library, const std::string& name) {
-        return std::make_unique<pjrt::Topology>(pjrt::Plugin::load(library), name);
-      }))
-      .def("compile", compile_for, WithoutGil());
-}
-
 }  // namespace
 }  // namespace systole::python
 
@@ -219,5 +206,5 @@ PYBIND11_MODULE(_C, module) {
   python::bind_runtime(module);
   python::bind_reports(module);
   python::bind_capture(module);
-  python::bind_topology(module);
+  python::bind_preflight(module);
 }
