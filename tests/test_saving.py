@@ -92,6 +92,22 @@ def test_safetensors_keeps_tied_weights(tmp_path):
     assert_close(to_cpu(loaded.state_dict()), to_cpu(saved.state_dict()))
 
 
+@pytest.mark.parametrize("device", ["tpu", "tpu:0", torch.device("tpu"), 0, "cpu"])
+def test_safetensors_loads_onto_the_device(tmp_path, device):
+    grid, path = torch.arange(12.0).view(3, 4), tmp_path / "grid.safetensors"
+    safetensors.torch.save_file({"grid": grid}, path, metadata={"by": "test"})
+    want = grid.to(device)
+    assert_close(safetensors.torch.load_file(path, device=device), {"grid": want})
+    with safetensors.safe_open(path, framework="pt", device=device) as file:
+        assert isinstance(file, safetensors.safe_open)
+        assert (file.keys(), file.metadata()) == (["grid"], {"by": "test"})
+        assert file.get_slice("grid").get_shape() == [3, 4]
+        assert_close(file.get_slice("grid")[1:, :2], want[1:, :2])
+        assert_close(file.get_tensor("grid"), want)
+    with pytest.raises(safetensors.SafetensorError, match="closed"):
+        file.get_tensor("grid")
+
+
 def test_a_failed_value_is_not_saved():
     failed = torch.ones(2, device="tpu")[torch.tensor([5], device="tpu")]
     with pytest.raises(IndexError):

@@ -12,6 +12,7 @@ import torch._tensor_str
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _C, _explain, _platform, _tpu
+from .integrations import _safetensors
 
 
 def register() -> None:
@@ -24,6 +25,7 @@ def register() -> None:
     _C.configure(platform)
     _C.observe(_explain.before_compile, _explain.after_cut)
     _take_tpu_graphs_from_inductor()
+    _safetensors.install()
     if torch.distributed.is_available():
         _keep_default_process_group_on_cpu()
 
