@@ -1,0 +1,1 @@
+"""The examples, and other libraries with only the device changed."""
