@@ -12,6 +12,10 @@ from tests.support import on_both, to_cpu
 from torch_tpu import _C, _compiler
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def operands(device, queries, keys, dtype=torch.float32, batch=1, heads=(2, 1), features=(8, 4)):
     """With the heads inside the positions, as a model's projections leave them."""
     shapes = [
@@ -33,11 +37,28 @@ def attend(*arguments, **options):
     return F.scaled_dot_product_attention(*arguments, enable_gqa=True, **options)
 
 
+@pytest.fixture(params=["blocks", "flash"])
+def form(request):
+    """The kernel for a TPU runs here in Pallas's interpreter."""
+    if request.param == "blocks":
+        yield
+        return
+    with compiling_for_tpu() as texts:
+        yield
+    assert any("flash_forward" in text for text in texts)
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "is_causal"),
-    [(1024, 1536, False), (1100, 1030, True), (700, 1601, True), (130, 8200, False)],
+    [
+        (1024, 1536, False),
+        (1100, 1030, True),
+        slow(700, 1601, True),
+        slow(1601, 700, True),
+        slow(130, 8200, False),
+    ],
 )
-def test_values_and_gradients(queries, keys, is_causal):
+def test_values_and_gradients(form, queries, keys, is_causal):
     def program(device):
         inputs = operands(device, queries, keys, heads=(4, 2))
         return with_gradients(attend(*inputs, is_causal=is_causal, scale=0.4), inputs)
@@ -45,18 +66,27 @@ def test_values_and_gradients(queries, keys, is_causal):
     assert_close(*on_both(program), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(1100, 1030), (2, 1, 1, 1030), (1, 4, 1100, 1)])
-def test_a_learned_bias(shape):
+@pytest.mark.parametrize(
+    ("shape", "learned"),
+    [
+        ((2, 1, 1, 1030), True),
+        slow((1100, 1030), True),
+        slow((1, 4, 1100, 1), True),
+        slow((2, 1, 1, 1030), False),
+        slow((1, 4, 1100, 1), False),
+    ],
+)
+def test_a_bias(form, shape, learned):
     def program(device):
         inputs = operands(device, 1100, 1030, batch=2, heads=(4, 2))
-        inputs.append(torch.randn(shape).to(device).requires_grad_())
-        return with_gradients(attend(*inputs), inputs)
+        bias = torch.randn(shape).to(device).requires_grad_(learned)
+        return with_gradients(attend(*inputs, bias), inputs + [bias] * learned)
 
     assert_close(*on_both(program), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
-def test_masks_that_hide_whole_blocks_and_whole_rows(hidden):
+def test_masks_that_hide_whole_blocks_and_whole_rows(form, hidden):
     def program(device):
         inputs = operands(device, 1100, 1030)
         mask = torch.zeros(1100, 1030)
@@ -84,7 +114,7 @@ def test_dropout_has_the_mask_of_the_whole_matrix():
     assert_close(to_cpu(actual), with_gradients(expected, inputs), rtol=1e-4, atol=1e-5)
 
 
-def test_bfloat16_under_torch_compile():
+def test_bfloat16_under_torch_compile(form):
     def program(device):
         on_tpu = device.type == "tpu"
         inputs = operands(device, 1152, 1152, torch.bfloat16 if on_tpu else torch.float32)
@@ -94,16 +124,49 @@ def test_bfloat16_under_torch_compile():
     assert_close(*on_both(program), rtol=2e-2, atol=2e-2)
 
 
+def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None):
+    """Forward and backward with Llama's grouping of heads, lowered but not run."""
+    aten = torch.ops.aten
+
+    def step(inputs):
+        query, key, value, bias = *inputs[:3], inputs[3] if mask else None
+        forward = aten._scaled_dot_product_fused_attention_overrideable
+        backward = aten._scaled_dot_product_fused_attention_overrideable_backward
+        out, logs, *_, low, high, _ = forward(query, key, value, bias, 0.0, not mask)
+        wanted = [True, True, True, False]
+        saved = out, logs, None, None, length, length, 0.0, not mask, low, high
+        return list(backward(out, query, key, value, bias, wanted, *saved)[:3])
+
+    shapes = [(2, heads, length, width) for heads in (8, 2, 2)] + ([mask] if mask else [])
+    with compiling_for_tpu():
+        return _C.capture_text(step, [torch.empty(s, dtype=dtype, device="tpu") for s in shapes])
+
+
+def bytes_needed(text, generation="v5e"):
+    return topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
+def test_memory_on_a_tpu_is_linear(dtype):
+    short, long = (program_for_tpu(length, dtype) for length in (4096, 8192))
+    assert long.count("@tpu_custom_call") == (3 if dtype == torch.bfloat16 else 0)
+    assert bytes_needed(long) <= 2.5 * bytes_needed(short)
+
+
 @pytest.mark.libtpu
 @pytest.mark.slow
-def test_memory_on_a_tpu_is_linear():
-    def needed(length):
-        inputs = operands("tpu", length, length, torch.bfloat16, features=(16, 16))
-        padding = torch.arange(length, device="tpu")[None] < 4000
-        with compiling_for_tpu() as texts:
-            results = with_gradients(attend(*inputs, padding, dropout_p=0.1), inputs)
-        assert all(x.isfinite().all() for x in to_cpu(results))
-        options = _compiler.default_options(_C.Target.tpu)
-        return max(topology("v5e").compile(text, options) for text in texts)
-
-    assert needed(8192) <= 2.5 * needed(4096)
+@pytest.mark.parametrize("generation", ["v5e", "v6e"])
+@pytest.mark.parametrize(
+    ("length", "dtype", "width", "mask"),
+    [
+        (2048, torch.float32, 256, (2, 8, 2048, 2048)),
+        (1100, torch.bfloat16, 80, (2, 1, 1, 1100)),
+        (1100, torch.bfloat16, 7, (1100, 1)),
+        (1100, torch.float32, 64, None),
+    ],
+)
+def test_mosaic_compiles_the_flash_kernels(generation, length, dtype, width, mask):
+    text = program_for_tpu(length, dtype, width, mask)
+    assert "flash_by_key_and_value" in text
+    assert bytes_needed(text, generation) > 0

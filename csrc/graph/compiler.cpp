@@ -10,6 +10,7 @@
 
 #include "graph/metrics.h"
 #include "graph/rehearsal.h"
+#include "hlo/library.h"
 
 namespace systole::graph {
 namespace {
@@ -108,7 +109,8 @@ bool Compiler::build(Program& program, const std::string& text, const pjrt::Opti
   if (load(program, key)) return true;
   const DiskCache::Claim claim(disk_, key);
   if (load(program, key)) return true;
-  program.executable = client_.compile(text, options);
+  program.executable = client_.compile(
+      client_.platform() == "tpu" ? text : hlo::library::with_stand_ins(text), options);
   try {
     if (disk_.usable()) disk_.store(key, program.executable.executable().serialize());
   } catch (const Error& error) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hlo/library.h"
 #include "hlo/movement.h"
 
 namespace systole::graph {
@@ -44,7 +45,8 @@ std::string print_status(hlo::Printer& printer, const Names& checks) {
 std::string main_text(const Names& parameters, const hlo::Printer& body, const Names& results,
                       const Names& types) {
   return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
-                body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n");
+                body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n",
+                hlo::library::definitions_for(body.text()));
 }
 
 }  // namespace

@@ -61,7 +61,8 @@ void Printer::print(const Attributes& attributes) {
   text_ += " {";
   for (size_t i = 0; i < pattern.size(); ++i) {
     const char mark = pattern[i];
-    if (mark != '$' && mark != '@') {
+    // An "@" before a letter starts a symbol.
+    if (mark != '$' && (mark != '@' || pattern[i + 1] > '9')) {
       text_ += mark;
     } else if (pattern[++i] == 'P') {
       text_ += "#stablehlo<precision ";

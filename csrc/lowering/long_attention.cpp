@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lowering/jax.h"
 #include "lowering/matmul.h"
 #include "lowering/sum.h"
 
@@ -12,8 +13,28 @@ constexpr int64_t kMostScores = 1 << 20;
 constexpr int64_t kLongestBlock = 512;
 // The width of a TPU's tile, and of most heads.
 constexpr int64_t kTile = 128;
+// The blocks of a wider one would not fit in VMEM.
+constexpr int64_t kWidestFlashHead = 256;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+double scale_of(const LongAttention& call) {
+  return call.scale.value_or(1 / std::sqrt(static_cast<double>(call.query.size(3))));
+}
+
+Value with_rank_4(const Value& x) { return reshape(x, join(Dims(4 - x.rank(), 1), x.dims())); }
+
+// Nothing where the Pallas kernel does not apply, or JAX is not installed.
+std::optional<Values> flash(const char* kernel, const LongAttention& call, Values operands) {
+  const DType dtype = common_float({call.query, call.key, call.value});
+  if (target() != Target::tpu || (dtype != bf16 && dtype != f32) || call.dropout != 0 ||
+      std::max(call.key.size(3), call.value.size(3)) > kWidestFlashHead) {
+    return std::nullopt;
+  }
+  operands.insert(operands.end(), {call.query, call.key, call.value});
+  if (call.bias.defined()) operands.push_back(with_rank_4(call.bias));
+  return call_jax(kernel, {call.is_causal ? 1.0 : 0.0, scale_of(call)}, std::move(operands));
+}
 
 // A run of positions. The last of a sequence is moved back to fit, since padding would copy the
 // mask, so its positions before `fresh` are the previous run's too.
@@ -67,12 +88,11 @@ class Blocks {
       : call_(call),
         dtype_(common_float({call.query, call.key, call.value})),
         wide_(opmath(dtype_)),
-        scale_(call.scale.value_or(1 / std::sqrt(static_cast<double>(call.query.size(3))))),
+        scale_(scale_of(call)),
         queries_(call.query.size(2)),
         keys_(call.key.size(2)),
         query_(grouped(call.query)) {
-    if (call.bias.defined())
-      bias_ = grouped(reshape(call.bias, join(Dims(4 - call.bias.rank(), 1), call.bias.dims())));
+    if (call.bias.defined()) bias_ = grouped(with_rank_4(call.bias));
   }
 
   Values forward() const {
@@ -231,11 +251,16 @@ bool is_long_attention(const Tensor& query, const Tensor& key) {
   return std::min(query.size(2), key.size(2)) > kTile && query.size(2) * key.size(2) > kMostScores;
 }
 
-Values LongAttention::forward() const { return Blocks(*this).forward(); }
+Values LongAttention::forward() const {
+  const std::optional<Values> results = flash("flash_forward", *this, {});
+  return results ? *results : Blocks(*this).forward();
+}
 
 Values LongAttention::backward(const Value& grad, const Value& output, const Value& log_total,
                                bool bias_too) const {
-  return Blocks(*this).backward(grad, output, log_total, bias_too);
+  const std::optional<Values> results =
+      bias_too ? std::nullopt : flash("flash_backward", *this, {grad, output, log_total});
+  return results ? *results : Blocks(*this).backward(grad, output, log_total, bias_too);
 }
 
 }  // namespace systole::lowering

@@ -12,7 +12,7 @@ bool is_long_attention(const Tensor& query, const Tensor& key);
 struct LongAttention {
   // The output, and the logarithm of each query's total weight.
   Values forward() const;
-  // The gradients of the query, key, value and bias.
+  // The gradients of the query, key and value, and then of the bias if that is asked for.
   Values backward(const Value& grad, const Value& output, const Value& log_total,
                   bool bias_too) const;
 

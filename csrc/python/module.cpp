@@ -11,6 +11,7 @@
 #include "aten/kernel.h"
 #include "aten/mode.h"
 #include "graph/rehearsal.h"
+#include "python/jax.h"
 #include "python/preflight.h"
 
 namespace systole::python {
@@ -207,4 +208,5 @@ PYBIND11_MODULE(_C, module) {
   python::bind_reports(module);
   python::bind_capture(module);
   python::bind_preflight(module);
+  python::bind_jax(module);
 }

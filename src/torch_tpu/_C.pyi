@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -125,3 +125,29 @@ def capture(
 ) -> CapturedGraph: ...
 def capture_text(function: Callable[[_Tensors], _Tensors], inputs: _Tensors) -> str: ...
 def layout_key(tensors: _Tensors, with_offsets: bool) -> bytes: ...
+
+class ArrayType:
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int]) -> None: ...
+    dtype: torch.dtype
+    shape: list[int]
+
+class JaxRequest:
+    function: str
+    constants: list[float]
+    operands: list[ArrayType]
+    target: Target
+
+class JaxFunction:
+    def __init__(
+        self,
+        symbol: str,
+        text: str,
+        make_stand_in: Callable[[], str] | None,
+        parameters: list[ArrayType],
+        results: list[ArrayType],
+    ) -> None: ...
+
+def set_jax_lowerer(lower: Callable[[JaxRequest], JaxFunction | None]) -> None: ...
+def run_donating(
+    name: str, donated: list[torch.Tensor], op: Callable[[], list[torch.Tensor]]
+) -> None: ...

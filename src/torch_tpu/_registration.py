@@ -11,7 +11,7 @@ import torch
 import torch._tensor_str
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _C, _explain, _platform, _tpu
+from . import _C, _explain, _jax, _platform, _tpu
 from .integrations import _safetensors
 
 
@@ -24,6 +24,7 @@ def register() -> None:
     platform.on_open = _on_open
     _C.configure(platform)
     _C.observe(_explain.before_compile, _explain.after_cut)
+    _C.set_jax_lowerer(_jax.lower)
     _take_tpu_graphs_from_inductor()
     _safetensors.install()
     if torch.distributed.is_available():

@@ -10,6 +10,8 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from .. import _jax
+
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _LIBRARIES = {"aten", "prims"}
 
@@ -30,7 +32,9 @@ def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
 def _device_of(node: fx.Node) -> torch.device | None:
     """The device on which the node can be part of a program."""
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in _LIBRARIES:
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    if op.namespace not in _LIBRARIES and op.name() not in _jax.OPS:
         return None
     # Indexing is tagged so for its masks. With one, its capture fails and it moves to the host.
     if _NEEDS_DATA & set(op.tags) and op is not torch.ops.aten.index.Tensor:

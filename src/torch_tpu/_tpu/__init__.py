@@ -8,7 +8,7 @@ import types as _types
 import torch as _torch
 
 from .. import _C, _compiler
-from . import _modes, amp, compiler
+from . import _modes, amp, compiler, pallas
 from ._devices import (
     _is_in_bad_fork,
     _lazy_init,
@@ -108,6 +108,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "metrics",
+    "pallas",
     "precision",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
@@ -164,3 +165,4 @@ class _Module(_types.ModuleType):
 _sys.modules[__name__].__class__ = _Module
 _sys.modules["torch.tpu.amp"] = amp
 _sys.modules["torch.tpu.compiler"] = compiler
+_sys.modules["torch.tpu.pallas"] = pallas
