@@ -44,6 +44,9 @@ systole_layer(runtime -O2 base pjrt graph)
 systole_layer(lowering -Os hlo lowering)
 systole_layer(backend -O2 aten python)
 target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
+set_source_files_properties(
+  csrc/aten/profiler.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${torch_dir}/include/kineto"
+  COMPILE_DEFINITIONS "USE_KINETO;KINETO_NAMESPACE=libkineto;FMT_HEADER_ONLY")
 
 Python_add_library(_C MODULE WITH_SOABI $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:lowering>
                    $<TARGET_OBJECTS:backend>)

@@ -10,6 +10,7 @@
 
 #include "graph/metrics.h"
 #include "graph/rehearsal.h"
+#include "graph/timeline.h"
 #include "hlo/library.h"
 
 namespace systole::graph {
@@ -81,7 +82,9 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
   }
   std::erase_if(running_, [](const ProgramPtr& other) { return other->compiled.is_set(); });
   running_.push_back(program);
-  std::thread([this, program = std::move(program), text = std::move(text),
+  const timeline::Span span(program->number);
+  span.started();
+  std::thread([this, span, program = std::move(program), text = std::move(text),
                options = std::move(options)] {
     const auto start = std::chrono::steady_clock::now();
     bool from_disk = false;
@@ -94,6 +97,7 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
     } catch (const std::exception& error) {
       program->error = Error(ErrorKind::runtime, error.what());
     }
+    span.finish(from_disk);
     metrics().log(
         {program->number, from_disk,
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()});

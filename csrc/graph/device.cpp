@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/rehearsal.h"
+#include "graph/timeline.h"
 
 namespace systole::graph {
 namespace {
@@ -64,15 +65,18 @@ Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
   }
   if (device_.policy_.observe(op.hash, weight))
     device_.full_.store(true, std::memory_order_relaxed);
+  timeline::note_node(tape());
   return tape().record(op, std::move(fragment), operands, words, precision);
 }
 
 ArrayPtr Device::upload(hlo::TypePtr type, const void* data) {
   auto array = std::make_shared<Array>(std::move(type));
+  const timeline::Span span(timeline::Work::upload, index_, array->type->bytes());
   array->buffer = Rehearsal::skips(*array->type) ? token(client_, handle_)
                                                  : client_.upload(handle_, *array->type, data);
   if (Rehearsal* rehearsal = Rehearsal::current())
     rehearsal->note_upload(array, memory_.allocated());
+  span.done_with(array->buffer);
   metrics().bytes_to_device += array->type->bytes();
   recently_uploaded_bytes_ += array->type->bytes();
   return array;
@@ -83,6 +87,7 @@ void Device::download(const ArrayPtr& array, void* destination) {
   const bool cut = wait_for_array(lock, *array);
   const FailurePtr failed_launch = failed_launch_;
   lock.unlock();
+  const timeline::Span span(timeline::Work::download, index_, array->type->bytes());
   try {
     // The value is there, so this is short. It must not be interrupted: it writes to the caller.
     if (Rehearsal::current() == nullptr || !Rehearsal::current()->read(*array, destination))
@@ -91,6 +96,7 @@ void Device::download(const ArrayPtr& array, void* destination) {
     if (failed_launch) failed_launch->reported = true;
     throw;
   }
+  span.done();
   metrics().bytes_from_device += array->type->bytes();
   if (cut) observer().after_cut(describe(Cut::read));
 }
@@ -99,6 +105,7 @@ ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
   Lock lock(mutex_);
   wait_for_array(lock, *array);
   auto copy = std::make_shared<Array>(array->type);
+  const timeline::Span span(timeline::Work::copy, other.index_, array->type->bytes());
   if (other.handle_ == handle_) {
     // PJRT has no copy within a chip.
     std::vector<std::byte> bytes(array->type->bytes());
@@ -107,6 +114,7 @@ ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
   } else {
     copy->buffer = array->buffer.copy_to(other.handle_);
   }
+  span.done_with(copy->buffer);
   other.recently_uploaded_bytes_ += array->type->bytes();
   return copy;
 }
@@ -216,6 +224,7 @@ void Device::announce_oldest(Lock& lock) {
 }
 
 void Device::launch(const Tape& tape, const Program& program) {
+  const timeline::Span span(index_, program.number, tape, sealed_.front().cut);
   arguments_.clear();
   for (const ArrayPtr& input : tape.inputs()) arguments_.push_back(input->buffer.get());
   pjrt::Buffer scalars;
@@ -235,9 +244,12 @@ void Device::launch(const Tape& tape, const Program& program) {
       kept.push_back(output.donor);
   }
   const bool runs = !Rehearsal::shapes_only();
-  pjrt::Event done = runs ? program.executable.launch(handle_, arguments_, results_,
-                                               meeting != nullptr ? meeting->launch_id : 0, kept) : token(client_, handle_).defined();
+  pjrt::Event done =
+      runs ? program.executable.launch(handle_, arguments_, results_,
+                                       meeting != nullptr ? meeting->launch_id : 0, kept)
+           : token(client_, handle_).defined();
   if (meeting != nullptr) meeting->launched(done);
+  span.done_with(done);
   metrics().launches.fetch_add(1, std::memory_order_relaxed);
 
   const int64_t bytes =
