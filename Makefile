@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 TORCH ?= torch==2.13.0
+TARGET ?= v6e-1
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
@@ -10,7 +11,7 @@ CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
 WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup build demo test test-full bench lint format
+.PHONY: setup build demo test test-full bench kernels lint format
 
 setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
@@ -47,6 +48,10 @@ test-full: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+kernels: setup
+	$(BIN)/torch-tpu preflight --target $(TARGET) --shapes-only \
+	  --bundle $(BUILD)/kernels-$(TARGET).bundle tools/kernels.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import _systole_cache
@@ -67,6 +69,8 @@ def doctor(_options: argparse.Namespace) -> Report:
 
 
 def cache(options: argparse.Namespace) -> Report:
+    if options.action == "import":
+        return import_bundle(options)
     folder = _systole_cache.folder()
     if folder is None:
         return {"folder": None, "entries": 0, "bytes": 0, "problems": []}
@@ -90,6 +94,55 @@ def cache(options: argparse.Namespace) -> Report:
     return report | {"problems": [problem] if problem else []}
 
 
+def _load_without_a_chip() -> None:
+    """Whatever is chosen for other programs, these commands need the device and open no TPU."""
+    os.environ["TORCH_TPU_PLATFORM"] = "cpu"
+    try:
+        importlib.import_module("torch_tpu")
+    except ImportError as error:
+        raise ValueError(str(error)) from None
+
+
+def import_bundle(options: argparse.Namespace) -> Report:
+    try:
+        _load_without_a_chip()
+        from torch_tpu._preflight import bundle
+
+        return bundle.load(options.file, options.target) | {"problems": []}
+    except (OSError, ValueError) as error:
+        return {"imported": 0, "problems": [str(error)]}
+
+
+def preflight(options: argparse.Namespace) -> int:
+    try:
+        _load_without_a_chip()
+        from torch_tpu._preflight import command
+
+        return 0 if command.run(options) else 1
+    except (OSError, ValueError) as error:
+        print(f"torch-tpu preflight: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _add_preflight_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", required=True, metavar="GENERATION-CHIPS", help="such as v5e-1 or v6e-256")
+    add("--shapes-only", action="store_true", help="compute and allocate nothing")
+    add("--steps", type=positive, metavar="N", help="stop the script after N steps")
+    add("--html", type=Path, metavar="FILE", help="also write the report as a page")
+    add("--bundle", type=Path, metavar="FILE", help="save the executables, for `cache import`")
+    add("script", help="a Python file; all that follows it is its own")
+    add("arguments", nargs=argparse.REMAINDER, help="the script's arguments")
+
+
 def _print(report: Report, indent: str = "") -> None:
     for name, value in report.items():
         if isinstance(value, dict):
@@ -105,16 +158,26 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="command")
     checking = commands.add_parser("doctor", help="check the installation, and run one op")
     checking.set_defaults(run=doctor)
-    caching = commands.add_parser("cache", help="show, prune or clear the program cache")
-    caching.add_argument("action", nargs="?", default="show", choices=["show", "prune", "clear"])
+    caching = commands.add_parser("cache", help="show, prune, clear or fill the program cache")
+    actions = ["show", "prune", "clear", "import"]
+    caching.add_argument("action", nargs="?", default="show", choices=actions)
+    caching.add_argument("file", nargs="?", help="for import: a bundle from `preflight --bundle`")
+    caching.add_argument("--target", help="for import: refuse a bundle for any other")
     caching.add_argument(
         "--to", type=_systole_cache.parse_size, metavar="SIZE", help="for prune, such as 500M"
     )
     caching.set_defaults(run=cache)
-    for command in (checking, caching):
+    flying = commands.add_parser("preflight", help="check that a script compiles and fits on a TPU")
+    _add_preflight_arguments(flying)
+    flying.set_defaults(run=preflight)
+    for command in (checking, caching, flying):
         command.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args()
 
+    if options.run is preflight:
+        sys.exit(preflight(options))
+    if options.run is cache and (options.action == "import") != (options.file is not None):
+        caching.error("import takes a bundle's file, and the other actions take none")
     report = options.run(options)
     if options.json:
         print(json.dumps(report, indent=2))

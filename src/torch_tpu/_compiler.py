@@ -40,6 +40,19 @@ def initial_options(target: _C.Target) -> dict[str, Option]:
     return dict(_options)
 
 
+def cpu_options() -> dict[str, Option]:
+    """Those of the current options that the CPU plugin is sure to know."""
+    own = {k: v for k, v in _options.items() if k.startswith(("xla_cpu", "xla_backend"))}
+    return default_options(_C.Target.cpu) | own
+
+
+def retarget(target: _C.Target) -> None:
+    """Lowers for the target, with its options, whichever plugin runs the programs."""
+    _C.set_target(target)
+    _options.clear()
+    _replace(initial_options(target))
+
+
 def _parsed(value: Option) -> Option:
     if not isinstance(value, str):
         return value

@@ -1,0 +1,120 @@
+"""The course of a preflight: run the script, compile its programs, and report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from .. import _C
+from . import bundle, page, report, targets, wording
+from .compiling import Libtpu, Outcome
+from .targets import Target
+from .trace import Job, Trace
+
+_REHEARSE = "import sys, torch_tpu._preflight.rehearsal as r; r.main(sys.argv[1])"
+
+
+def _check_paths(options: argparse.Namespace) -> None:
+    """Before the work, which can take minutes."""
+    if not os.path.isfile(options.script):
+        raise ValueError(f"There is no script {options.script!r}.")
+    for flag, path in (("--html", options.html), ("--bundle", options.bundle)):
+        if path is not None and (path.suffix == ".py" or path.is_dir()):
+            raise ValueError(f"{flag} takes the name of a file to write, and not {str(path)!r}.")
+        if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise ValueError(
+                f"{flag}: {str(path.parent)!r} is not a folder that can be written to."
+            )
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    partial = Path(f"{path}.{os.getpid()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _rehearse(job: Job, output: IO[str]) -> Trace:
+    job_file = job.scratch / "job"
+    job_file.write_bytes(pickle.dumps(job))
+    # A script that uses JAX itself must not look for a TPU either.
+    environment = {"JAX_PLATFORMS": "cpu"} | os.environ
+    command = [sys.executable, "-P", "-c", _REHEARSE, str(job_file)]
+    status = subprocess.run(command, env=environment, stdout=output).returncode
+    if job.trace_file.exists():
+        trace: Trace = pickle.loads(job.trace_file.read_bytes())
+        return trace
+    killed = " If this machine ran out of memory, pass --shapes-only." * (status == -9)
+    return Trace(error=f"ended its process, with status {status}, before the report.{killed}")
+
+
+def _compile(libtpu: Libtpu, trace: Trace, serialize: bool) -> dict[int, Outcome]:
+    outcomes: dict[int, Outcome] = {}
+    for number, program in trace.programs.items():
+        if sys.stderr.isatty():
+            progress = f"{len(outcomes) + 1} of {len(trace.programs)}"
+            print(f"Compiling for {libtpu.target}: {progress}", end="\r", file=sys.stderr)
+        outcomes[number] = libtpu.compile(program, trace.compiled_calls, serialize)
+    return outcomes
+
+
+def _write_bundle(path: Path, job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> int:
+    executables = {}
+    for number, program in trace.programs.items():
+        if analysis := outcomes[number].analysis:
+            key = _C.tpu_cache_key(targets.library(), job.kind, program.text, program.options)
+            executables[key] = analysis.executable
+    with _replacing(path) as file:
+        bundle.write(file, job.target, executables)
+    return len(executables)
+
+
+def run(options: argparse.Namespace) -> bool:
+    """Returns whether the job passed. Raises ValueError for what is wrong with the command."""
+    target = Target.named(options.target)
+    _check_paths(options)
+    targets.library()
+    with (
+        contextlib.closing(Libtpu(target)) as libtpu,
+        tempfile.TemporaryDirectory(prefix="systole-preflight-") as scratch,
+    ):
+        devices, kind, capacity = libtpu.describe()
+        job = Job(
+            options.script,
+            options.arguments,
+            target,
+            devices,
+            kind,
+            capacity,
+            options.shapes_only,
+            options.steps,
+            Path(scratch),
+        )
+        trace = _rehearse(job, sys.stderr if options.json else sys.stdout)
+        outcomes = _compile(libtpu, trace, serialize=options.bundle is not None)
+
+    found = report.make(job, trace, outcomes)
+    if options.bundle and found["passed"]:
+        count = _write_bundle(options.bundle, job, trace, outcomes)
+        found["bundle"] = {"file": str(options.bundle), "programs": count}
+    elif options.bundle:
+        found["notes"].append("No bundle was written, because the job failed.")
+    text = json.dumps(found, indent=2) if options.json else wording.for_terminal(found)
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    if options.html:
+        with _replacing(options.html) as file:
+            file.write(page.render(found).encode(errors="replace"))
+    return bool(found["passed"])

@@ -1,0 +1,117 @@
+"""Hands programs to libtpu in another process, so that its crash is a finding like any other."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import re
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from .._compiler import Option
+from . import targets
+from .targets import Analysis, Target
+from .trace import Call, Program
+
+_T = TypeVar("_T")
+_OUT_OF_HBM = re.compile(r"out of memory (on|in memory space) hbm|HbmOom|exceed.*hbm", re.I)
+_NEEDED = re.compile(r"(?:\(|Used )([\d.]+)([KMGT])")
+
+
+@dataclasses.dataclass
+class Outcome:
+    analysis: Analysis | None = None
+    cpu_seconds: float = 0
+    error: str = ""
+    # The op that does not compile even by itself.
+    culprit: Call | None = None
+
+    @property
+    def too_large(self) -> bool:
+        return bool(_OUT_OF_HBM.search(self.error))
+
+    @property
+    def bytes_wanted(self) -> int:
+        """What libtpu said that a program which is too large needs."""
+        match = _NEEDED.search(self.error) if self.too_large else None
+        return int(float(match[1]) * 1024 ** " KMGT".index(match[2])) if match else 0
+
+
+def _describe(target: Target) -> tuple[int, str, int]:
+    topology = targets.topology(target)
+    capacity = int(topology.attributes()["device_memory_bytes_limit"])
+    # libtpu answers Ctrl-C with a stack dump.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return topology.device_count(), topology.kind(), capacity
+
+
+def _compile(text: str, target: Target, options: dict[str, Option], serialize: bool) -> Outcome:
+    start = time.process_time()
+    try:
+        outcome = Outcome(targets.analyse(text, str(target), options, serialize))
+    except RuntimeError as error:
+        outcome = Outcome(error=str(error).strip())
+    outcome.cpu_seconds = time.process_time() - start
+    return outcome
+
+
+class Libtpu:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.pool: ProcessPoolExecutor | None = None
+        self.alone: dict[str, Outcome] = {}
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.shutdown(cancel_futures=True)
+        self.pool = None
+
+    def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        # This process has opened no plugin, so a fork is safe, and saves importing torch again.
+        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            return self.pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self.close()
+            raise RuntimeError("libtpu crashed, or this machine ran out of memory") from None
+
+    def describe(self) -> tuple[int, str, int]:
+        """The number of the target's devices, their kind, and the bytes of HBM of one."""
+        try:
+            return self._call(_describe, self.target)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{targets.library()} cannot compile for {self.target}: {error}\n"
+                "Run `pip install --upgrade libtpu`, and check TPU_LIBRARY_PATH."
+            ) from None
+
+    def _try(self, text: str, options: dict[str, Option], serialize: bool = False) -> Outcome:
+        try:
+            return self._call(_compile, text, self.target, options, serialize)
+        except RuntimeError as error:
+            return Outcome(error=str(error))
+
+    def compile(self, program: Program, compiled_calls: list[Call], serialize: bool) -> Outcome:
+        outcome = self._try(program.text, program.options, serialize)
+        if outcome.error and not outcome.too_large:
+            outcome.culprit = self._first_failing(program.calls, program.options)
+            if outcome.culprit and outcome.culprit.op == "a compiled graph":
+                inner = self._first_failing(compiled_calls, program.options)
+                outcome.culprit = inner or outcome.culprit
+        return outcome
+
+    def _first_failing(self, calls: list[Call], options: dict[str, Option]) -> Call | None:
+        nothing = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+        # Then the options are at fault, and no op is.
+        if self._try(nothing, options).error:
+            return None
+        for call in (call for call in calls if call.results):
+            if call.text not in self.alone:
+                self.alone[call.text] = self._try(call.text, options)
+            if self.alone[call.text].error and not self.alone[call.text].too_large:
+                return call
+        return None

@@ -1,0 +1,190 @@
+"""Keeps a script whose values are not real from changing any of the user's files."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import _systole_cache
+
+from . import landlock
+from .hollow import LARGE_BYTES
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_lstat, _open = os.lstat, io.open
+_MOST_LISTED = 5
+
+
+def _exists(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return bool(_lstat(path))
+    return False
+
+
+def _caches() -> list[str]:
+    """Where downloads and compiled programs go. No value of the script's gets there."""
+    variables = os.environ
+    base = variables.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    hub = variables.get("HF_HOME") or f"{base}/huggingface"
+    folders = [variables.get("HF_HUB_CACHE") or f"{hub}/hub", f"{hub}/xet", torch.hub.get_dir()]
+    return [os.path.abspath(folder) for folder in (*folders, _systole_cache.folder()) if folder]
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the function that it replaces as its first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+
+class Overlay:
+    """Sends writes to a mirror of the file system in `scratch`, where reads look first.
+
+    That covers Python, `torch.save` and safetensors. The kernel refuses any other writer.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        self.mirror, self.temporary = str(scratch / "files"), scratch / "tmp"
+        self.free = [str(scratch), "/proc", *_caches()]
+        self.free += [str(path) for path in Path("/dev").iterdir() if path.name != "shm"]
+        self.spared: dict[str, None] = {}
+        self.enforced = False
+
+    def install(self) -> None:
+        self.temporary.mkdir()
+        os.environ["TMPDIR"] = tempfile.tempdir = str(self.temporary)
+        for folder in _caches():
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, 0o700, exist_ok=True)
+        # Data loaders share their batches through /dev/shm.
+        self.enforced = landlock.write_only_under([*self.free[:2], *_caches(), "/dev"])
+
+        _wrap(io, "open", self._open)
+        builtins.open = io.open
+        _wrap(os, "open", self._open_descriptor)
+        _wrap(os, "mkdir", self._mkdir)
+        for name in ("stat", "lstat", "access", "listdir", "scandir"):
+            _wrap(os, name, self._read)
+        for name in ("remove", "unlink", "rmdir", "truncate", "chmod", "chown", "utime"):
+            _wrap(os, name, self._change)
+        for name in ("rename", "replace"):
+            _wrap(os, name, self._rename)
+        for name in ("link", "symlink"):
+            _wrap(os, name, self._link)
+        _wrap(torch.serialization, "save", self._save)
+        torch.save = torch.serialization.save
+        if importlib.util.find_spec("safetensors"):
+            _wrap(importlib.import_module("safetensors").safe_open, "__new__", self._open_tensors)
+            _wrap(importlib.import_module("safetensors.torch"), "save_file", self._save_safetensors)
+
+    def notes(self) -> list[str]:
+        paths, notes = [path.removeprefix(os.getcwd() + "/") for path in self.spared], []
+        if paths:
+            more = len(paths) - _MOST_LISTED
+            listed = ", ".join(paths[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+            notes.append(f"The values are not real, so these were left as they were: {listed}.")
+        if not self.enforced:
+            notes.append("This kernel has no Landlock, so only writes from Python were held back.")
+        return notes
+
+    def _twin(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """The path in the mirror, or None for what may be written."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        folder = "" if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
+        whole = os.path.abspath(os.path.join(folder, os.fsdecode(path)))
+        if any(whole == free or whole.startswith(free + "/") for free in self.free):
+            return None
+        return self.mirror + whole
+
+    def _real(self, twin: str) -> str:
+        return twin.removeprefix(self.mirror)
+
+    def _for_reading(self, path: Any, dir_fd: int | None = None) -> Any:
+        twin = self._twin(path, dir_fd)
+        if twin is None or not _exists(twin):
+            return path
+        return path if os.path.isdir(twin) and _exists(self._real(twin)) else twin
+
+    def _for_writing(self, path: Any, dir_fd: int | None = None, keep: bool = False) -> Any:
+        if (twin := self._twin(path, dir_fd)) is None:
+            return path
+        real = self._real(twin)
+        self.spared[real] = None
+        if _exists(os.path.dirname(real)):
+            os.makedirs(os.path.dirname(twin), exist_ok=True)
+        if keep and not _exists(twin) and os.path.isfile(real):
+            with _open(real, "rb") as old, _open(twin, "wb") as new:
+                shutil.copyfileobj(old, new)
+        return twin
+
+    def _open(self, open: Any, file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
+        # An opener ends in os.open.
+        if options.get("opener") is None:
+            writes = bool(set(mode) & set("wax+"))
+            keep = "w" not in mode
+            file = self._for_writing(file, keep=keep) if writes else self._for_reading(file)
+        return open(file, mode, *rest, **options)
+
+    def _open_descriptor(self, open: Any, path: Any, flags: int, *rest: Any, **options: Any) -> Any:
+        if flags & _WRITING:
+            path = self._for_writing(path, options.get("dir_fd"), keep=not flags & os.O_TRUNC)
+        else:
+            path = self._for_reading(path, options.get("dir_fd"))
+        return open(path, flags, *rest, **options)
+
+    def _mkdir(self, mkdir: Any, path: Any, *rest: Any, **options: Any) -> None:
+        twin = self._twin(path, options.get("dir_fd"))
+        if twin is not None and _exists(self._real(twin)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
+        mkdir(self._for_writing(path, options.get("dir_fd")), *rest, **options)
+
+    def _read(self, read: Any, path: Any = None, *rest: Any, **options: Any) -> Any:
+        return read(self._for_reading(path, options.get("dir_fd")), *rest, **options)
+
+    def _change(self, change: Any, path: Any, *rest: Any, **options: Any) -> None:
+        twin = self._twin(path, options.get("dir_fd"))
+        if twin is None or self._for_reading(path, options.get("dir_fd")) == twin:
+            change(twin or path, *rest, **options)
+        elif _exists(self._real(twin)):
+            self.spared[self._real(twin)] = None
+
+    def _rename(self, rename: Any, src: Any, dst: Any, **options: Any) -> None:
+        twin = self._twin(src, options.get("src_dir_fd"))
+        dst = self._for_writing(dst, options.get("dst_dir_fd"))
+        if twin is not None and _exists(self._real(twin)):
+            self.spared[self._real(twin)] = None
+        else:
+            rename(twin or src, dst, **options)
+
+    def _link(self, link: Any, src: Any, dst: Any, *rest: Any, **options: Any) -> None:
+        """A link in the mirror would lead a write back to a real file."""
+        if self._twin(dst, options.get("dst_dir_fd", options.get("dir_fd"))) is None:
+            link(src, dst, *rest, **options)
+
+    def _save(self, save: Any, obj: Any, f: Any, *rest: Any, **options: Any) -> None:
+        """A file gets holes for its tensors' values, and so takes no room."""
+        in_memory = isinstance(f, io.BytesIO)
+        with contextlib.nullcontext() if in_memory else torch.serialization.skip_data():
+            save(obj, self._for_writing(f), *rest, **options)
+
+    def _open_tensors(self, new: Any, cls: type, filename: Any, *rest: Any, **options: Any) -> Any:
+        return new(cls, self._for_reading(filename), *rest, **options)
+
+    def _save_safetensors(
+        self, save: Any, tensors: dict[str, torch.Tensor], filename: Any, *rest: Any, **options: Any
+    ) -> None:
+        small = {name: tensor for name, tensor in tensors.items() if tensor.nbytes < LARGE_BYTES}
+        save(small, self._for_writing(filename), *rest, **options)

@@ -1,0 +1,232 @@
+"""Turns a trace, and what libtpu made of its programs, into the report's JSON."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import shlex
+from typing import Any
+
+from . import tiles
+from .compiling import Outcome
+from .trace import Job, Program, Trace
+
+Report = dict[str, Any]
+VERSION = 1
+# The first step makes the optimizer's state, so the second is the first of its kind too.
+WARM_UP_STEPS = 2
+_MOST_POINTS, _MOST_TENSORS = 1000, 10
+_COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "collective_permute")
+
+
+def size(bytes: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if bytes >= 1024**power:
+            return f"{bytes / 1024**power:.2f} {unit}"
+    return f"{bytes:.0f} B"
+
+
+def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
+    """A program's arguments, results and scratch memory. A lower bound if it did not compile."""
+    if outcome.analysis:
+        return outcome.analysis.data
+    everything = sum(arrays.bytes * arrays.number for arrays in trace.programs[number].arrays)
+    others = max(launch.bystanders for launch in trace.launches if launch.program == number)
+    return max(everything - others, outcome.bytes_wanted)
+
+
+def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
+    own: dict[int, int] = {}
+    points, code = [], 0
+    for index, launch in enumerate(trace.launches):
+        if launch.program not in own:
+            outcome = outcomes[launch.program]
+            own[launch.program] = _own_bytes(launch.program, trace, outcome)
+            code += outcome.analysis.code if outcome.analysis else 0
+        points.append(
+            {
+                "launch": index,
+                "step": bisect.bisect_right(trace.step_ends, index) + 1,
+                "program": launch.program,
+                "hbm_bytes": launch.bystanders + own[launch.program] + code,
+                "tensor_bytes": launch.tensors,
+                "code_bytes": code,
+            }
+        )
+    return points
+
+
+def _largest_tensors(program: Program, names: dict[str, str]) -> list[Report]:
+    counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
+    for arrays in program.arrays:
+        counts[arrays.type, arrays.line, arrays.bytes] += arrays.number
+    rows = [(type, line, each, number, False) for (type, line, each), number in counts.items()]
+    kept = {(type, line) for type, line, _ in counts}
+    inner = {type: call.line for call in reversed(program.calls) for type in call.results}
+    rows += [
+        (type, line, tiles.bytes_of(type), 1, True)
+        for type, line in inner.items()
+        if (type, line) not in kept
+    ]
+    rows.sort(key=lambda row: (-row[2] * row[3], row[4]))
+    return [
+        {
+            "type": type,
+            "count": number,
+            "bytes": each * number,
+            "shaped_like": names.get(str(tiles.shape_of(type))),
+            "line": line,
+            "inside_program": inside,
+        }
+        for type, line, each, number, inside in rows[:_MOST_TENSORS]
+    ]
+
+
+def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
+    points = _timeline(trace, outcomes)
+    tensors = max([trace.most_tensor_bytes, *(launch.tensors for launch in trace.launches)])
+    memory: Report = {"capacity_bytes": job.capacity, "tensor_peak_bytes": tensors}
+    memory |= {"peak_bytes": tensors, "fullest_launch": None, "largest_tensors": []}
+    if points:
+        top = max(points, key=lambda point: point["hbm_bytes"])
+        program, analysis = trace.programs[top["program"]], outcomes[top["program"]].analysis
+        scratch = analysis.scratch if analysis else None
+        memory["fullest_launch"] = top | {"line": program.line, "scratch_bytes": scratch}
+        # The runtime refuses tensors beyond the capacity, even those that XLA would fuse away.
+        memory["peak_bytes"] = max(top["hbm_bytes"], tensors)
+        memory["largest_tensors"] = _largest_tensors(program, trace.names)
+    stride = -(-len(points) // _MOST_POINTS) or 1
+    memory["timeline"] = [
+        max(points[start : start + stride], key=lambda point: point["hbm_bytes"])
+        for start in range(0, len(points), stride)
+    ]
+    return memory
+
+
+def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: int) -> Report:
+    program, facts = trace.programs[number], job.target.facts
+    row: Report = {"number": number, "line": program.line, "ops": len(program.calls)}
+    row |= {"launches": launches, "compile_cpu_seconds": outcome.cpu_seconds, "error": None}
+    if (analysis := outcome.analysis) is None:
+        culprit = outcome.culprit and {"op": outcome.culprit.op, "line": outcome.culprit.line}
+        return row | {"error": outcome.error, "too_large": outcome.too_large, "culprit": culprit}
+    sent = (
+        tiles.bytes_of(type)
+        for call in program.calls
+        if any(f"stablehlo.{name}" in call.text for name in _COLLECTIVES)
+        for type in call.results
+    )
+    compute = analysis.flops * tiles.mean_passes(program.text) / facts.bf16_flops_per_second
+    traffic = analysis.bytes_accessed / facts.hbm_bytes_per_second
+    return row | {
+        "argument_bytes": analysis.arguments,
+        "result_bytes": analysis.outputs - analysis.aliased,
+        "scratch_bytes": analysis.scratch,
+        "code_bytes": analysis.code,
+        "flops": analysis.flops,
+        "bytes_moved": analysis.bytes_accessed,
+        "collective_bytes": sum(sent),
+        "compute_seconds": compute,
+        "memory_seconds": traffic,
+        "roofline_seconds": max(compute, traffic),
+        "has_loop": "stablehlo.while" in program.text,
+    }
+
+
+def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
+    """Of the last step of training, the costliest step of another loop, or else the whole run."""
+    if not programs or any(row["error"] for row in programs.values()):
+        return None
+    steps = [
+        [programs[launch.program] for launch in trace.launches[start:end]]
+        for start, end in itertools.pairwise([0, *(trace.step_ends or [len(trace.launches)])])
+    ]
+    costs = [sum(row["roofline_seconds"] for row in rows) for rows in steps]
+    index = len(steps) - 1 if trace.has_optimizer else costs.index(max(costs))
+    rows = steps[index]
+    totals = ("flops", "bytes_moved", "collective_bytes")
+    times = ("compute_seconds", "memory_seconds", "roofline_seconds")
+    estimate = {name: sum(row[name] for row in rows) for name in totals + times}
+    return estimate | {
+        "step": index + 1 if trace.step_ends else None,
+        "launches": len(rows),
+        "has_loop": any(row["has_loop"] for row in rows),
+    }
+
+
+def _recompiles(trace: Trace) -> list[Report]:
+    steps: dict[int, int] = {}
+    trained = len(trace.step_ends) if trace.has_optimizer else 0
+    for index, launch in enumerate(trace.launches):
+        steps.setdefault(launch.program, bisect.bisect_right(trace.step_ends, index) + 1)
+    return [
+        {"program": number, "step": steps[number], "line": program.line, "why": program.why}
+        for number, program in trace.programs.items()
+        if program.repeats_earlier or WARM_UP_STEPS < steps[number] <= trained
+    ]
+
+
+def _problems(job: Job, trace: Trace, memory: Report, programs: list[Report]) -> list[str]:
+    problems, hbm = [], f"{size(job.capacity)} of HBM"
+    if trace.error:
+        problems.append(f"The script {trace.error}")
+    if trace.out_of_memory and not job.shapes_only:
+        problems.append(
+            f"Its tensors exceed the device's {hbm}, or this machine's memory. "
+            "Pass --shapes-only to learn how much HBM it needs."
+        )
+    if not programs and not trace.error:
+        problems.append("The script ran nothing on the tpu device in its main process.")
+    for row in (row for row in programs if row["error"]):
+        message = row["error"].partition("\n")[0][:400]
+        if row["too_large"]:
+            problems.append(f"The program of {row['line']} does not fit in HBM: {message}")
+        else:
+            where = "{op} at {line}" if row["culprit"] else "The program of {line}"
+            problems.append(
+                f"{where.format_map(row['culprit'] or row)} does not compile: {message}"
+            )
+    if memory["peak_bytes"] > job.capacity:
+        problems.append(
+            f"The job needs {size(memory['peak_bytes'])}, and a device has {hbm}. Use smaller "
+            "batches, bfloat16 or activation checkpointing, or shard it over more chips."
+        )
+    return list(dict.fromkeys(problems))
+
+
+def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
+    counts = collections.Counter(launch.program for launch in trace.launches)
+    programs = {n: _program(job, n, trace, outcomes[n], counts[n]) for n in trace.programs}
+    memory = _memory(job, trace, outcomes)
+    problems = _problems(job, trace, memory, list(programs.values()))
+    calls = [call for program in trace.programs.values() for call in program.calls]
+    distinct = {id(call): call for call in trace.compiled_calls + calls}.values()
+    failed = [outcome for outcome in outcomes.values() if outcome.error]
+    too_large = trace.out_of_memory or any(outcome.too_large for outcome in failed)
+    return {
+        "version": VERSION,
+        "command": shlex.join([job.script, *job.arguments]),
+        "target": {"name": str(job.target), "kind": job.kind, "devices": job.devices},
+        "shapes_only": job.shapes_only,
+        "passed": not problems,
+        "compiles": not failed,
+        "fits": memory["peak_bytes"] <= job.capacity and not too_large,
+        "problems": problems,
+        "notes": trace.notes,
+        "steps": len(trace.step_ends),
+        "step_ends_at": "optimizer.step()" if trace.has_optimizer else "a wait for the device",
+        "memory": memory,
+        "step_estimate": _step_estimate(trace, programs),
+        "programs": list(programs.values()),
+        "fallbacks": [
+            {"op": op, "count": count, "line": line, "why": why}
+            for (line, op, why), count in collections.Counter(trace.fallbacks).most_common()
+        ],
+        "host_reads": [
+            {"type": type, "count": count, "line": line}
+            for (line, type), count in collections.Counter(trace.reads).most_common()
+        ],
+        "recompiles": _recompiles(trace),
+        "wasteful_shapes": tiles.wasteful(distinct, job.target.facts.matrix_unit),
+    }

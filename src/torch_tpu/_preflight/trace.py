@@ -1,0 +1,88 @@
+"""What passes between the command and the process that runs the script."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from .._compiler import Option
+from .targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    script: str
+    arguments: list[str]
+    target: Target
+    # Of the target's devices: how many, their name, and the bytes of HBM of one.
+    devices: int
+    kind: str
+    capacity: int
+    shapes_only: bool
+    steps: int | None
+    scratch: Path
+
+    @property
+    def trace_file(self) -> Path:
+        return self.scratch / "trace"
+
+
+class Call(NamedTuple):
+    """An op with certain types and arguments, and the first line that called it so."""
+
+    op: str
+    line: str
+    in_compiled_graph: bool
+    results: list[str]
+    text: str
+
+
+class Arrays(NamedTuple):
+    """Arrays of one type that one line made. `bytes` is the size of each."""
+
+    type: str
+    op: str
+    line: str
+    bytes: int
+    number: int
+
+
+@dataclasses.dataclass
+class Program:
+    text: str
+    options: dict[str, Option]
+    calls: list[Call]
+    # All that is on the device during its fullest launch.
+    arrays: list[Arrays]
+    line: str
+    why: str
+    repeats_earlier: bool
+
+
+class Launch(NamedTuple):
+    program: int
+    # Bytes of the arrays on the device that are not its inputs.
+    bystanders: int
+    # The most that `memory_allocated()` was since the launch before.
+    tensors: int
+
+
+@dataclasses.dataclass
+class Trace:
+    programs: dict[int, Program] = dataclasses.field(default_factory=dict)
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+    compiled_calls: list[Call] = dataclasses.field(default_factory=list)
+    # The count of launches at the end of each step, which an optimizer ends, or else a wait.
+    step_ends: list[int] = dataclasses.field(default_factory=list)
+    has_optimizer: bool = False
+    most_tensor_bytes: int = 0
+    # Counts by (line, type), and by (line, op, reason).
+    reads: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
+    fallbacks: dict[tuple[str, str, str], int] = dataclasses.field(default_factory=dict)
+    # A parameter or buffer of each shape.
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # Why the script failed, if it did.
+    error: str | None = None
+    out_of_memory: bool = False

@@ -1,0 +1,1 @@
+"""`torch-tpu preflight` and its bundles."""

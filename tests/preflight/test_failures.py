@@ -1,0 +1,166 @@
+"""Jobs that must fail, and what a failure must not cost."""
+
+import argparse
+import os
+import re
+
+import pytest
+import safetensors.torch
+import torch
+
+import _systole_cli
+from tests.preflight.support import line_of, preflight, script
+from torch_tpu import _platform
+from torch_tpu._preflight import targets, tiles
+
+pytestmark = pytest.mark.libtpu
+
+HUGE = """
+    import copy, ctypes, os, pathlib, shutil, numpy, safetensors.torch, torch
+    model = torch.nn.Sequential(*(torch.nn.Linear(32768, 32768, bias=False) for _ in range(8)))
+    torch.nn.init.trunc_normal_(model[0].weight)
+    average = copy.deepcopy(model).half()
+    extra = torch.load("sparse.pt")["weight"] * 2
+    assert safetensors.torch.load_file("model.safetensors")["w"].tolist() == [7.0]
+    model.to("tpu")
+    extra = torch.load("sparse.pt", map_location="tpu")["weight"]
+    total = model[0].weight[0].sum()
+    assert total.item() == 1 and total.isfinite() and not total.isnan()
+    assert torch.tensor(5, device="tpu").item() == 5
+    assert len(torch.zeros(8, device="tpu").nonzero()) == 8
+
+    state = model.state_dict()
+    torch.save(state, "model.pt")
+    assert torch.load("model.pt", "cpu")["0.weight"].shape == (32768, 32768)
+    with open("partial", "wb") as file:
+        torch.save(state, file)
+    os.replace("partial", "latest.pt")
+    safetensors.torch.save_file({"w": total[None]}, "model.safetensors")
+    assert safetensors.torch.load_file("model.safetensors")["w"].tolist() == [1.0]
+    numpy.save("array.npy", total.cpu().detach().numpy())
+    with open("log.txt", "a") as log:
+        log.write(" and after")
+    assert pathlib.Path("log.txt").read_text() == "before and after"
+    os.rename("log.txt", "log.old")
+    shutil.rmtree("old")
+    os.makedirs("new/checkpoint")
+    torch.save(total, "new/checkpoint/total.pt")
+    os.rename("new", "newer")
+    assert os.listdir("newer/checkpoint") == ["total.pt"]
+    print("native", ctypes.CDLL(None).creat(b"native", 0o600))
+"""
+
+
+def contents(folder):
+    return {
+        path: path.is_file() and path.stat().st_size < 2**20 and path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
+def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path):
+    path = script(tmp_path, HUGE)
+    with torch.serialization.skip_data():
+        torch.save({"weight": torch.empty(2**30)}, tmp_path / "sparse.pt")
+    (tmp_path / "old").mkdir()
+    for name in ("model.pt", "latest.pt", "array.npy", "log.txt", "old/model.pt"):
+        (tmp_path / name).write_text("before")
+    safetensors.torch.save_file({"w": torch.tensor([7.0])}, tmp_path / "model.safetensors")
+    before = contents(tmp_path)
+
+    done = preflight("--shapes-only", path.name, cwd=tmp_path)
+    assert done.status == 1 and "Traceback" not in done.err, done.err
+    assert re.search(r"FAIL on v5e-1\n  The job needs 36\.\d+ GiB, .* 15\.75 GiB of HBM", done.out)
+    assert re.search(r"32\.00 GiB +8 +f32\[32768, 32768\] +0\.weight +train\.py:7 ", done.out)
+    assert re.search(r"got placeholders:\n(.*\n)*.*f32\[\] +train\.py:10 ", done.out)
+    assert "left as they were: model.pt" in done.out
+    assert done.peak_mib < 2048
+    if "no Landlock" in done.out:
+        (tmp_path / "native").unlink()
+    assert contents(tmp_path) == before
+
+
+def test_a_refused_op_is_named_and_an_exception_keeps_its_traceback(tmp_path):
+    source = """
+        import torch
+        x = torch.ones(5, 5, 5).to("tpu") * 2
+        y = x.cdouble().permute(2, 0, 1).contiguous()
+        z = x + 1
+        z.cpu()
+        def helper():
+            raise KeyError("the script's own")
+        helper()
+    """
+    path = script(tmp_path, source)
+    done = preflight("--json", "--bundle", tmp_path / "bundle", path)
+    assert done.status == 1 and not done.report["compiles"] and not (tmp_path / "bundle").exists()
+    raised, refused = done.report["problems"]
+    assert "raised KeyError" in raised
+    assert refused.startswith(f"view at {line_of(path, 'y =')}") and "does not compile" in refused
+    frames = re.findall(r'File "(.*)", line (\d+)', done.err)
+    assert frames == [(str(path), "8"), (str(path), "7")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source, flags, problem",
+    [
+        ("import torch; torch.ones(3) + 1", [], "ran nothing on the tpu"),
+        ("import os; os._exit(0)", [], "ended its process, with status 0"),
+        ("import sys; sys.exit(3)", [], "exited with status 3"),
+        ("import torch; torch.ones(2**33, device='tpu')", [], "15.75 GiB of HBM"),
+        (
+            "import torch; x = torch.ones(2**16, 8, device='tpu'); (x @ x.T).sort()[0].cpu()",
+            ["--shapes-only"],
+            "does not fit in HBM",
+        ),
+        (
+            "import torch\nwith torch.tpu.compiler.custom_compiler_options({'xla_tpu_no': 1}):\n"
+            "  torch.ones(2, device='tpu').sum().item()",
+            [],
+            "The program of train.py:3 .* does not compile: .*xla_tpu_no",
+        ),
+    ],
+)
+def test_other_failures(tmp_path, source, flags, problem):
+    done = preflight("--json", *flags, script(tmp_path, source))
+    assert done.status == 1 and re.search(problem, "\n".join(done.report["problems"]))
+
+
+def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys):
+    def message(**changes):
+        options = {"target": "v6e-8", "script": __file__, "html": None, "bundle": None} | changes
+        assert _systole_cli.preflight(argparse.Namespace(**options)) == 2
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for target in ("v6e-3", "v9-8", ""):
+        assert {"v4-8", "v5e-1", "v5p-8960", "v6e-256", "tpu7x-4"} <= {
+            *message(target=target).split()
+        }
+    assert "There is no script" in message(script="absent.py")
+    assert "--html takes the name of a file" in message(html=tmp_path / "train.py")
+    assert "not a folder" in message(bundle=tmp_path / "absent" / "bundle")
+    monkeypatch.setitem(_platform._PACKAGES, "tpu", (["absent"], "libtpu.so", ""))
+    assert "pip install 'torch-systole[tpu]'" in message()
+
+
+def test_libtpu_has_every_target():
+    for generation, facts in targets.GENERATIONS.items():
+        for target in (targets.Target(generation, shape) for shape in facts.shapes):
+            each = 2 if generation == "tpu7x" else 1
+            assert targets.topology(target).device_count() == each * target.chips
+
+
+@pytest.mark.parametrize("shape", [[1000, 3], [16, 64, 24], [16, 3, 32, 32], [130, 130], [5, 999]])
+def test_the_model_of_tiles_agrees_with_libtpu(shape):
+    type = f"tensor<{'x'.join(map(str, shape))}xbf16>"
+    padded = targets.analyse(f"func.func @main(%x: {type}) -> {type} {{ return %x : {type} }}")
+    assert tiles.fill(shape) == pytest.approx(tiles.bytes_of(f"bf16{shape}") / padded.arguments)
+
+
+def test_precision_counts_in_the_roofline(program_of):
+    x = torch.ones(8, 8).to("tpu")
+    for precision, passes in zip(torch.tpu.Precision.__members__.values(), (1, 3, 6), strict=True):
+        with torch.tpu.precision(precision):
+            assert tiles.mean_passes(program_of(lambda: x @ x)) == passes
