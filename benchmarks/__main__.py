@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from .attention import long_attention
 from .compilation import compiled_steps, disk_cache, many_programs
 from .eager_modes import memory, row_write, tiny_ops, training_steps
 from .timing import Figure, tpu
@@ -22,6 +23,7 @@ BENCHMARKS = {
         compiled_steps,
         disk_cache,
         many_programs,
+        long_attention,
     )
 }
 

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -40,8 +40,9 @@ def compiled_steps(rounds: int) -> Iterator[Figure]:
     yield Figure("compiled speed over Inductor, mean", mean, at_least=1.1)
 
 
-def _in_new_process(function: str, cache: str) -> list[float]:
-    program = f"from benchmarks.compilation import {function}; print({function}())"
+def in_new_process(function: Callable[..., list[float]], cache: str, *args: int) -> list[float]:
+    name = function.__name__
+    program = f"from {function.__module__} import {name}; print({name}(*{args}))"
     environment = os.environ | {"TORCH_TPU_CACHE_DIR": cache, "TORCH_TPU_PLATFORM": "cpu"}
     command = [sys.executable, "-W", "ignore", "-c", program]
     numbers: list[float] = json.loads(subprocess.check_output(command, env=environment))
@@ -62,7 +63,7 @@ def seconds_for_programs() -> list[float]:
 def disk_cache(_rounds: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as cache:
         (compiling, _), (compiling_again, loading) = (
-            _in_new_process("seconds_for_programs", cache) for _ in range(2)
+            in_new_process(seconds_for_programs, cache) for _ in range(2)
         )
     print(f"the workloads' programs: {compiling:.2f} s to compile, {loading:.2f} s to load")
     yield Figure("loading over compiling", (loading + compiling_again) / compiling, at_most=0.2)
@@ -80,9 +81,7 @@ def growth_over_many_programs() -> list[float]:
 
 
 def many_programs(_rounds: int) -> Iterator[Figure]:
-    resident_before, maps_before, resident, maps = _in_new_process(
-        "growth_over_many_programs", "none"
-    )
+    resident_before, maps_before, resident, maps = in_new_process(growth_over_many_programs, "none")
     print(f"after 5,000 programs: {resident / 2**20:.0f} MiB resident, {maps} mappings")
     yield Figure("memory, program 5,000 over 4,000", resident / resident_before, at_most=1.02)
     yield Figure("mappings, program 5,000 over 4,000", maps / maps_before, at_most=1.02)

@@ -124,6 +124,12 @@ def test_bfloat16_under_torch_compile(form):
     assert_close(*on_both(program), rtol=2e-2, atol=2e-2)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1024, 1024), (128, 9000)])
+def test_short_sequences_have_no_loop(program_of, queries, keys):
+    inputs = operands("tpu", queries, keys)
+    assert "stablehlo.while" not in program_of(lambda: attend(*inputs))
+
+
 def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None):
     """Forward and backward with Llama's grouping of heads, lowered but not run."""
     aten = torch.ops.aten

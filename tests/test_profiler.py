@@ -77,17 +77,27 @@ def test_a_fused_launch_names_its_ops_and_its_cut(traced):
 
     def work():
         weight.sin().sum().backward()
-        with record_function("reading"):
-            (weight.grad + 1).cpu()
+        (weight.grad.neg() + 1).cpu()
+        weight.grad.abs().cpu()
+        weight.grad.neg_().abs_()
 
-    backward, read = (trace := traced(work)).of("kernel")
+    backward, read, single, last = (trace := traced(work)).of("kernel")
     assert backward["args"]["cut by"] == "the end of backward"
     assert backward["args"]["ops"]["aten::cos"] == 1
     inside = [trace.ops[number] for number in backward["args"]["op ids"]]
     assert {"aten::sin", "aten::cos"} <= {op["name"] for op in inside}
-    assert trace.cause(backward) is inside[-1]
     assert read["args"]["cut by"] == "a read by the host"
-    assert trace.cause(read)["name"] == "aten::copy_"
+    causes = [trace.cause(launch)["name"] for launch in (backward, read, single, last)]
+    assert causes == ["tpu: end of backward", "aten::copy_", "aten::abs", "tpu: synchronize"]
+
+
+def test_an_annotation_sums_its_memory_and_time():
+    with profile(activities=BOTH, profile_memory=True) as profiler, record_function("block"):
+        kept = torch.ones(100, device="tpu") + torch.ones(100, device="tpu")
+        torch.tpu.synchronize()
+    (block,) = (row for row in profiler.key_averages() if row.key == "block")
+    assert block.device_memory_usage == kept.nbytes
+    assert block.device_time_total > 0
 
 
 def test_queued_launches_follow_one_another_and_are_summed():

@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "aten/storage.h"
+#include "graph/timeline.h"
 
 namespace systole::aten {
 namespace {
@@ -52,10 +53,23 @@ class Pool {
 
 Pool& pool = *new Pool;
 
+void* address_of(const Allocation& allocation) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is never dereferenced.
+  return reinterpret_cast<void*>(uintptr_t{allocation.number} << kOffsetBits);
+}
+
+void tell_profiler(const Allocation& allocation, int64_t change) {
+  if (!graph::timeline::is_on() || change == 0) return;
+  const auto total = static_cast<size_t>(allocation.device->memory().allocated());
+  c10::reportMemoryUsageToProfiler(address_of(allocation), change, total, total,
+                                   torch_device(*allocation.device));
+}
+
 void release(void* context) {
   if (context == nullptr || pjrt::in_forked_child()) return;
   auto& allocation = *static_cast<Allocation*>(context);
   allocation.device->memory().release(allocation.reserved_bytes);
+  tell_profiler(allocation, -allocation.reserved_bytes);
   allocation.array = nullptr;
   allocation.untyped = std::vector<std::byte>();
   allocation.likely_dtype = std::nullopt;
@@ -119,9 +133,8 @@ c10::DataPtr allocate(graph::Device& device, size_t bytes) {
   allocation.device = &device;
   allocation.reserved_bytes = reserved;
   allocation.bytes = static_cast<int64_t>(bytes);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is never dereferenced.
-  void* address = reinterpret_cast<void*>(uintptr_t{allocation.number} << kOffsetBits);
-  return {address, &allocation, release, torch_device(device)};
+  tell_profiler(allocation, reserved);
+  return {address_of(allocation), &allocation, release, torch_device(device)};
 }
 
 c10::Storage make_storage(graph::Device& device, size_t bytes) {

@@ -1,4 +1,5 @@
 // The current device, streams and events. Streams are only names: a device has one launch order.
+#include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "aten/common.h"
@@ -68,7 +69,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const c10::DeviceIndex resolved = resolve({kTpu, index});
-    if (!idle()) with_torch_errors([&] { device_at(resolved).synchronize(); });
+    if (idle()) return;
+    RECORD_FUNCTION("tpu: synchronize", c10::ArrayRef<const c10::IValue>());
+    with_torch_errors([&] { device_at(resolved).synchronize(); });
   }
 
   c10::Stream getStream(c10::Device device) const override {

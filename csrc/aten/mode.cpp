@@ -1,6 +1,7 @@
 #include "aten/mode.h"
 
 #include <ATen/Context.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "aten/common.h"
@@ -16,8 +17,10 @@ void cut_when_backward_ends() {
   thread_local int last_task = -1;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0 || task == std::exchange(last_task, task)) return;
-  torch::autograd::Engine::get_default_engine().queue_callback(
-      [] { flush_all(graph::Cut::backward); });
+  torch::autograd::Engine::get_default_engine().queue_callback([] {
+    RECORD_FUNCTION("tpu: end of backward", c10::ArrayRef<const c10::IValue>());
+    flush_all(graph::Cut::backward);
+  });
 }
 
 }  // namespace

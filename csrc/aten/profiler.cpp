@@ -79,10 +79,9 @@ void add_details(const Activity& activity, GenericTraceActivity& event) {
   event.addMetadataQuoted("cut by", describe(activity.cut));
 }
 
-// A launch outside any op, as at the end of backward, goes to the last op that is part of it.
+// The time of many ops cannot be divided among them, so it goes to what made them launch.
 uint64_t cause_of(const Activity& activity) {
-  return activity.caller.op != 0 || activity.recorded_in.empty() ? activity.caller.op
-                                                                 : activity.recorded_in.back();
+  return activity.recorded_in.size() == 1 ? activity.recorded_in[0] : activity.caller.op;
 }
 
 class Session final : public libkineto::IActivityProfilerSession {
@@ -104,15 +103,17 @@ class Session final : public libkineto::IActivityProfilerSession {
                     int64_t start, int64_t end) override {
     // A device runs its programs in order, so one starts no sooner than the one before it ends.
     std::map<int, int64_t> busy_until;
+    const auto op = [&](uint64_t id) {
+      return id != 0 ? op_at(static_cast<int32_t>(id)) : nullptr;
+    };
     int32_t number = 0;
     for (const auto& activity : activities_) {
       const auto [entry, is_new] = busy_until.try_emplace(activity->device);
       if (is_new) add_track(logger, activity->device, start);
       const Appearance look = appearance_of(activity->work);
-      const auto cause = static_cast<int32_t>(cause_of(*activity));
-      const libkineto::ITraceActivity* op = cause != 0 ? op_at(cause) : nullptr;
 
-      GenericTraceActivity& call = add(ActivityType::PRIVATEUSE1_RUNTIME, look.call, ++number, op);
+      GenericTraceActivity& call =
+          add(ActivityType::PRIVATEUSE1_RUNTIME, look.call, ++number, op(activity->caller.op));
       call.device = libkineto::processId();
       call.resource = activity->caller.thread;
       call.startTime = activity->called;
@@ -120,7 +121,8 @@ class Session final : public libkineto::IActivityProfilerSession {
       call.flow.start = 1;
       call.log(logger);
 
-      GenericTraceActivity& work = add(look.type, name_of(*activity), number, op);
+      GenericTraceActivity& work =
+          add(look.type, name_of(*activity), number, op(cause_of(*activity)));
       work.device = activity->device;
       work.resource = look.row;
       work.startTime = activity->work == Work::launch ? std::max(activity->called, entry->second)

@@ -40,6 +40,8 @@ Activities stop() {
   return std::exchange(journal.activities, {});
 }
 
+bool is_on() { return locator.load(std::memory_order_relaxed) != nullptr; }
+
 void note_node(const Tape& tape) {
   const auto locate = locator.load(std::memory_order_relaxed);
   if (locate == nullptr) return;

@@ -35,6 +35,7 @@ using Activities = std::vector<std::shared_ptr<Activity>>;
 void start(Caller (*locate)());
 // In the order in which the calls returned.
 Activities stop();
+bool is_on();
 
 // Call before a node is added.
 void note_node(const Tape& tape);
