@@ -42,7 +42,7 @@ endfunction()
 systole_layer(runtime -O2 base pjrt graph)
 # These run once for each new signature, so they are built for size and for a short build.
 systole_layer(lowering -Os hlo lowering)
-systole_layer(backend -O2 aten python)
+systole_layer(backend -O2 aten distributed python)
 target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
 set_source_files_properties(
   csrc/aten/profiler.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${torch_dir}/include/kineto"

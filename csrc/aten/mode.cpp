@@ -13,13 +13,13 @@ namespace {
 thread_local bool inside_op = false;
 
 // The end of backward is a cut that every training loop agrees on.
-void cut_when_backward_ends() {
-  thread_local int last_task = -1;
-  const int task = torch::autograd::get_current_graph_task_id();
-  if (task < 0 || task == std::exchange(last_task, task)) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([] {
+void cut_when_backward_ends(graph::Device& device) {
+  thread_local std::pair last{-1, -1};
+  const std::pair current{torch::autograd::get_current_graph_task_id(), device.index()};
+  if (current.first < 0 || current == std::exchange(last, current)) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([&device] {
     RECORD_FUNCTION("tpu: end of backward", c10::ArrayRef<const c10::IValue>());
-    flush_all(graph::Cut::backward);
+    device.flush(graph::Cut::backward);
   });
 }
 
@@ -56,7 +56,7 @@ void OpScope::finish(graph::Device& device) const {
   } else if (outermost_ && mode == Mode::strict) {
     device.flush(graph::Cut::op);
   } else if (outermost_) {
-    cut_when_backward_ends();
+    cut_when_backward_ends(device);
     if (device.full()) device.flush(graph::Cut::full);
   }
 }

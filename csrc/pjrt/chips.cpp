@@ -23,10 +23,8 @@ Chip chip_of(const Plugin& plugin, PJRT_Device* device) {
 }
 
 std::vector<Chip> chips_of(const Topology& topology) {
-  const auto args = PJRT_CALL(topology.plugin(), TopologyDescription_GetDeviceDescriptions,
-                              .topology = topology.get());
   std::vector<Chip> chips;
-  for (PJRT_DeviceDescription* description : std::span(args.descriptions, args.num_descriptions))
+  for (PJRT_DeviceDescription* description : topology.devices())
     chips.push_back(describe(topology.plugin(), description));
   return chips;
 }

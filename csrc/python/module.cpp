@@ -11,6 +11,7 @@
 #include "aten/kernel.h"
 #include "aten/mode.h"
 #include "graph/rehearsal.h"
+#include "python/distributed.h"
 #include "python/jax.h"
 #include "python/preflight.h"
 
@@ -209,4 +210,5 @@ PYBIND11_MODULE(_C, module) {
   python::bind_capture(module);
   python::bind_preflight(module);
   python::bind_jax(module);
+  python::bind_distributed(module);
 }

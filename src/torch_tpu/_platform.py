@@ -11,6 +11,7 @@ import _systole_cache
 from _systole_autoload import tpus_on_bus
 
 from . import _C, _compiler
+from ._distributed import launch
 
 # libtpu asks the cloud's metadata server about its host unless it is told these.
 OFFLINE_LIBTPU = {
@@ -39,8 +40,10 @@ def from_environment() -> _C.Platform:
     platform.device_count = 1
     platform.advice = _CHOICES
     try:
-        _choose_plugin(platform)
+        chips = _choose_plugin(platform)
         _apply_settings(platform)
+        if chips or _C.get_target() == _C.Target.cpu:
+            launch.configure(platform, chips)
     except (ValueError, OSError) as error:
         platform.error = str(error).encode(errors="replace").decode()
     return platform
@@ -73,7 +76,8 @@ def library_of(name: str) -> str:
     )
 
 
-def _choose_plugin(platform: _C.Platform) -> None:
+def _choose_plugin(platform: _C.Platform) -> list[str]:
+    """Returns the TPUs that it will drive."""
     asked = os.environ.get("TORCH_TPU_PLATFORM", "")
     chips = tpus_on_bus() if asked in ("", "tpu") else []
     name = asked or ("tpu" if chips else "cpu")
@@ -104,6 +108,7 @@ def _choose_plugin(platform: _C.Platform) -> None:
             for variable, value in OFFLINE_LIBTPU.items():
                 os.environ.setdefault(variable, value)
             platform.advice = f"The PCI bus shows no TPU. {_CHOICES}"
+    return chips if name == "tpu" else []
 
 
 def _visible(variable: str, present: Iterable[object]) -> int:

@@ -20,15 +20,21 @@ def register() -> None:
     torch._register_device_module("tpu", _tpu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
-    platform = _platform.from_environment()
-    platform.on_open = _on_open
-    _C.configure(platform)
+    configure_platform()
     _C.observe(_explain.before_compile, _explain.after_cut)
     _C.set_jax_lowerer(_jax.lower)
     _take_tpu_graphs_from_inductor()
     _safetensors.install()
     if torch.distributed.is_available():
-        _keep_default_process_group_on_cpu()
+        from ._distributed import groups
+
+        groups.register()
+
+
+def configure_platform() -> None:
+    platform = _platform.from_environment()
+    platform.on_open = _on_open
+    _C.configure(platform)
 
 
 def _on_open() -> None:
@@ -70,16 +76,3 @@ def _take_tpu_graphs_from_inductor() -> None:
         return with_inductor(self, graph, inputs, **kwargs)
 
     wrapper.__call__ = by_device  # type: ignore[method-assign,assignment]
-
-
-def _keep_default_process_group_on_cpu() -> None:
-    """A bare `init_process_group()` would serve only the accelerator, which is now ours."""
-    from torch.distributed.distributed_c10d import Backend, BackendConfig
-
-    configure = BackendConfig.__init__
-
-    @functools.wraps(configure)
-    def with_cpu(self: BackendConfig, backend: Any) -> None:
-        configure(self, Backend("cpu:gloo") if backend == Backend.UNDEFINED else backend)
-
-    BackendConfig.__init__ = with_cpu  # type: ignore[method-assign]

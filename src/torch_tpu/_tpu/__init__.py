@@ -8,7 +8,7 @@ import types as _types
 import torch as _torch
 
 from .. import _C, _compiler
-from . import _modes, amp, compiler, pallas
+from . import _modes, amp, compiler, distributed, pallas
 from ._devices import (
     _is_in_bad_fork,
     _lazy_init,
@@ -84,6 +84,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "empty_cache",
     "explain",
     "export_stablehlo",
@@ -166,3 +167,4 @@ _sys.modules[__name__].__class__ = _Module
 _sys.modules["torch.tpu.amp"] = amp
 _sys.modules["torch.tpu.compiler"] = compiler
 _sys.modules["torch.tpu.pallas"] = pallas
+_sys.modules["torch.tpu.distributed"] = distributed

@@ -1,0 +1,143 @@
+#include "distributed/collective.h"
+
+#include <optional>
+
+#include "base/memo.h"
+#include "hlo/reduction.h"
+
+namespace systole::distributed {
+namespace {
+
+using hlo::Value;
+using Kind = Collective::Kind;
+
+Value combine(Reduction reduction, const Value& a, const Value& b) {
+  constexpr std::array names{"add", "multiply", "minimum", "maximum", "and", "or", "xor"};
+  return hlo::binary(names[static_cast<size_t>(reduction)], a, b);
+}
+
+Value among_all(std::string_view name, const Value& x, const Dims& dims, int64_t ranks,
+                const std::string& attributes, std::optional<Reduction> reduction = {}) {
+  std::vector<hlo::Block> regions;
+  if (reduction) {
+    const Type element{x.dtype(), {}};
+    regions.push_back(hlo::Builder::current().region({element, element}, [&](const auto& pair) {
+      return hlo::Values{combine(*reduction, pair[0], pair[1])};
+    }));
+  }
+  return hlo::emit(
+      name, {x}, {x.dtype(), dims},
+      {concat(attributes, "replica_groups = dense<[[$0]]> : tensor<1x", ranks, "xi64>"),
+       {range(ranks)}},
+      std::move(regions));
+}
+
+Value all_gather(const Value& x, int64_t ranks) {
+  return among_all("all_gather", x, with(x.dims(), 0, x.size(0) * ranks), ranks,
+                   "all_gather_dim = 0 : i64, ");
+}
+
+Value all_to_all(const Value& x, int64_t ranks) {
+  return among_all("all_to_all", x, x.dims(), ranks,
+                   concat("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ",
+                          ranks, " : i64, "));
+}
+
+Value by_rank(const Value& joined, int64_t ranks) {
+  return hlo::reshape(joined, join({ranks}, with(joined.dims(), 0, joined.size(0) / ranks)));
+}
+
+Value reduce_parts(Reduction reduction, const Value& joined, int64_t ranks) {
+  const DType dtype = joined.dtype();
+  const Value identity = reduction == Reduction::min       ? hlo::highest(dtype)
+                         : reduction == Reduction::max     ? hlo::lowest(dtype)
+                         : reduction == Reduction::product ? hlo::scalar(dtype, 1)
+                         : reduction == Reduction::bit_and ? ~hlo::scalar(dtype, 0)
+                                                           : hlo::scalar(dtype, 0);
+  return hlo::reduce(by_rank(joined, ranks), identity, {0},
+                     [&](const Value& a, const Value& b) { return combine(reduction, a, b); });
+}
+
+// A TPU holds such a number as two halves, which its links can move but not combine.
+bool is_wide(const Value& x) { return item_size(x.dtype()) >= 8; }
+
+// Otherwise the parts are moved, and each chip combines them.
+bool reduces_natively(Reduction reduction, const Value& x) {
+  return !is_wide(x) && reduction < Reduction::bit_and;
+}
+
+Value all_reduce(Reduction reduction, const Value& x, int64_t ranks) {
+  if (!reduces_natively(reduction, x)) return reduce_parts(reduction, all_gather(x, ranks), ranks);
+  return among_all("all_reduce", x, x.dims(), ranks, "", reduction);
+}
+
+// XLA's own broadcast is in neither plugin. Adding bits keeps every value as it is.
+Value broadcast(const Value& x, int root, int64_t ranks) {
+  if (is_wide(x)) return hlo::narrow(all_gather(x, ranks), 0, root * x.size(0), x.size(0));
+  const bool is_pred = x.dtype() == pred;
+  const Value bits = is_pred ? x.to(u8) : hlo::bitcast(x, unsigned_of_size(item_size(x.dtype())));
+  const Value is_root = hlo::emit("replica_id", {}, {u32, {}}) == root;
+  const Value total = all_reduce(Reduction::sum, hlo::select(is_root, bits, 0), ranks);
+  return is_pred ? total.to(pred) : hlo::bitcast(total, x.dtype());
+}
+
+Value formula(const Collective& collective, const Value& x, int64_t ranks) {
+  switch (collective.kind) {
+    case Kind::all_reduce:
+      return all_reduce(collective.reduction, x, ranks);
+    case Kind::all_gather:
+      return all_gather(x, ranks);
+    case Kind::reduce_scatter:
+      if (!reduces_natively(collective.reduction, x))
+        return reduce_parts(collective.reduction, all_to_all(x, ranks), ranks);
+      return among_all("reduce_scatter", x, collective.result_dims(x.dims(), ranks), ranks,
+                       "scatter_dimension = 0 : i64, ", collective.reduction);
+    case Kind::all_to_all:
+      return all_to_all(x, ranks);
+    case Kind::broadcast:
+      return broadcast(x, collective.root, ranks);
+    case Kind::transfer:
+      break;
+  }
+  return hlo::emit("collective_permute", {x}, x.type(),
+                   {"source_target_pairs = dense<[[0, 1]]> : tensor<1x2xi64>", {}});
+}
+
+Value formula_alone(const Collective& collective, const Value& x, int64_t ranks) {
+  const Dims dims = collective.result_dims(x.dims(), ranks);
+  if (collective.kind == Kind::all_gather)
+    return hlo::reshape(hlo::broadcast_to(x, join({ranks}, x.dims())), dims);
+  const Value part = hlo::narrow(x, 0, 0, dims[0]);
+  return collective.sums() ? part * ranks : part;
+}
+
+hlo::FragmentPtr build(const Collective& collective, const Type& type, int64_t ranks, bool alone) {
+  static auto& fragments = *new Memo<hlo::Fragment>(4096);
+  const Dims key =
+      join({static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.reduction),
+            collective.root, ranks, alone ? 1 : 0, static_cast<int64_t>(type.dtype)},
+           type.dims);
+  return fragments.get(key, [&] {
+    hlo::FragmentBuilder builder;
+    const Value x = builder.array(type);
+    return builder.finish({(alone ? formula_alone : formula)(collective, x, ranks)}).fragment;
+  });
+}
+
+}  // namespace
+
+Dims Collective::result_dims(Dims dims, int64_t ranks) const {
+  if (kind == Kind::all_gather) dims[0] *= ranks;
+  if (kind == Kind::reduce_scatter) dims[0] /= ranks;
+  return dims;
+}
+
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks) {
+  return build(collective, type, ranks, false);
+}
+
+hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks) {
+  return build(collective, type, ranks, true);
+}
+
+}  // namespace systole::distributed

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "hlo/fragment.h"
+
+namespace systole::distributed {
+
+enum class Reduction : uint8_t { sum, product, min, max, bit_and, bit_or, bit_xor };
+
+// What a transport can do, with one array in and one out. All of c10d is made of these. Parts are
+// joined and divided along the first dimension.
+struct Collective {
+  enum class Kind : uint8_t {
+    all_reduce,
+    all_gather,
+    reduce_scatter,
+    all_to_all,
+    broadcast,
+    // From the first of two ranks to the second.
+    transfer
+  };
+
+  Kind kind;
+  Reduction reduction = Reduction::sum;
+  int root = 0;
+
+  bool sums() const {
+    return (kind == Kind::all_reduce || kind == Kind::reduce_scatter) &&
+           reduction == Reduction::sum;
+  }
+  Dims result_dims(Dims dims, int64_t ranks) const;
+};
+
+// The collective among all the replicas of a program.
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks);
+// A result of the right type, and nearly that of ranks which all hold the same values.
+hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks);
+
+}  // namespace systole::distributed

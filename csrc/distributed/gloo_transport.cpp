@@ -1,0 +1,171 @@
+// Collectives through the host. Gloo's own abort the process when ranks disagree on a size, so
+// these are made of its sends and receives, with a tag that only matching calls share. Calls that
+// differ then wait, as they would on a TPU, and the same watchdog explains them.
+#include <c10/core/InferenceMode.h>
+
+#include <thread>
+
+#include "aten/storage.h"
+#include "base/hash.h"
+#include "distributed/transport.h"
+
+namespace systole::distributed {
+namespace {
+
+using Gloo = c10::intrusive_ptr<c10d::Backend>;
+using Kind = Collective::Kind;
+using Tensors = std::vector<at::Tensor>;
+
+// Up to this, one round in which everyone gets everything is faster than two lean ones.
+constexpr size_t kMostBytesInOneRound = 64 << 10;
+// The watchdog keeps the time.
+constexpr Duration kForever = std::chrono::years(1);
+
+void combine(Reduction reduction, at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
+  using Function = at::Tensor& (*)(at::Tensor&, const at::Tensor&, const at::Tensor&);
+  constexpr std::array<Function, 7> functions{
+      [](at::Tensor& to, const at::Tensor& x, const at::Tensor& y) -> at::Tensor& {
+        return at::add_out(to, x, y);
+      },
+      at::mul_out,
+      at::minimum_out,
+      at::maximum_out,
+      at::bitwise_and_out,
+      at::bitwise_or_out,
+      at::bitwise_xor_out};
+  functions[static_cast<size_t>(reduction)](out, a, b);
+}
+
+// One collective, on a thread of its own. Its tensors are flat, and lists of them go by member.
+struct Job {
+  Gloo gloo;
+  // The members' ranks in the Gloo group, and this one's position among them.
+  Dims peers;
+  int64_t self;
+  uint64_t tag;
+
+  int64_t size() const { return std::ssize(peers); }
+
+  // Skips what is undefined or empty, and this rank itself.
+  void exchange(const Tensors& sends, const Tensors& receives) {
+    const auto round = static_cast<int>(tag++ * 0x9e3779b97f4a7c15 >> 33);
+    std::vector<c10::intrusive_ptr<c10d::Work>> works;
+    for (const Tensors* tensors : {&receives, &sends}) {
+      for (int64_t i = 0; i < size(); ++i) {
+        if (i == self || (*tensors)[i].numel() == 0) continue;
+        Tensors one{(*tensors)[i]};
+        const auto peer = static_cast<int>(peers[i]);
+        works.push_back(tensors == &sends ? gloo->send(one, peer, round)
+                                          : gloo->recv(one, peer, round));
+      }
+    }
+    for (const auto& work : works) work->wait(kForever);
+  }
+
+  void reduce(Reduction reduction, const Tensors& sends, const at::Tensor& result) {
+    Tensors parts;
+    for (int64_t i = 0; i < size(); ++i) {
+      // The first to be combined can arrive in the result.
+      parts.push_back(i == self                  ? sends[i]
+                      : i == (self == 0 ? 1 : 0) ? result
+                                                 : at::empty_like(result));
+    }
+    exchange(sends, parts);
+    // In one order on all ranks, so that they round alike.
+    for (int64_t i = 1; i < size(); ++i)
+      combine(reduction, result, i == 1 ? parts[0] : result, parts[i]);
+  }
+
+  void run(const Collective& collective, const at::Tensor& input, const at::Tensor& result) {
+    const Tensors everyone(size(), input), nobody(size());
+    if (collective.kind == Kind::all_reduce) {
+      if (size() == 2 || input.nbytes() <= kMostBytesInOneRound)
+        return reduce(collective.reduction, everyone, result);
+      const Tensors shares = result.tensor_split(size());
+      reduce(collective.reduction, input.tensor_split(size()), shares[self]);
+      exchange(Tensors(size(), shares[self]), shares);
+    } else if (collective.kind == Kind::reduce_scatter) {
+      reduce(collective.reduction, input.tensor_split(size()), result);
+    } else if (collective.kind == Kind::all_gather || collective.kind == Kind::all_to_all) {
+      const Tensors parts = result.tensor_split(size());
+      const Tensors sends =
+          collective.kind == Kind::all_gather ? everyone : input.tensor_split(size());
+      parts[self].copy_(sends[self]);
+      exchange(sends, parts);
+    } else if (self == collective.root) {
+      result.copy_(input);
+      exchange(everyone, nobody);
+    } else {
+      Tensors from_root = nobody;
+      from_root[collective.root] = result;
+      exchange(nobody, from_root);
+    }
+  }
+};
+
+// Nothing can fuse with a collective here, but a broken promise should show before it gets to a
+// TPU.
+uint64_t fingerprint_of_pending_ops(const at::Tensor& input) {
+  const aten::Recorder recorder(aten::device_at(input.device().index()));
+  return WordsHash()(recorder.tape().key()) | 2;
+}
+
+class ThroughHost final : public Transport {
+ public:
+  ThroughHost(Membership membership, Gloo gloo)
+      : membership_(std::move(membership)), gloo_(std::move(gloo)) {}
+
+  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
+                   bool fuse) override {
+    const Dims& members = call->channel->members;
+    call->arrival.fingerprint = fuse ? fingerprint_of_pending_ops(input) : 1;
+    Job job{gloo_,
+            {},
+            std::ranges::find(members, membership_.world_rank()) - members.begin(),
+            call->arrival.hash()};
+    for (int64_t member : members)
+      job.peers.push_back(std::ranges::find(membership_.ranks, member) - membership_.ranks.begin());
+
+    const at::TensorOptions host = input.options().device(at::kCPU);
+    const at::Tensor data = at::empty(input.sizes(), host);
+    const bool only_receives = job.self != collective.root && (collective.kind == Kind::broadcast ||
+                                                               collective.kind == Kind::transfer);
+    if (!only_receives) data.copy_(input);
+    const at::Tensor result =
+        at::empty(collective.result_dims(input.sizes().vec(), job.size()), host);
+
+    membership_.watchdog->watch(call);
+    std::thread([job = std::move(job), call, collective, data = data.view(-1),
+                 result = result.view(-1), watchdog = membership_.watchdog]() mutable {
+      try {
+        const c10::InferenceMode any_tensor_may_be_written;
+        job.run(collective, data, result);
+        // The process may end once the call is done, and this thread must not be what closes Gloo.
+        job.gloo.reset();
+        watchdog->finish(call);
+      } catch (const std::exception& error) {
+        job.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
+        const std::string symptom = error.what();
+        watchdog->suspect(call, "Gloo reports: " + symptom.substr(0, symptom.find('\n')));
+      }
+    }).detach();
+    return result;
+  }
+
+  void meet(const CallPtr& call) override {
+    start(call, {Kind::all_gather}, at::zeros({1}, at::TensorOptions(at::kCPU).dtype(at::kByte)),
+          false);
+  }
+
+ private:
+  const Membership membership_;
+  const Gloo gloo_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> gloo_transport(const Membership& membership, Gloo gloo) {
+  return std::make_unique<ThroughHost>(membership, std::move(gloo));
+}
+
+}  // namespace systole::distributed

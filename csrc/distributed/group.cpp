@@ -1,0 +1,202 @@
+#include "distributed/group.h"
+
+#include <thread>
+
+#include "aten/common.h"
+#include "aten/mode.h"
+
+namespace systole::distributed {
+namespace {
+
+std::array<std::atomic<int>, std::numeric_limits<c10::DeviceIndex>::max() + 1> spmd_depths;
+
+bool in_spmd_region(c10::Device device) {
+  return device.type() == aten::kTpu && spmd_depths[device.index()] > 0;
+}
+
+void cut(int device) {
+  if (graph::Runtime* runtime = graph::Runtime::if_open())
+    runtime->device(device).flush(graph::Cut::collective);
+}
+
+[[noreturn]] void raise(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
+
+void raise_if_failed(const Call& call) {
+  if (call.done.is_set() && call.error) raise(call.error->what());
+}
+
+std::string describe(const std::string& name, const at::Tensor& input) {
+  return concat(name, " of ", c10::getDtypeNames(input.scalar_type()).first, input.sizes());
+}
+
+}  // namespace
+
+BareOps::BareOps()
+    : excluded_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+                c10::python_ks) {}
+
+void enter_spmd_region(int device) {
+  if (spmd_depths.at(device) == 0) cut(device);
+  ++spmd_depths[device];
+}
+
+void leave_spmd_region(int device) {
+  if (--spmd_depths.at(device) == 0) cut(device);
+}
+
+void cut_if_in_spmd_region(c10::Device device) {
+  if (in_spmd_region(device)) cut(device.index());
+}
+
+Operation::Operation(CallPtr call, at::Tensor result, c10::Device device, Deliver deliver)
+    : call_(std::move(call)),
+      device_(device),
+      through_host_(!aten::on_tpu(result)),
+      result_(std::move(result)),
+      deliver_(std::move(deliver)) {
+  if (!through_host_) this->deliver();
+}
+
+void Operation::deliver() {
+  if (through_host_) call_->done.wait();
+  raise_if_failed(*call_);
+  std::unique_lock lock(mutex_);
+  const Deliver deliver = std::exchange(deliver_, nullptr);
+  const at::Tensor result = std::exchange(result_, {});
+  lock.unlock();
+  const BareOps bare;
+  if (deliver) deliver(result.to(device_));
+}
+
+void Operation::launch() {
+  if (!through_host_ && !call_->done.is_set()) cut(device_.index());
+}
+
+bool Operation::finished() {
+  launch();
+  if (call_->done.is_set() && !call_->error) deliver();
+  return call_->done.is_set();
+}
+
+void Operation::wait(Duration timeout) {
+  launch();
+  for (const auto end = Clock::now() + timeout; timeout > Duration() && !call_->done.is_set();) {
+    if (Clock::now() >= end) {
+      raise(concat("tpu_dist: ", call_->arrival.description, ", collective #",
+                   call_->arrival.sequence, " ", call_->channel->title,
+                   ", timed out in wait() after ", format_seconds(timeout),
+                   ". It is still under way"));
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  call_->done.wait();
+  deliver();
+}
+
+Group::Group(Membership membership, std::unique_ptr<Transport> transport, Duration timeout)
+    : membership_(std::move(membership)),
+      transport_(std::move(transport)),
+      timeout_(timeout),
+      all_{std::make_shared<Channel>(Channel{membership_.group, membership_.group,
+                                             "of group " + membership_.group, membership_.ranks})} {
+}
+
+void Group::raise_if_broken() const {
+  if (const auto message = failure()) raise(*message);
+}
+
+CallPtr Group::next_call(Line& line, std::string description, Duration timeout) {
+  raise_if_broken();
+  const std::lock_guard lock(mutex_);
+  return std::make_shared<Call>(line.channel,
+                                Arrival{line.channel->key, ++line.calls, std::move(description)},
+                                timeout > Duration() ? timeout : timeout_.load());
+}
+
+void Group::deliver_previous() {
+  std::unique_lock lock(mutex_);
+  const OperationPtr previous = std::exchange(previous_, nullptr);
+  lock.unlock();
+  if (previous) previous->deliver();
+}
+
+OperationPtr Group::start(Request request) {
+  const OperationPtr operation = start(all_, std::move(request));
+  const std::lock_guard lock(mutex_);
+  return previous_ = operation;
+}
+
+OperationPtr Group::transfer(int source, int destination, Request request) {
+  std::unique_lock lock(mutex_);
+  Line& line = pairs_[{source, destination}];
+  if (!line.channel) {
+    const Dims ends = pick(membership_.ranks, {source, destination});
+    const std::string route = concat("from rank ", ends[0], " to rank ", ends[1]);
+    line.channel =
+        std::make_shared<Channel>(Channel{membership_.group, membership_.group + " " + route,
+                                          route + " in group " + membership_.group, ends});
+  }
+  lock.unlock();
+  return start(line, std::move(request));
+}
+
+OperationPtr Group::start(Line& line, Request request) {
+  const c10::Device device = request.input.device();
+  at::Tensor input = at::atleast_1d(request.input), result;
+  const CallPtr call = next_call(line, describe(request.name, input), request.timeout);
+  const int64_t ranks = std::ssize(line.channel->members);
+  Deliver deliver = std::move(request.deliver);
+  const bool fuse = request.symmetric && in_spmd_region(device);
+  if (deliver && !request.symmetric) {
+    deliver = [write = std::move(deliver), device](const at::Tensor& value) {
+      write(value);
+      cut_if_in_spmd_region(device);
+    };
+  }
+  try {
+    if (ranks > 1 && input.numel() > 0) {
+      result = transport_->start(call, request.collective, input, fuse);
+    } else {
+      result = ranks == 1
+                   ? input.clone()
+                   : input.new_empty(request.collective.result_dims(input.sizes().vec(), ranks));
+      // A rank with nothing to send must not pass one that expects something.
+      ranks == 1 ? call->done.set() : transport_->meet(call);
+    }
+  } catch (const std::exception& error) {
+    raise_if_broken();
+    // The others would wait for this call in vain.
+    const auto* known = dynamic_cast<const c10::Error*>(&error);
+    membership_.watchdog->fail(
+        membership_.group,
+        concat("tpu_dist: ", call->arrival.description, " could not start: ",
+               known != nullptr ? known->what_without_backtrace() : error.what()));
+    throw;
+  }
+  return std::make_shared<Operation>(call, result, device, std::move(deliver));
+}
+
+OperationPtr Group::barrier(Duration timeout) {
+  raise_if_broken();
+  deliver_previous();
+  // As on CUDA, the rank arrives once its device is idle.
+  if (graph::Runtime::if_open() != nullptr) {
+    graph::Device& device = aten::device_at(-1);
+    device.wait(device.flush(graph::Cut::collective));
+  }
+  const CallPtr call = next_call(all_, "barrier", timeout);
+  membership_.ranks.size() == 1 ? call->done.set() : transport_->meet(call);
+  return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, nullptr);
+}
+
+void Group::drain() {
+  membership_.watchdog->drain(membership_.group);
+  if (!failure()) deliver_previous();
+}
+
+void Group::fail(const std::string& message) {
+  membership_.watchdog->fail(membership_.group, message);
+  raise(message);
+}
+
+}  // namespace systole::distributed

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "distributed/transport.h"
+
+namespace systole::distributed {
+
+using Tensors = std::vector<at::Tensor>;
+// Writes a collective's result, which is on the input's device, to the caller's tensors.
+using Deliver = std::function<void(const at::Tensor& result)>;
+
+// A collective that has been started.
+class Operation {
+ public:
+  Operation(CallPtr call, at::Tensor result, c10::Device device, Deliver deliver);
+
+  // After this, later ops see the result. That waits only if it comes through the host.
+  void deliver();
+  // These two are about the collective itself, wherever it runs.
+  bool finished();
+  void wait(Duration timeout);
+
+  const Call& call() const { return *call_; }
+
+ private:
+  // A fused collective may not have been launched yet.
+  void launch();
+
+  const CallPtr call_;
+  const c10::Device device_;
+  const bool through_host_;
+  std::mutex mutex_;
+  at::Tensor result_;
+  Deliver deliver_;
+};
+using OperationPtr = std::shared_ptr<Operation>;
+
+// Numbers a group's collectives, and hands them to its transport.
+class Group {
+ public:
+  struct Request {
+    // It must be the same on all ranks, as must the input's type.
+    std::string name;
+    Collective collective;
+    at::Tensor input;
+    Deliver deliver;
+    // Negative for the group's.
+    Duration timeout;
+    // Whether the ops before and after it are the same on all ranks.
+    bool symmetric = true;
+  };
+
+  Group(Membership membership, std::unique_ptr<Transport> transport, Duration timeout);
+
+  // Call this before reading a collective's inputs: the one before it may write them.
+  void deliver_previous();
+  OperationPtr start(Request request);
+  // Between the members at these positions.
+  OperationPtr transfer(int source, int destination, Request request);
+  OperationPtr barrier(Duration timeout);
+  // Tells the other ranks too. Every later call raises the same.
+  [[noreturn]] void fail(const std::string& message);
+  // Waits for what is under way.
+  void drain();
+
+  const Membership& membership() const { return membership_; }
+  std::optional<std::string> failure() const {
+    return membership_.watchdog->failure(membership_.group);
+  }
+  bool has_peers() const { return transport_->has_peers(); }
+  int64_t sequence_number() const { return all_.calls; }
+  Duration timeout() const { return timeout_; }
+  void set_timeout(Duration timeout) { timeout_ = timeout; }
+
+ private:
+  struct Line {
+    std::shared_ptr<const Channel> channel;
+    int64_t calls = 0;
+  };
+
+  void raise_if_broken() const;
+  CallPtr next_call(Line& line, std::string description, Duration timeout);
+  OperationPtr start(Line& line, Request request);
+
+  const Membership membership_;
+  const std::unique_ptr<Transport> transport_;
+  std::atomic<Duration> timeout_;
+  std::mutex mutex_;
+  Line all_;
+  std::map<std::pair<int, int>, Line> pairs_;
+  OperationPtr previous_;
+};
+
+// While this lives, the thread's ops are hidden from autograd, autocast and Python's modes.
+class BareOps {
+ public:
+  BareOps();
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard excluded_;
+};
+
+// Counts the `spmd_safe` regions that a device is in. Each edge of the outermost is a cut.
+void enter_spmd_region(int device);
+void leave_spmd_region(int device);
+// Keeps ops that differ between ranks out of a region's programs.
+void cut_if_in_spmd_region(c10::Device device);
+
+}  // namespace systole::distributed

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "distributed/collective.h"
+#include "distributed/watchdog.h"
+
+namespace systole::distributed {
+
+// How one group's bytes travel.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // `input` has at least one element and one dimension. A result on the device can be used at once;
+  // one on the CPU, when the call is done. With `fuse`, the pending ops are the same on all ranks.
+  virtual at::Tensor start(const CallPtr& call, const Collective& collective,
+                           const at::Tensor& input, bool fuse) = 0;
+  // The call is done when all ranks have come.
+  virtual void meet(const CallPtr& call) = 0;
+  // Whether the other ranks exist.
+  virtual bool has_peers() const { return true; }
+};
+
+struct Membership {
+  std::string group;
+  // The members' ranks in the world, and this one's position among them.
+  Dims ranks;
+  int position;
+  std::shared_ptr<Watchdog> watchdog;
+
+  int64_t world_rank() const { return ranks[position]; }
+};
+
+// XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `board`.
+std::unique_ptr<Transport> xla_transport(const Membership& membership,
+                                         std::unique_ptr<Board> board);
+// Records the same programs for the chips with these ids, by rank in the world, but runs stand-ins.
+std::unique_ptr<Transport> absent_transport(const Membership& membership, Dims chips);
+// Through the host, by Gloo's sends and receives.
+std::unique_ptr<Transport> gloo_transport(const Membership& membership,
+                                          c10::intrusive_ptr<c10d::Backend> gloo);
+
+}  // namespace systole::distributed

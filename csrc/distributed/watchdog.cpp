@@ -1,0 +1,189 @@
+#include "distributed/watchdog.h"
+
+#include <iostream>
+#include <thread>
+
+namespace systole::distributed {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Enough heartbeats fit into a timeout to tell a dead rank from a late one.
+Duration tick_for(Duration timeout) { return std::clamp<Duration>(timeout / 10, 20ms, 1s); }
+
+void end(Call& call, const std::optional<Error>& error) {
+  call.error = error;
+  if (call.on_done) std::exchange(call.on_done, nullptr)(error);
+  call.done.set();
+}
+
+}  // namespace
+
+void Call::wait() {
+  done.wait();
+  if (error) throw Error(*error);
+}
+
+Watchdog::Watchdog(std::unique_ptr<Board> board, const Setup& setup)
+    : setup_(setup), board_(std::move(board)) {
+  status_.tick = tick_for(setup.timeout);
+}
+
+std::shared_ptr<Watchdog> Watchdog::start(std::unique_ptr<Board> board, const Setup& setup) {
+  const std::shared_ptr<Watchdog> watchdog(new Watchdog(std::move(board), setup));
+  watchdog->post_status();
+  std::thread(&Watchdog::report, watchdog).detach();
+  std::thread(&Watchdog::keep_deadlines, watchdog).detach();
+  return watchdog;
+}
+
+void Watchdog::watch(const CallPtr& call) { enter({.call = call}); }
+
+void Watchdog::watch(const CallPtr& call, graph::Device& device) {
+  enter({.call = call, .device = &device});
+}
+
+void Watchdog::roll_call(const CallPtr& call, bool prelude) {
+  enter({.call = call, .stage = Stage::to_announce, .prelude = prelude});
+}
+
+void Watchdog::enter(Entry entry) {
+  Call& call = *entry.call;
+  entry.start = Clock::now();
+  entry.deadline = entry.start + call.timeout;
+  Lock lock(mutex_);
+  if (const auto failure = status_.failures.find(call.channel->group);
+      failure != status_.failures.end()) {
+    const Error error(ErrorKind::runtime, failure->second);
+    lock.unlock();
+    // Its caller may hold the device's lock.
+    if (entry.device != nullptr)
+      std::thread([device = entry.device, error] { device->give_up(error); }).detach();
+    return end(call, error);
+  }
+  const bool urgent = entry.stage != Stage::running || tick_for(call.timeout) < status_.tick;
+  status_.tick = std::min(status_.tick, tick_for(call.timeout));
+  entries_.push_back(std::move(entry));
+  if (!urgent) return;
+  has_news_ = true;
+  news_.notify_all();
+}
+
+void Watchdog::finish(const CallPtr& call) {
+  Lock lock(mutex_);
+  const auto entry = std::ranges::find(entries_, call, &Entry::call);
+  if (entry == entries_.end()) return;
+  if (!entry->prelude) {
+    int64_t& finished = status_.finished[call->arrival.channel];
+    finished = std::max(finished, call->arrival.sequence);
+  }
+  entries_.erase(entry);
+  lock.unlock();
+  end(*call, std::nullopt);
+}
+
+void Watchdog::suspect(const CallPtr& call, const std::string& symptom) {
+  const Lock lock(mutex_);
+  const auto entry = std::ranges::find(entries_, call, &Entry::call);
+  if (entry == entries_.end()) return;
+  entry->symptom = symptom;
+  entry->deadline = std::min(entry->deadline, Clock::now() + 7 * status_.tick);
+}
+
+void Watchdog::fail(const std::string& group, const std::string& message) {
+  std::list<Entry> ended;
+  Lock lock(mutex_);
+  if (!status_.failures.emplace(group, message).second) return;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    const auto current = entry++;
+    if (current->call->channel->group != group) continue;
+    status_.waiting.push_back(current->call->arrival);
+    ended.splice(ended.end(), entries_, current);
+  }
+  has_news_ = true;
+  news_.notify_all();
+  lock.unlock();
+  const Error error(ErrorKind::runtime, message);
+  for (const Entry& entry : ended) {
+    if (entry.device != nullptr) entry.device->give_up(error);
+    end(*entry.call, error);
+  }
+}
+
+void Watchdog::fail(const Entry& entry, const std::string& how, const Diagnosis& diagnosis) {
+  const Call& call = *entry.call;
+  if (call.done.is_set()) return;
+  std::string message =
+      concat("tpu_dist: ", call.arrival.description, ", collective #", call.arrival.sequence, " ",
+             call.channel->title, ", ", how, " on rank ", setup_.rank, ".", diagnosis.text);
+  if (!entry.symptom.empty()) message += "\n  " + entry.symptom;
+  // The program may be far from reading its result.
+  std::cerr << message + "\n";
+  fail(call.channel->group, message);
+}
+
+std::optional<std::string> Watchdog::failure(const std::string& group) {
+  const Lock lock(mutex_);
+  const auto failure = status_.failures.find(group);
+  return failure == status_.failures.end() ? std::nullopt : std::optional(failure->second);
+}
+
+std::vector<Watchdog::Entry> Watchdog::entries() {
+  const Lock lock(mutex_);
+  return {entries_.begin(), entries_.end()};
+}
+
+void Watchdog::drain(const std::string& group) {
+  for (const Entry& entry : entries()) {
+    if (entry.call->channel->group == group) entry.call->done.wait();
+  }
+}
+
+void Watchdog::keep_deadlines() {
+  Clock::time_point judged;
+  for (Lock lock(mutex_); status_.activity != Status::Activity::left;) {
+    news_.wait_for(lock, status_.tick / 4);
+    const Clock::time_point now = Clock::now();
+    const bool is_new = std::exchange(judged, survey_.taken) != survey_.taken;
+    for (const Entry& entry : entries_) {
+      const bool late = now >= entry.deadline;
+      // The others get two beats to show that they have come too.
+      if (!late && !(is_new && survey_.taken >= entry.start + 2 * status_.tick)) continue;
+      Survey survey = survey_;
+      if (survey.store_problem.empty() && now - answered_ > 4 * status_.tick) {
+        survey.store_problem =
+            concat("The store has not answered for ", format_seconds(now - answered_),
+                   setup_.store_on_rank_zero ? ". Its host is rank 0" : "");
+      }
+      const Diagnosis diagnosis =
+          diagnose(*entry.call->channel, entry.call->arrival, setup_.rank, survey);
+      if (!late && !diagnosis.hopeless) continue;
+      const Entry stuck = entry;
+      lock.unlock();
+      fail(stuck,
+           diagnosis.hopeless || !stuck.symptom.empty()
+               ? "failed"
+               : "timed out after " + format_seconds(stuck.call->timeout),
+           diagnosis);
+      lock.lock();
+      judged = {};
+      break;
+    }
+  }
+}
+
+void Watchdog::leave(const std::string& exception) {
+  for (const Entry& entry : entries()) {
+    if (!exception.empty()) fail(entry.call->channel->group, "it exited with " + exception);
+    entry.call->done.wait();
+  }
+  Lock lock(mutex_);
+  if (status_.activity == Status::Activity::left) return;
+  status_.activity = Status::Activity::left;
+  status_.exception = exception;
+  has_news_ = true;
+  news_.notify_all();
+  news_.wait_for(lock, 5s, [&] { return detached_.is_set(); });
+}
+
+}  // namespace systole::distributed

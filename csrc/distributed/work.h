@@ -1,0 +1,13 @@
+#pragma once
+
+#include "distributed/group.h"
+
+namespace systole::distributed {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// As with NCCL, `wait` and the future only order later ops after the collectives. They block the
+// host where the results come through it, or where a timeout is given.
+WorkPtr make_work(std::vector<OperationPtr> operations, Tensors outputs);
+
+}  // namespace systole::distributed

@@ -1,0 +1,232 @@
+// Collectives as nodes of the device's tapes.
+#include <thread>
+#include <unordered_set>
+
+#include "aten/mode.h"
+#include "aten/storage.h"
+#include "distributed/transport.h"
+#include "pjrt/chips.h"
+
+namespace systole::distributed {
+namespace {
+
+using Kind = Collective::Kind;
+
+constexpr size_t kMostAgreedPrograms = 1 << 16;
+
+const graph::Op& op_of(Kind kind) {
+  static const auto& ops =
+      *new std::array{graph::Op("c10d::all_reduce"),     graph::Op("c10d::all_gather"),
+                      graph::Op("c10d::reduce_scatter"), graph::Op("c10d::all_to_all"),
+                      graph::Op("c10d::broadcast"),      graph::Op("c10d::send/recv")};
+  return ops[static_cast<size_t>(kind)];
+}
+
+// The chips of one channel.
+struct Link : graph::Team {
+  using Team::Team;
+  // The programs that they have all been seen to run.
+  std::unordered_set<uint64_t> agreed;
+};
+
+// A launch cannot be called off, so the first one of each program waits until all ranks have come
+// with it. Later ones go ahead, and only the watchdog's heartbeat watches them.
+class Launch final : public graph::Meeting, public std::enable_shared_from_this<Launch> {
+ public:
+  Launch(const std::shared_ptr<Link>& link, std::shared_ptr<Watchdog> watchdog,
+         graph::Device& device)
+      : Meeting(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
+
+  std::vector<CallPtr> calls;
+
+  void announce(uint64_t fingerprint) override {
+    if (std::exchange(announced_, true)) return;
+    for (const CallPtr& call : calls) call->arrival.fingerprint = fingerprint;
+    const Call& first = *calls.front();
+    launch_id = static_cast<int>(first.arrival.hash() % INT32_MAX) + 1;
+    if (link_.agreed.size() >= kMostAgreedPrograms) link_.agreed.clear();
+    if (link_.absent || !link_.agreed.insert(fingerprint).second) {
+      if (const auto failure = watchdog_->failure(first.channel->group))
+        error = Error(ErrorKind::runtime, *failure);
+      return agreed.set();
+    }
+    const auto prelude = std::make_shared<Call>(first.channel, first.arrival, first.timeout);
+    prelude->on_done = [self = shared_from_this()](const std::optional<Error>& outcome) {
+      self->error = outcome;
+      self->agreed.set();
+    };
+    watchdog_->roll_call(prelude, /*prelude=*/true);
+  }
+
+  void launched(const pjrt::Event& done) override {
+    for (const CallPtr& call : calls) watchdog_->watch(call, device_);
+    done.on_ready([watchdog = watchdog_, calls = calls] {
+      for (const CallPtr& call : calls) watchdog->finish(call);
+    });
+  }
+
+  void abandon(const Error& cause) override {
+    // Failing a group takes the device's lock.
+    std::thread([watchdog = watchdog_, group = calls.front()->channel->group,
+                 message = std::string(cause.what())] {
+      watchdog->fail(group, message);
+    }).detach();
+    for (const CallPtr& call : calls) {
+      call->error = cause;
+      call->done.set();
+    }
+  }
+
+ private:
+  Link& link_;
+  const std::shared_ptr<Watchdog> watchdog_;
+  graph::Device& device_;
+  bool announced_ = false;
+};
+
+class OnDevice : public Transport {
+ public:
+  explicit OnDevice(Membership membership) : membership_(std::move(membership)) {}
+
+  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
+                   bool fuse) override {
+    graph::Device& device = aten::device_at(input.device().index());
+    const std::shared_ptr<Link> link = link_for(*call, device);
+    const int64_t ranks = std::ssize(call->channel->members);
+    const Type type{aten::storage_dtype(input.scalar_type()), input.sizes().vec()};
+    const hlo::FragmentPtr fragment = lower(collective, type, ranks);
+    const at::Tensor result = at::empty(fragment->results[0]->dims, input.options());
+    graph::ArrayPtr& array = aten::Place(result).allocation.array;
+    const auto join = [&](std::shared_ptr<Launch> launch) {
+      if (!launch) launch = std::make_shared<Launch>(link, membership_.watchdog, device);
+      launch->calls.push_back(call);
+      if (link->absent) launch->stand_ins[fragment.get()] = stand_in(collective, type, ranks);
+      return launch;
+    };
+
+    const aten::OpScope scope;
+    while (fuse && aten::settings.mode == aten::Mode::fused && !array) {
+      if (aten::Recorder recorder(device);
+          !recorder.tape().meeting() || recorder.tape().meeting()->team == link) {
+        graph::Tape& tape = recorder.tape();
+        const graph::Slot operand = aten::read(recorder, input);
+        array = tape.array(recorder.record(op_of(collective.kind), fragment, {&operand, 1}));
+        tape.set_meeting(join(std::static_pointer_cast<Launch>(tape.meeting())));
+      }
+      // A program has one team.
+      if (!array) device.flush(graph::Cut::collective);
+    }
+    if (!array)
+      array = device.run_alone(op_of(collective.kind), fragment, array_of(device, input),
+                               join(nullptr));
+    scope.finish(device);
+    return result;
+  }
+
+ protected:
+  // By member of the call's channel.
+  virtual Dims chips_for(const Call& call, graph::Device& device) = 0;
+
+  const Membership membership_;
+
+ private:
+  static graph::ArrayPtr array_of(graph::Device& device, const at::Tensor& tensor) {
+    aten::Recorder recorder(device);
+    return recorder.tape().array(aten::read(recorder, tensor));
+  }
+
+  std::shared_ptr<Link> link_for(const Call& call, graph::Device& device) {
+    std::unique_lock lock(mutex_);
+    if (chip_ == nullptr) chip_ = device.handle();
+    require(chip_ == device.handle(),
+            "tpu_dist: a rank uses one device in a group, but got tpu:", device.index(),
+            " after another");
+    if (const auto found = links_.find(call.channel->key); found != links_.end())
+      return found->second;
+    lock.unlock();
+    std::string list;
+    for (int64_t chip : chips_for(call, device)) list += concat(list.empty() ? "" : ",", chip);
+    lock.lock();
+    return links_[call.channel->key] = std::make_shared<Link>(list, !has_peers());
+  }
+
+  std::mutex mutex_;
+  PJRT_Device* chip_ = nullptr;
+  std::map<std::string, std::shared_ptr<Link>> links_;
+};
+
+class Xla final : public OnDevice {
+ public:
+  Xla(const Membership& membership, std::unique_ptr<Board> board)
+      : OnDevice(membership), board_(std::move(board)) {}
+
+  void meet(const CallPtr& call) override { membership_.watchdog->roll_call(call, false); }
+
+ private:
+  // Only now, so that a group which never carries a tpu tensor opens no chip.
+  Dims chips_for(const Call& call, graph::Device& device) override {
+    const pjrt::Plugin& plugin = graph::Runtime::get().client().plugin();
+    board_->set(concat("chip/", membership_.world_rank()),
+                concat(pjrt::chip_of(plugin, device.handle()).id));
+    const auto prelude = std::make_shared<Call>(call.channel, call.arrival, call.timeout);
+    membership_.watchdog->roll_call(prelude, /*prelude=*/true);
+    prelude->wait();
+
+    const Dims& members = call.channel->members;
+    std::vector<std::string> keys;
+    for (int64_t rank : members) keys.push_back(concat("chip/", rank));
+    Dims chips;
+    for (const std::string& id : board_->get(keys)) {
+      const size_t first = std::ranges::find(chips, std::stoll(id)) - chips.begin();
+      require(first == chips.size(), "tpu_dist: ranks ", members[first], " and ",
+              members[chips.size()], " both use the chip with id ", id,
+              ". Each needs its own: launch with torchrun, one process a chip");
+      chips.push_back(std::stoll(id));
+    }
+    return chips;
+  }
+
+  std::unique_ptr<Board> board_;
+};
+
+class Absent final : public OnDevice {
+ public:
+  Absent(const Membership& membership, Dims chips)
+      : OnDevice(membership), chips_(std::move(chips)) {}
+
+  bool has_peers() const override { return false; }
+
+  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
+                   bool fuse) override {
+    if (!input.is_cpu()) return OnDevice::start(call, collective, input, fuse);
+    meet(call);
+    const int64_t ranks = std::ssize(call->channel->members);
+    if (collective.kind == Kind::all_gather)
+      return input.repeat(with(Dims(input.dim(), 1), 0, ranks));
+    const at::Tensor part =
+        input.narrow(0, 0, collective.result_dims(input.sizes().vec(), ranks)[0]);
+    return collective.sums() ? part * ranks : part.clone();
+  }
+
+  void meet(const CallPtr& call) override { call->done.set(); }
+
+ private:
+  Dims chips_for(const Call& call, graph::Device& /*device*/) override {
+    return pick(chips_, call.channel->members);
+  }
+
+  const Dims chips_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> xla_transport(const Membership& membership,
+                                         std::unique_ptr<Board> board) {
+  return std::make_unique<Xla>(membership, std::move(board));
+}
+
+std::unique_ptr<Transport> absent_transport(const Membership& membership, Dims chips) {
+  return std::make_unique<Absent>(membership, std::move(chips));
+}
+
+}  // namespace systole::distributed

@@ -1,0 +1,83 @@
+#include "python/distributed.h"
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "aten/common.h"
+#include "distributed/backend.h"
+#include "distributed/group.h"
+#include "pjrt/chips.h"
+
+namespace systole::python {
+namespace {
+
+namespace py = pybind11;
+using namespace distributed;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// All that a backend needs but its transport.
+struct GroupSetup {
+  Membership membership;
+  Duration timeout;
+  bool is_world;
+
+  BackendPtr over(std::unique_ptr<Transport> transport) const {
+    return make_backend(membership, std::move(transport), timeout, is_world);
+  }
+};
+
+std::pair<int, Dims> as_pair(const pjrt::Chip& chip) { return {chip.id, chip.coordinates}; }
+
+}  // namespace
+
+void bind_distributed(py::module_& module) {
+  py::class_<Watchdog, std::shared_ptr<Watchdog>>(module, "Watchdog", py::module_local())
+      .def(py::init(
+          [](StorePtr store, int rank, int world_size, Duration timeout, bool on_rank_zero) {
+            const py::gil_scoped_release released;
+            return Watchdog::start(board_on(std::move(store)),
+                                   {rank, world_size, timeout, on_rank_zero});
+          }))
+      .def("leave",
+           torch::wrap_pybind_function_no_gil([](Watchdog& watchdog, const std::string& exception) {
+             watchdog.leave(exception);
+           }));
+  py::class_<GroupSetup>(module, "GroupSetup", py::module_local())
+      .def(py::init([](std::shared_ptr<Watchdog> watchdog, std::string name, Dims ranks,
+                       int position, Duration timeout, bool is_world) {
+        return GroupSetup{
+            {std::move(name), std::move(ranks), position, std::move(watchdog)}, timeout, is_world};
+      }))
+      .def("over_xla",
+           [](const GroupSetup& group, StorePtr store) {
+             return group.over(xla_transport(group.membership, board_on(std::move(store))));
+           })
+      .def("over_gloo",
+           [](const GroupSetup& group, BackendPtr gloo) {
+             return group.over(gloo_transport(group.membership, std::move(gloo)));
+           })
+      .def("without_peers", [](const GroupSetup& group, Dims chips) {
+        return group.over(absent_transport(group.membership, std::move(chips)));
+      });
+  module.def("enter_spmd_region", torch::wrap_pybind_function_no_gil(enter_spmd_region));
+  module.def("leave_spmd_region", torch::wrap_pybind_function_no_gil(leave_spmd_region));
+  module.def("note_tracing", [](int change) { Watchdog::tracing += change; });
+  module.def(
+      "chip",
+      [] {
+        PJRT_Device* const device = aten::device_at(-1).handle();
+        return as_pair(pjrt::chip_of(graph::Runtime::get().client().plugin(), device));
+      },
+      WithoutGil());
+  module.def("chips_of", [](const pjrt::Topology& topology) {
+    std::vector<std::pair<int, Dims>> chips;
+    for (const pjrt::Chip& chip : pjrt::chips_of(topology)) chips.push_back(as_pair(chip));
+    return chips;
+  });
+}
+
+}  // namespace systole::python

@@ -1,0 +1,58 @@
+"""Lays a logical mesh over a grid of chips."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+
+def arrange(coordinates: Sequence[Sequence[int]], shape: Sequence[int]) -> torch.Tensor:
+    """Ranks in `shape`, given each one's place. Later dimensions get the more compact blocks."""
+    if math.prod(shape) != len(coordinates) or min(shape, default=0) < 1:
+        raise ValueError(
+            f"A mesh of shape {tuple(shape)} does not fit a world of {len(coordinates)} ranks."
+        )
+    grid = _grid_of_ranks(coordinates)
+    # Each side of the grid is divided into a factor for each dimension of the mesh.
+    remaining, blocks = list(grid.shape), []
+    for size in reversed(shape):
+        blocks.insert(0, _block(remaining, size))
+        remaining = [side // factor for side, factor in zip(remaining, blocks[0], strict=True)]
+    axes, dims = grid.dim(), len(shape)
+    factored = grid.reshape([block[axis] for axis in range(axes) for block in blocks])
+    mesh = factored.permute([axis * dims + dim for dim in range(dims) for axis in range(axes)])
+    mesh = mesh.reshape(tuple(shape))
+    for dim, block in enumerate(blocks):
+        mesh = mesh.index_select(dim, torch.tensor(_snake(block)))
+    return mesh
+
+
+def _grid_of_ranks(coordinates: Sequence[Sequence[int]]) -> torch.Tensor:
+    ranks = sorted(range(len(coordinates)), key=lambda rank: list(coordinates[rank]))
+    sides = [len(set(axis)) for axis in zip(*coordinates, strict=True)]
+    if not sides or math.prod(sides) != len(ranks):
+        return torch.tensor(ranks)
+    return torch.tensor(ranks).reshape(sides)
+
+
+def _block(sides: Sequence[int], size: int) -> tuple[int, ...]:
+    """Whole sides if some make `size`, since those close into rings, and else the most compact."""
+    divisors = [[n for n in range(1, side + 1) if side % n == 0] for side in sides]
+    blocks = (block for block in itertools.product(*divisors) if math.prod(block) == size)
+
+    def cost(block: tuple[int, ...]) -> tuple[bool, int]:
+        splits = any(1 < factor < side for factor, side in zip(block, sides, strict=True))
+        return splits, sum(block)
+
+    return min(blocks, key=cost)
+
+
+def _snake(block: Sequence[int]) -> list[int]:
+    """The row-major positions of a block, in an order in which each is beside the next."""
+    path = [0]
+    for side in reversed(block):
+        path = [i * len(path) + p for i in range(side) for p in (path[::-1] if i % 2 else path)]
+    return path

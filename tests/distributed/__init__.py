@@ -1,0 +1,1 @@
+"""Tests with several ranks, as processes or as threads."""
