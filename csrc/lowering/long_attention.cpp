@@ -232,8 +232,10 @@ class Blocks {
   Value against(const Value& a, const Value& b) const { return multiply(a, {4}, b, {3}); }
   // [b, k, g, t, s] x [b, k, s, d] -> [b, k, g, t, d]
   Value mix(const Value& a, const Value& b) const { return multiply(a, {4}, b, {2}); }
-  // [b, k, g, t, s] x [b, k, g, t, d] -> [b, k, s, d]
-  Value collect(const Value& a, const Value& b) const { return multiply(a, {2, 3}, b, {2, 3}); }
+  // [b, k, g, t, s] x [b, k, g, t, d] -> [b, k, s, d]. This way round, XLA transposes no scores.
+  Value collect(const Value& a, const Value& b) const {
+    return transpose(multiply(b, {2, 3}, a, {2, 3}), {0, 1, 3, 2});
+  }
   Value multiply(const Value& a, const Dims& a_dims, const Value& b, const Dims& b_dims) const {
     return contract(a.to(dtype_), b.to(dtype_), {a_dims, b_dims, {0, 1}, {0, 1}});
   }
