@@ -2,6 +2,7 @@
 #include "aten/foreach.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "aten/common.h"
@@ -12,14 +13,45 @@ namespace {
 
 constexpr c10::DispatchKey kLoop = c10::DispatchKey::CompositeExplicitAutograd;
 
-void run_loop(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+template <class Loop>
+void as_one_op(const Loop& loop) {
   const OpScope scope;
-  op.callBoxedForDispatchKey(kLoop, *stack);
+  {
+    const auto restore = c10::make_scope_exit(
+        [outside = std::exchange(graph::recording_list(), true)] { graph::recording_list() = outside; });
+    loop();
+  }
   // The lists may span devices.
   for (const auto& device : graph::Runtime::get().devices()) scope.finish(*device);
 }
 
+void run_loop(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  as_one_op([&] { op.callBoxedForDispatchKey(kLoop, *stack); });
+}
+
 }  // namespace
+
+void TensorByTensor::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                torch::jit::Stack* stack) const {
+  const auto all = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto length = [](const c10::IValue& x) { return x.isList() ? x.toListRef().size() : 0; };
+  const size_t count = length(all[0]);
+  if (count < 2 || std::ranges::any_of(all, [&](const c10::IValue& argument) {
+        return length(argument) != 0 && length(argument) != count;
+      })) {
+    return kernel_(op, keys, stack);
+  }
+  as_one_op([&] {
+    for (size_t i = 0; i < count; ++i) {
+      torch::jit::Stack one(all.begin(), all.end());
+      for (c10::IValue& argument : one) {
+        if (length(argument) > 0) argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
+      }
+      kernel_(op, keys, &one);
+    }
+  });
+  torch::jit::drop(*stack, all.size());
+}
 
 void register_foreach() {
   static auto& library = *new torch::Library(torch::Library::IMPL, "aten",

@@ -26,7 +26,7 @@ class CutPolicy {
   // Bytes that a cut would free.
   void set_held_bytes(int64_t bytes) { held_bytes_ = bytes; }
 
-  static constexpr int64_t kFullNodes = 2048;
+  static constexpr int64_t kFullNodes = 4096;
   static constexpr int64_t kFullBytes = 32 << 20;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/division.h"
 #include "graph/rehearsal.h"
 #include "graph/timeline.h"
 
@@ -63,7 +64,9 @@ Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
     device_.recently_uploaded_bytes_ = 0;
     device_.policy_.set_held_bytes(tape().orphaned_upload_bytes());
   }
-  if (device_.policy_.observe(op.hash, weight))
+  // A cut among an optimizer's ops would keep each tensor's from fusing, so they count for little.
+  const bool counts = !recording_list() || tape().nodes().size() % 8 == 0;
+  if (counts && device_.policy_.observe(op.hash, weight))
     device_.full_.store(true, std::memory_order_relaxed);
   timeline::note_node(tape());
   return tape().record(op, std::move(fragment), operands, words, precision);
@@ -148,15 +151,26 @@ ArrayPtr Device::run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayP
 
 void Device::seal(Cut cut) {
   require(captured_tape() == nullptr, "the host needs a value of the graph");
-  if (!open_->empty()) {
-    open_->seal(programs_.options_id());
-    metrics().cuts[static_cast<size_t>(cut)].fetch_add(1, std::memory_order_relaxed);
-    sealed_.push_back(
-        {std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()), cut});
-    policy_ = {};
-    full_.store(false, std::memory_order_relaxed);
-    recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
+  if (open_->empty()) return;
+  metrics().cuts[static_cast<size_t>(cut)].fetch_add(1, std::memory_order_relaxed);
+  policy_ = {};
+  full_.store(false, std::memory_order_relaxed);
+  recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
+  const int64_t options_id = programs_.options_id();
+  const auto division =
+      cut == Cut::op || open_->meeting() ? nullptr : division_of(*open_, cut == Cut::full);
+  if (!division || division->parts.size() == 1) {
+    sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()),
+                       cut, options_id});
+    return;
   }
+  std::vector<std::unique_ptr<Tape>> parts = open_->divide(division->parts);
+  if (division->unfinished) {
+    open_ = std::move(parts.back());
+    parts.pop_back();
+    for (const Node& node : open_->nodes()) policy_.observe(node.op->hash, 1);
+  }
+  for (std::unique_ptr<Tape>& part : parts) sealed_.push_back({std::move(part), cut, options_id});
 }
 
 void Device::flush(Lock& lock, Cut cut) {
@@ -182,7 +196,9 @@ void Device::flush(Lock& lock, Cut cut) {
 // Or takes it a step closer, if it has no program yet.
 void Device::launch_oldest(Lock& lock) {
   Sealed& oldest = sealed_.front();
-  const Tape& tape = *oldest.tape;
+  Tape& tape = *oldest.tape;
+  // Not sooner: by now the tapes before it have let go of what it can take over.
+  if (!tape.sealed()) tape.seal(oldest.options_id);
   if (tape.outputs().empty() && !tape.has_checks()) return recycle_oldest();
   for (const ArrayPtr& input : tape.inputs()) {
     if (!input->buffer)
@@ -276,9 +292,10 @@ void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
   if (const MeetingPtr& meeting = oldest.tape->meeting()) {
     meeting->abandon(cause && !cause->failures.empty() ? cause->failures[0]->error : error);
   } else if (oldest.tape->nodes().size() > 1) {
-    auto [first, second] = oldest.tape->split();
-    oldest = {std::move(second), oldest.cut};
-    sealed_.push_front({std::move(first), oldest.cut});
+    const int64_t size = std::ssize(oldest.tape->nodes());
+    auto halves = oldest.tape->divide(std::array{range(size / 2), range(size / 2, size)});
+    oldest = {std::move(halves[1]), oldest.cut, oldest.options_id};
+    sealed_.push_front({std::move(halves[0]), oldest.cut, oldest.options_id});
     return;
   }
   VerdictPtr verdict = cause;

@@ -73,6 +73,7 @@ class Device {
   struct Sealed {
     std::unique_ptr<Tape> tape;
     Cut cut;
+    int64_t options_id;
     ProgramPtr program = nullptr;
     // The number of its program to be, and whether the observer has let that through.
     int64_t number = 0;

@@ -1,51 +1,18 @@
 #include "graph/merge.h"
 
 #include "base/hash.h"
+#include "hlo/inlining.h"
 
 namespace systole::graph {
-namespace {
 
 using hlo::Id;
-using Ids = std::vector<Id>;
-
-Ids renamed(Ids ids, const Ids& names) {
-  for (Id& id : ids) id = names[id];
-  return ids;
-}
-
-hlo::Block renamed(hlo::Block block, const Ids& names) {
-  block.parameters = renamed(block.parameters, names);
-  block.results = renamed(block.results, names);
-  for (hlo::Instruction& instruction : block.instructions) {
-    instruction.operands = renamed(instruction.operands, names);
-    instruction.results = renamed(instruction.results, names);
-    for (hlo::Block& region : instruction.regions) region = renamed(std::move(region), names);
-  }
-  return block;
-}
-
-Id define(hlo::Function& function, const Type& type) {
-  function.types.push_back(type);
-  return static_cast<Id>(function.types.size()) - 1;
-}
-
-// Appends the callee's body, and returns its results.
-Ids inline_call(hlo::Function& caller, const hlo::Function& callee, const Ids& arguments) {
-  Ids names;
-  for (const Type& type : callee.types) names.push_back(define(caller, type));
-  for (size_t i = 0; i < arguments.size(); ++i) names[callee.body.parameters[i]] = arguments[i];
-  hlo::Block body = renamed(callee.body, names);
-  std::ranges::move(body.instructions, std::back_inserter(caller.body.instructions));
-  return body.results;
-}
-
-}  // namespace
+using hlo::Ids;
 
 hlo::FragmentPtr merge(const Tape& tape, std::span<const Slot> results) {
   auto whole = std::make_shared<hlo::Fragment>();
   hlo::Function& function = whole->function;
-  Ids& parameters = function.body.parameters;
-  for (const ArrayPtr& input : tape.inputs()) parameters.push_back(define(function, *input->type));
+  const Ids& parameters = function.body.parameters;
+  for (const ArrayPtr& input : tape.inputs()) add_parameter(function, *input->type);
   whole->array_count = parameters.size();
   whole->word_count = tape.words().size();
 
@@ -56,7 +23,7 @@ hlo::FragmentPtr merge(const Tape& tape, std::span<const Slot> results) {
     Ids arguments;
     for (Slot slot : tape.operands(node)) arguments.push_back(id_of(slot));
     for (const hlo::ScalarSlot& scalar : part.scalars) {
-      arguments.push_back(parameters.emplace_back(define(function, {scalar.dtype, {}})));
+      arguments.push_back(add_parameter(function, {scalar.dtype, {}}));
       whole->scalars.push_back(scalar);
     }
     const Ids values = inline_call(function, part.function, arguments);

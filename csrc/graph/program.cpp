@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "hlo/inlining.h"
+#include "hlo/layout.h"
 #include "hlo/library.h"
 #include "hlo/movement.h"
 
 namespace systole::graph {
 namespace {
 
+using hlo::Ids;
 using Names = std::vector<std::string>;
 
 std::string joined(const Names& names) {
@@ -17,33 +20,38 @@ std::string joined(const Names& names) {
 }
 
 // The node's scalars, as constants or read from the vector of words from `position` on.
-Names print_scalars(hlo::Printer& printer, const Tape& tape, const Node& node, const WordPlan& plan,
-                    int64_t& position) {
-  hlo::Builder builder;
-  const hlo::Value words = builder.parameter({i32, {std::ssize(plan.passed())}});
+hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
+                       const hlo::Values& passed, int64_t& position) {
   hlo::Values scalars;
   size_t word = node.first_word;
   for (const hlo::ScalarSlot& slot : node.fragment->scalars) {
     if (plan.baked(word)) {
       scalars.push_back(hlo::constant_scalar(std::span(tape.words()).subspan(word), slot.dtype));
     } else {
-      scalars.push_back(hlo::decode_scalar(words, position, slot.dtype));
+      scalars.push_back(hlo::decode_scalar(passed[0], position, slot.dtype));
       position += hlo::word_count(slot.dtype);
     }
     word += hlo::word_count(slot.dtype);
   }
-  return printer.inline_call(builder.finish(scalars), Names{"%words"});
+  return scalars;
 }
 
-std::string print_status(hlo::Printer& printer, const Names& checks) {
-  hlo::Builder builder;
-  hlo::Values results;
-  for (size_t i = 0; i < checks.size(); ++i) results.push_back(builder.parameter({i64, {}}));
-  return printer.inline_call(builder.finish({hlo::stack(results, 0)}), checks)[0];
-}
-
-std::string main_text(const Names& parameters, const hlo::Printer& body, const Names& results,
-                      const Names& types) {
+// Each result takes over the buffer of its donor, if it has one.
+std::string module_text(hlo::Function function, std::span<const Tape::Output> outputs = {}) {
+  hlo::follow_convolutions(function);
+  hlo::prune(function);
+  Names arguments, parameters, types;
+  for (hlo::Id id : function.body.parameters) {
+    arguments.push_back(concat("%in", arguments.size()));
+    parameters.push_back(arguments.back() + ": " + hlo::type_text(function.types[id]));
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].donor != Tape::kNoDonor)
+      parameters[outputs[i].donor] += concat(" {tf.aliasing_output = ", i, " : i32}");
+  }
+  for (hlo::Id id : function.body.results) types.push_back(hlo::type_text(function.types[id]));
+  hlo::Printer body;
+  const Names results = body.inline_call(function, arguments);
   return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
                 body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n",
                 hlo::library::definitions_for(body.text()));
@@ -80,73 +88,54 @@ bool WordPlan::fits(const Tape& tape) const {
 }
 
 std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
-  Names inputs, parameters;
-  for (const ArrayPtr& input : tape.inputs()) {
-    inputs.push_back(concat("%in", inputs.size()));
-    parameters.push_back(inputs.back() + ": " + hlo::type_text(*input->type));
-  }
-  if (!words.passed().empty()) {
-    parameters.push_back("%words: " + hlo::type_text({i32, {std::ssize(words.passed())}}));
-  }
+  hlo::Function program;
+  Ids inputs, passed, slots, checks;
+  for (const ArrayPtr& input : tape.inputs()) inputs.push_back(add_parameter(program, *input->type));
+  if (!words.passed().empty()) passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
 
-  hlo::Printer printer;
-  Names slots, checks;
-  int64_t word_position = 0;
+  int64_t position = 0;
   for (const Node& node : tape.nodes()) {
-    Names arguments;
+    Ids arguments;
     for (Slot slot : tape.operands(node))
       arguments.push_back(slot < 0 ? inputs[~slot] : slots[slot]);
-    if (!node.fragment->scalars.empty()) {
-      std::ranges::move(print_scalars(printer, tape, node, words, word_position),
-                        std::back_inserter(arguments));
-    }
+    const auto scalars = [&](const hlo::Values& operands) {
+      return scalars_of(tape, node, words, operands, position);
+    };
+    std::ranges::copy(inline_formula(program, passed, scalars), std::back_inserter(arguments));
     const hlo::Fragment* fragment = node.fragment.get();
     if (here && tape.meeting() && tape.meeting()->stand_ins.contains(fragment))
       fragment = tape.meeting()->stand_ins.at(fragment).get();
-    const Names results = printer.inline_call(fragment->function, arguments, node.precision);
+    const Ids results = inline_call(program, fragment->function, arguments, node.precision);
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
     checks.insert(checks.end(), first_check, results.end());
   }
 
-  Names results, types;
-  for (const Tape::Output& output : tape.outputs()) {
-    if (output.donor != Tape::kNoDonor) {
-      parameters[output.donor] += concat(" {tf.aliasing_output = ", results.size(), " : i32}");
-    }
-    results.push_back(slots[output.slot]);
-    types.push_back(hlo::type_text(*tape.result(output).type));
-  }
+  for (const Tape::Output& output : tape.outputs())
+    program.body.results.push_back(slots[output.slot]);
   if (!checks.empty()) {
-    results.push_back(print_status(printer, checks));
-    types.push_back(hlo::type_text({i64, {std::ssize(checks)}}));
+    const auto status = [](const hlo::Values& all) { return hlo::Values{hlo::stack(all, 0)}; };
+    program.body.results.push_back(inline_formula(program, checks, status)[0]);
   }
-  return main_text(parameters, printer, results, types);
+  return module_text(std::move(program), tape.outputs());
 }
 
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
                             hlo::Precision precision) {
-  hlo::Function function = fragment.function;
-  function.body.results.resize(fragment.results.size());
-  hlo::prune(function);
-  Names arguments, parameters, types;
-  for (size_t i = 0; i < fragment.array_count; ++i) {
-    arguments.push_back(concat("%in", i));
-    parameters.push_back(arguments.back() + ": " +
-                         hlo::type_text(function.types[function.body.parameters[i]]));
-  }
-  hlo::Builder builder;
-  hlo::Values scalars;
+  const hlo::Function& function = fragment.function;
+  hlo::Function program;
+  Ids arguments;
+  for (size_t i = 0; i < fragment.array_count; ++i)
+    arguments.push_back(add_parameter(program, function.types[function.body.parameters[i]]));
   for (const hlo::ScalarSlot& slot : fragment.scalars) {
-    scalars.push_back(hlo::constant_scalar(words, slot.dtype));
+    arguments.push_back(inline_formula(program, {}, [&](const hlo::Values& /*none*/) {
+      return hlo::Values{hlo::constant_scalar(words, slot.dtype)};
+    })[0]);
     words = words.subspan(hlo::word_count(slot.dtype));
   }
-  hlo::Printer printer;
-  std::ranges::move(printer.inline_call(builder.finish(scalars), {}),
-                    std::back_inserter(arguments));
-  const Names results = printer.inline_call(function, arguments, precision);
-  for (const hlo::TypePtr& type : fragment.results) types.push_back(hlo::type_text(*type));
-  return main_text(parameters, printer, results, types);
+  program.body.results = inline_call(program, function, arguments, precision);
+  program.body.results.resize(fragment.results.size());
+  return module_text(std::move(program));
 }
 
 }  // namespace systole::graph

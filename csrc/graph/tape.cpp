@@ -12,6 +12,7 @@ std::atomic<uint64_t> last_serial = 0;
 
 void Tape::clear() {
   serial_ = ++last_serial;
+  sealed_ = false;
   check_count_ = 0;
   meeting_ = nullptr;
   results_.clear();
@@ -41,7 +42,7 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
   key_.push_back(fragment->digest[1] + static_cast<int64_t>(precision));
   key_.insert(key_.end(), operands.begin(), operands.end());
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
-                    static_cast<uint32_t>(words_.size()), first});
+                    static_cast<uint32_t>(words_.size()), first, recording_list()});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -73,6 +74,7 @@ int64_t Tape::orphaned_upload_bytes() const {
 }
 
 void Tape::seal(int64_t options_id) {
+  sealed_ = true;
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
     if (results_[slot].array.use_count() > 1) outputs_.push_back({slot});
   }
@@ -109,34 +111,37 @@ void Tape::choose_donors() {
   }
 }
 
-std::unique_ptr<Tape> Tape::extract(size_t begin, size_t end) {
-  auto part = std::make_unique<Tape>();
-  const Slot base = nodes_[begin].first_result;
-  for (const Node& node : std::span(nodes_).subspan(begin, end - begin)) {
-    std::vector<Slot> slots;
-    for (Slot slot : operands(node))
-      slots.push_back(slot >= base ? slot - base : part->use(array(slot)));
-    part->record(*node.op, node.fragment, slots,
-                 std::span(words_).subspan(node.first_word, node.fragment->word_count),
-                 node.precision);
+std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts) {
+  std::vector<std::unique_ptr<Tape>> tapes;
+  // Where each result has moved to.
+  std::vector<std::pair<Tape*, Slot>> homes(results_.size());
+  std::vector<Slot> slots;
+  for (const Part& part : parts) {
+    Tape& tape = *tapes.emplace_back(std::make_unique<Tape>());
+    for (int64_t index : part) {
+      Node& node = nodes_[index];
+      slots.clear();
+      for (Slot slot : operands(node)) {
+        const auto [home, there] = slot < 0 ? std::pair(this, slot) : homes[slot];
+        slots.push_back(home == &tape ? there : tape.use(home->array(there)));
+      }
+      const hlo::Fragment& fragment = *node.fragment;
+      const Slot first =
+          tape.record(*node.op, std::move(node.fragment), slots,
+                      std::span(words_).subspan(node.first_word, fragment.word_count),
+                      node.precision);
+      tape.nodes_.back().of_list = node.of_list;
+      for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
+        Result& old = results_[node.first_result + i];
+        homes[node.first_result + i] = {&tape, first + i};
+        if (old.array) std::tie(old.array->tape, old.array->slot) = std::pair(tape.serial_, first + i);
+        tape.results_[first + i].array = std::move(old.array);
+        if (old.overwrites != kNoDonor) tape.overwrite(*inputs_[old.overwrites], first + i);
+      }
+    }
   }
-  for (size_t i = 0; i < part->results_.size(); ++i) {
-    Result& old = results_[base + i];
-    part->results_[i].array = old.array;
-    if (old.overwrites != kNoDonor) part->overwrite(*inputs_[old.overwrites], static_cast<Slot>(i));
-  }
-  return part;
-}
-
-std::array<std::unique_ptr<Tape>, 2> Tape::split() {
-  const int64_t options_id = key_.back();
-  const size_t middle = nodes_.size() / 2;
-  // The later half goes first, since it is what gives handles to the values that cross.
-  std::unique_ptr<Tape> later = extract(middle, nodes_.size());
-  std::array halves{extract(0, middle), std::move(later)};
   clear();
-  for (const auto& half : halves) half->seal(options_id);
-  return halves;
+  return tapes;
 }
 
 }  // namespace systole::graph

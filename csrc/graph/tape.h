@@ -21,7 +21,15 @@ struct Node {
   uint32_t first_operand;
   uint32_t first_word;
   Slot first_result;
+  // Whether it is part of an op on lists of tensors.
+  bool of_list;
 };
+
+// Set while the thread records an op on lists of tensors, one tensor at a time.
+inline bool& recording_list() {
+  thread_local bool recording = false;
+  return recording;
+}
 
 // Ops in the order they were called, which will run as one program.
 class Tape {
@@ -31,6 +39,9 @@ class Tape {
     Slot slot;
     int donor = kNoDonor;  // The input whose buffer it takes over.
   };
+
+  // Nodes by their index, in an order that they can run in.
+  using Part = Dims;
 
   Tape() { clear(); }
   void clear();
@@ -52,9 +63,10 @@ class Tape {
 
   // Ends the recording: settles the outputs, the donations and the key.
   void seal(int64_t options_id);
-  // Two sealed tapes that do what this one did. It is left empty.
-  std::array<std::unique_ptr<Tape>, 2> split();
+  // Open tapes that together do what this one did. It is left empty.
+  std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts);
 
+  bool sealed() const { return sealed_; }
   bool empty() const { return nodes_.empty(); }
   bool has_checks() const { return check_count_ > 0; }
   size_t check_count() const { return check_count_; }
@@ -82,8 +94,8 @@ class Tape {
   };
 
   void choose_donors();
-  std::unique_ptr<Tape> extract(size_t begin, size_t end);
 
+  bool sealed_ = false;
   uint64_t serial_ = 0;
   size_t check_count_ = 0;
   MeetingPtr meeting_;

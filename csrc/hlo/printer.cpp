@@ -9,10 +9,8 @@ std::string type_text(const Type& type) {
 }
 
 std::vector<std::string> Printer::inline_call(const Function& function,
-                                              std::span<const std::string> arguments,
-                                              Precision precision) {
+                                              std::span<const std::string> arguments) {
   function_ = &function;
-  precision_ = precision;
   names_.assign(function.types.size(), {});
   for (size_t i = 0; i < arguments.size(); ++i) names_[function.body.parameters[i]] = arguments[i];
   for (const Instruction& instruction : function.body.instructions) print(instruction);
@@ -65,8 +63,7 @@ void Printer::print(const Attributes& attributes) {
     if (mark != '$' && (mark != '@' || pattern[i + 1] > '9')) {
       text_ += mark;
     } else if (pattern[++i] == 'P') {
-      text_ += "#stablehlo<precision ";
-      text_ += std::array{"DEFAULT>", "HIGH>", "HIGHEST>"}[static_cast<size_t>(precision_)];
+      text_ += "$P";
     } else {
       const Dims& list = attributes.lists[pattern[i] - '0'];
       if (mark == '@') text_ += list.empty() ? "array<i64" : "array<i64: ";

@@ -17,8 +17,7 @@ class Printer {
  public:
   // Appends `function` applied to the named values, and returns the names of its results.
   std::vector<std::string> inline_call(const Function& function,
-                                       std::span<const std::string> arguments,
-                                       Precision precision = Precision::highest);
+                                       std::span<const std::string> arguments);
   const std::string& text() const { return text_; }
 
  private:
@@ -33,7 +32,6 @@ class Printer {
   std::string text_;
   int next_name_ = 0;
   const Function* function_ = nullptr;
-  Precision precision_ = Precision::highest;
   std::vector<std::string> names_;
 };
 

@@ -20,16 +20,11 @@ class Attention {
         key_heads_(key.size(1)),
         length_(query.size(2)),
         scale_(scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))) {
-    Value scores = against(query, key) * scale_;
+    // Scaling the queries is cheaper, where it costs no rounding to 16 bits.
+    scores = dtype_ == opmath(dtype_) ? against(query * scale_, key) : kept(against(query, key) * scale_);
     if (bias.defined()) scores = scores + broadcast_to(bias.to(scores.dtype()), scores.dims());
     const Dims square{scores.size(2), scores.size(3)};
     if (is_causal) scores = select(iota(square, 1) <= iota(square, 0), scores, -kInfinity);
-    // A query that may attend to nothing gets weights of zero.
-    const Value peak = softmax_shift(scores, 3), shift = select(peak == -kInfinity, 0, peak);
-    const Value e = exp(scores - shift), total = fast_sum(e, {3}, true);
-    exponentials = e;
-    inverse_total = select(total == 0, 0, 1 / total);
-    log_total = squeeze(shift + log(total), 3);
   }
 
   // [b, h, t, d] x [b, k, s, d] -> [b, h, t, s]
@@ -46,8 +41,7 @@ class Attention {
   }
   double scale() const { return scale_; }
 
-  // The weights are the product of the first two.
-  Value exponentials, inverse_total, log_total;
+  Value scores;
 
  private:
   Value fold(const Value& x) const {
@@ -87,12 +81,14 @@ Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, cons
         LongAttention{query, key, value, bias, dropout, random, is_causal, scale}.forward());
   }
   const Attention attention(query, key, value, bias, is_causal, scale);
+  // A query that may attend to nothing gets weights of zero.
+  const Value peak = softmax_shift(attention.scores, 3), shift = select(peak == -kInfinity, 0, peak);
+  const Value e = kept(exp(attention.scores - shift)), total = fast_sum(e, {3}, true);
   // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
-  const Value mixed = attention.mix(drop_out(attention.exponentials, random, dropout), value);
-  return results({mixed * attention.inverse_total, attention.log_total});
+  const Value mixed = attention.mix(drop_out(e, random, dropout), value);
+  return results({mixed * select(total == 0, 0, 1 / total), squeeze(shift + log(total), 3)});
 }
 
-// The weights are computed again, in the same words, so that in one program XLA shares them.
 Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
                         const Tensor& value, const Tensor& bias, const Dims& wanted,
                         const Tensor& out, const Tensor& log_total, Unused /*cum_seq_q*/,
@@ -114,9 +110,10 @@ Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& k
     return grads;
   }
   const Attention attention(query, key, value, bias, is_causal, scale);
-  const Value weights = attention.exponentials * attention.inverse_total;
+  const Value shift = unsqueeze(select(log_total == -kInfinity, 0, log_total), 3);
+  const Value weights = exp(attention.scores - shift);
   const Value by_weight = drop_out(attention.against(grad, value), random, dropout);
-  const Value by_score = weights * (by_weight - fast_sum(by_weight * weights, {3}, true));
+  const Value by_score = weights * (by_weight - fast_sum(widen(grad) * widen(out), {3}, true));
   if (wanted[0] != 0) grads[0] = like(query, attention.mix(by_score, key) * attention.scale());
   if (wanted[1] != 0) grads[1] = like(key, attention.collect(by_score, query) * attention.scale());
   if (wanted[2] != 0)

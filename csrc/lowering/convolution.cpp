@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "lowering/lowering.h"
+#include "lowering/matmul.h"
 #include "lowering/spatial.h"
 #include "lowering/sum.h"
 
@@ -15,10 +16,12 @@ Dims around(int64_t first, const Dims& middle, int64_t last) {
   return join(join({first}, middle), {last});
 }
 
+// So many shifted copies of an image are written out at most.
+constexpr int64_t kMostTaps = 49;
+
 // The CPU convolves one group at a time. With one channel in each, a short sum of shifted images is
 // many times faster.
 bool is_depthwise(int64_t in, int64_t out, int64_t groups, const Dims& kernel) {
-  constexpr int64_t kMostTaps = 49;
   return target() == Target::cpu && groups > 1 && in == 1 && out == groups &&
          product(kernel) <= kMostTaps;
 }
@@ -28,10 +31,25 @@ Values shifts(const Value& x, const Dims& kernel, Window window) {
   return window_elements(widen(x), 0, 1, window);
 }
 
+// XLA exchanges an image with a kernel that is larger, and its CPU backend has no fast code for what
+// comes of that. So such an image is padded first.
+Value convolve_as_given(const Value& x, const Value& kernel, Window window, Groups groups) {
+  const Dims space = range(1, x.rank() - 1);
+  window.sizes = pick(kernel.dims(), range(x.rank() - 2));
+  if (target() != Target::cpu || product(pick(x.dims(), space)) >= product(window.sizes))
+    return convolve(x, kernel, window, groups, opmath(x.dtype()));
+  window.resolve(pick(x.dims(), space));
+  Dims gaps = window.input_dilations;
+  for (int64_t& gap : gaps) --gap;
+  const Value padded = pad(x, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
+  return convolve(kept(padded), kernel, {.strides = window.strides, .dilations = window.dilations},
+                  groups, opmath(x.dtype()));
+}
+
 Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) {
   const Dims sizes = pick(kernel.dims(), range(kernel.rank() - 2));
   if (!is_depthwise(kernel.size(-2), kernel.size(-1), groups.features, sizes))
-    return convolve(x, kernel, window, groups, opmath(x.dtype()));
+    return convolve_as_given(x, kernel, window, groups);
   const Value taps = reshape(widen(kernel), {product(sizes), groups.features});
   const Values shifted = shifts(x, sizes, window);
   Value total = zeros_like(shifted[0]);
@@ -50,11 +68,16 @@ class Convolution {
   const Sliding& sliding() const { return sliding_; }
 
   Value output(const Value& input, const Value& kernel) const {
+    if (has_large_kernel(input, kernel.size(-1))) {
+      return reshape(contract(patches(input), as_matrix(kernel), {{1}, {1}}),
+                     around(input.size(0), sliding_.output, kernel.size(-1)));
+    }
     return run(input, kernel, window(sliding_.stride, sliding_.dilation), {.features = groups_});
   }
 
   Value input(const Value& output, const Value& kernel) const {
     const int64_t rank = sliding_.rank();
+    if (has_large_kernel(output, output.size(-1))) return input_by_patches(output, kernel);
     if (target() == Target::cpu && groups_ == 1 && product(sliding_.stride) > 1 &&
         sliding_.dilation == Dims(rank, 1)) {
       return input_by_phase(output, kernel);
@@ -81,6 +104,11 @@ class Convolution {
     if (target() != Target::cpu) {
       const Value x = transpose(input, around(rank + 1, range(1, rank + 1), 0));
       return move_dim(run(x, taps, steps, {.batch = groups_}), 0, rank);
+    }
+    if (has_large_kernel(output, output.size(-1))) {
+      const Value matrix = contract(as_rows(output), patches(input), {{0}, {0}});
+      return transpose(reshape(matrix, join({output.size(-1), in}, sliding_.kernel)),
+                       join(range(2, rank + 2), {1, 0}));
     }
     if (groups_ == 1 && product(sliding_.kernel) == 1) {
       const Value x = shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation))[0];
@@ -110,6 +138,47 @@ class Convolution {
       if (high[i] < 0 && high[i] > -strides[i]) high[i] = 0;
     }
     return {.strides = strides, .low = sliding_.padding, .high = high, .dilations = dilations};
+  }
+
+  // Where the kernel outweighs the image's patches, the CPU is faster at multiplying those with it
+  // as PyTorch stores it, than at moving it into another order.
+  bool has_large_kernel(const Value& image, int64_t out) const {
+    return target() == Target::cpu && groups_ == 1 && is_float(image.dtype()) && image.numel() > 0 &&
+           product(sliding_.kernel) <= kMostTaps && image.size(0) * product(sliding_.output) < out;
+  }
+  static Value as_rows(const Value& x) {
+    return reshape(widen(x), {x.numel() / x.size(-1), x.size(-1)});
+  }
+  // [out, in * taps]
+  Value as_matrix(const Value& kernel) const {
+    const int64_t rank = sliding_.rank(), out = kernel.size(-1);
+    return reshape(transpose(widen(kernel), join({rank + 1, rank}, range(rank))), {out, kernel.numel() / out});
+  }
+  // [batch * positions, in * taps]
+  Value patches(const Value& input) const {
+    Values taps = shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation));
+    for (Value& tap : taps) tap = flatten(tap);
+    const int64_t rows = input.size(0) * product(sliding_.output);
+    const Value all = transpose(kept(stack(taps, 0)), {1, 0});
+    return kept(reshape(all, {rows, all.numel() / rows}));
+  }
+  Value input_by_patches(const Value& output, const Value& kernel) const {
+    const Dims places = row_major_strides(sliding_.kernel);
+    const Dims dims = around(output.size(0), sliding_.output, kernel.size(-2));
+    const Value by_patch = contract(as_rows(output), as_matrix(kernel), {{1}, {0}});
+    const Value by_tap = kept(transpose(reshape(by_patch, {product(dims), product(sliding_.kernel)}), {1, 0}));
+    Value total = zeros(around(dims[0], sliding_.input, dims.back()), by_tap.dtype());
+    for (int64_t tap = 0; tap < by_tap.size(0); ++tap) {
+      Dims low, high, gaps;
+      for (int64_t i = 0; i < sliding_.rank(); ++i) {
+        low.push_back(tap / places[i] % sliding_.kernel[i] * sliding_.dilation[i] - sliding_.padding[i]);
+        high.push_back(sliding_.input[i] - low[i] - (sliding_.output[i] - 1) * sliding_.stride[i] - 1);
+        gaps.push_back(sliding_.stride[i] - 1);
+      }
+      total = total + pad(reshape(narrow(by_tap, 0, tap, 1), dims), 0, around(0, low, 0),
+                          around(0, high, 0), around(0, gaps, 0));
+    }
+    return total;
   }
 
   // A CPU multiplies by the zeros that a stride puts between elements. So each phase of the stride

@@ -1,18 +1,19 @@
 // Normalisation over groups of channels, and of weights.
 #include "lowering/lowering.h"
-#include "lowering/reduce.h"
+#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
 
-// An input seen as [batch, group, channel of the group, position].
+// An input seen as [batch, channel, position]. The groups appear only in arrays without positions.
 struct Grouped {
   Grouped(const Tensor& input, const Tensors& parameters, int64_t batch, int64_t channels,
           int64_t positions, int64_t groups)
       : stored(common_float({input})) {
     require(groups > 0 && channels > 0 && channels % groups == 0 && !is_float8(stored),
             "the channels do not divide into groups");
-    x = reshape(widen(input), {batch, groups, channels / groups, positions});
+    x = reshape(widen(input), {batch, channels, positions});
+    in_groups = {batch, groups, channels / groups};
     for (const Tensor& parameter : parameters) {
       if (!parameter.defined()) continue;
       require(parameter.numel() == channels &&
@@ -23,33 +24,37 @@ struct Grouped {
   }
 
   Value per_channel(const Tensor& parameter) const {
-    return reshape(widen(parameter), {x.size(1), x.size(2), 1});
+    return reshape(widen(parameter), {x.size(1), 1});
   }
   Value per_group(const Value& statistic) const {
-    return reshape(statistic.to(x.dtype()), {x.size(0), x.size(1), 1, 1});
+    const Value column = reshape(statistic.to(x.dtype()), with(in_groups, 2, 1));
+    return kept(reshape(broadcast_to(column, in_groups), with(x.dims(), 2, 1)));
+  }
+  // Each group's mean, given each channel's sum.
+  Value average(const Value& sums) const {
+    return sum(reshape(sums, in_groups), {2}) / std::max<int64_t>(in_groups[2] * x.size(2), 1);
+  }
+  static Value total(const Value& value) { return fast_sum(value, {2}, true); }
+  static Tensor result(const Tensor& input, const Value& value) {
+    return in_format_of(input, reshape(value.to(input.dtype()), input.dims()));
   }
 
   Value x;
+  Dims in_groups;
   // The dtype of the statistics and of the parameters' gradients.
   DType stored;
 };
 
-Tensor like(const Tensor& input, const Value& value) {
-  return in_format_of(input, reshape(value.to(input.dtype()), input.dims()));
-}
-
 Tensors group_norm(const Tensor& input, const Tensor& weight, const Tensor& bias, int64_t batch,
                    int64_t channels, int64_t positions, int64_t groups, double eps) {
   const Grouped grouped(input, {weight, bias}, batch, channels, positions, groups);
-  const auto average = [&](const Value& x) {
-    return positions == 0 ? sum(x, {2, 3}) : mean(x, {2, 3});
-  };
-  const Value centre = average(grouped.x), centred = grouped.x - grouped.per_group(centre);
-  const Value rstd = rsqrt(average(centred * centred) + eps);
+  const Value centre = grouped.average(Grouped::total(grouped.x)),
+              centred = grouped.x - grouped.per_group(centre),
+              rstd = rsqrt(grouped.average(Grouped::total(centred * centred)) + eps);
   Value y = centred * grouped.per_group(rstd);
   if (weight.defined()) y = y * grouped.per_channel(weight);
   if (bias.defined()) y = y + grouped.per_channel(bias);
-  return {like(input, y), centre.to(grouped.stored), rstd.to(grouped.stored)};
+  return {Grouped::result(input, y), centre.to(grouped.stored), rstd.to(grouped.stored)};
 }
 
 Tensors group_norm_backward(const Tensor& grad, const Tensor& input, const Tensor& centre,
@@ -58,18 +63,20 @@ Tensors group_norm_backward(const Tensor& grad, const Tensor& input, const Tenso
                             const Dims& wanted) {
   const Grouped grouped(input, {weight}, batch, channels, positions, groups);
   require(grad.dtype() == input.dtype(), "the gradient does not fit");
-  const Value g = reshape(widen(grad), grouped.x.dims()), scale = grouped.per_group(rstd),
+  const Value g = kept(reshape(widen(grad), grouped.x.dims())), scale = grouped.per_group(rstd),
               normal = (grouped.x - grouped.per_group(centre)) * scale;
   // All that follows needs only these two passes over the positions.
-  const Value sum_g = sum(g, {3}, true), dot = sum(g * normal, {3}, true);
+  const Value sum_g = Grouped::total(g), dot = Grouped::total(g * normal);
   const Value gain = weight.defined() ? grouped.per_channel(weight) : scalar(g.dtype(), 1);
-  const auto average = [&](const Value& sums) { return mean(sums * gain, {2}, true) / positions; };
+  const auto average = [&](const Value& sums) {
+    return grouped.per_group(grouped.average(sums * gain));
+  };
   const auto of_parameter = [&](const Value& sums) {
     return flatten(sum(sums, {0})).to(weight.defined() ? weight.dtype() : centre.dtype());
   };
   Tensors grads(3);
   if (wanted[0] != 0)
-    grads[0] = like(input, scale * (g * gain - average(sum_g) - normal * average(dot)));
+    grads[0] = Grouped::result(input, scale * (g * gain - average(sum_g) - normal * average(dot)));
   if (wanted[1] != 0) grads[1] = of_parameter(dot);
   if (wanted[2] != 0) grads[2] = of_parameter(sum_g);
   return grads;

@@ -8,7 +8,8 @@ namespace {
 template <bool kLog>
 Value softmax(const Tensor& self, Dim dim, bool half_to_float) {
   const DType result = half_to_float ? f32 : common_float({self});
-  const Value x = at_least_1d(self.to(opmath(result)));
+  // Two copies of what made the input might round differently, and exp would magnify that.
+  const Value x = kept(at_least_1d(self.to(opmath(result))));
   // Shifting by the maximum keeps exp from overflowing.
   const Value shifted = x - softmax_shift(x, dim), e = exp(shifted),
               total = fast_sum(e, {dim}, true);

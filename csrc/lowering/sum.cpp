@@ -1,51 +1,66 @@
 #include "lowering/sum.h"
 
-#include <numeric>
+#include <algorithm>
 
 #include "lowering/context.h"
-#include "lowering/reduce.h"
 
 namespace systole::lowering {
 namespace {
 
-// A dot adds in sequence, so a longer sum keeps the better rounding of XLA's tree.
-constexpr int64_t kLongestDot = 4096;
-constexpr int64_t kRowsAtOnce = 256;
+// LLVM unrolls a loop of up to kMostFolded steps, and then vectorises the one around it.
+constexpr int64_t kMostFolded = 16, kLeastFolded = 4, kLanes = 16;
 // A smaller array gains more from fusing with its neighbours.
-constexpr int64_t kLeastElements = 2048;
+constexpr int64_t kLeastElements = 4096;
+
+// Into how many pieces to cut `dim`. The innermost keeps a vector's width.
+int64_t pieces_of(const Value& x, int64_t dim) {
+  const int64_t size = x.size(dim);
+  const bool innermost = product(drop(x.dims(), range(dim + 1))) == 1;
+  const int64_t most = std::min(kMostFolded, innermost ? size / kLanes : size);
+  for (int64_t pieces = most; pieces >= kLeastFolded; --pieces) {
+    if (size % pieces == 0) return pieces;
+  }
+  return most;
+}
+
+// XLA's CPU backend combines one element at a time. This first lays pieces of the array on top of
+// each other, which vectorises, until little is left.
+Value reduce_in_stages(const Value& whole, const Value& initial, const Dims& dims, bool keepdim,
+                       const Combiner& combine) {
+  Value x = whole;
+  while (target() == Target::cpu && x.dtype() == f32 && x.numel() >= kLeastElements &&
+         !dims.empty()) {
+    const int64_t dim = std::ranges::max(dims, {}, [&](int64_t d) { return pieces_of(x, d); });
+    const int64_t pieces = pieces_of(x, dim);
+    if (pieces < 2) break;
+    const int64_t length = x.size(dim) / pieces, rest = x.size(dim) % pieces;
+    const Value folded = reduce(reshape(narrow(x, dim, 0, pieces * length),
+                                        inserted(with(x.dims(), dim, length), dim, pieces)),
+                                initial, {dim}, combine);
+    x = rest == 0 ? kept(folded)
+                  : kept(concatenate(
+                        {kept(folded), reduce(narrow(x, dim, pieces * length, rest), initial, {dim},
+                                              combine, true)},
+                        dim));
+  }
+  return reduce(x, initial, dims, combine, keepdim);
+}
 
 }  // namespace
 
-// XLA's CPU backend adds one element at a time in a reduction, but vectorises a product with ones.
+Value kept(const Value& x) {
+  return target() == Target::cpu ? emit("optimization_barrier", {x}, x.type()) : x;
+}
+
 Value fast_sum(const Value& x, const Dims& dims, bool keepdim) {
-  const int64_t count = std::ssize(dims), length = product(pick(x.dims(), dims));
-  const bool leading = dims == range(count), trailing = dims == range(x.rank() - count, x.rank());
-  const bool wanted = target() == Target::cpu && x.dtype() == f32 && leading != trailing;
-  // Long columns are summed in two stages, as a wider matrix first.
-  if (const int64_t rows = std::gcd(length, kRowsAtOnce);
-      wanted && leading && length > kLongestDot && rows >= 8 && x.numel() > 0) {
-    const Value partial = fast_sum(reshape(x, {rows, x.numel() / rows}), {0});
-    return reshape(fast_sum(reshape(partial, {length / rows, x.numel() / length}), {0}),
-                   reduced_dims(x, dims, keepdim));
-  }
-  if (!wanted || length < 8 || length > kLongestDot || x.numel() < kLeastElements) {
-    return sum(x, dims, keepdim);
-  }
-  // With one row of ones, XLA would fuse the product with its producer, as scalar code again.
-  const int64_t others = x.numel() / length;
-  const Value totals =
-      leading
-          ? dot_general(full({2, length}, f32, 1), reshape(x, {length, others}), {{1}, {0}}, f32)
-          : dot_general(reshape(x, {others, length}), full({length, 2}, f32, 1), {{1}, {0}}, f32);
-  return reshape(narrow(totals, leading ? 0 : 1, 0, 1), reduced_dims(x, dims, keepdim));
+  return reduce_in_stages(x, scalar(x.dtype(), 0), dims, keepdim, std::plus<>());
 }
 
 Value softmax_shift(const Value& x, int64_t dim) {
   if (target() != Target::cpu) return amax(x, {dim}, true);
   // There, passing NaNs on triples the time.
-  return reduce(
-      x, lowest(x.dtype()), {dim},
-      [](const Value& a, const Value& b) { return select(b > a, b, a); }, true);
+  return reduce_in_stages(x, lowest(x.dtype()), {dim}, true,
+                          [](const Value& a, const Value& b) { return select(b > a, b, a); });
 }
 
 }  // namespace systole::lowering

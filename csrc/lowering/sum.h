@@ -4,6 +4,9 @@
 
 namespace systole::lowering {
 
+// On the CPU, `x` is computed once, into memory, and not again inside each op that uses it.
+Value kept(const Value& x);
+
 // `sum`, in the form that the target runs fastest. For the hot paths, outside reducers and loops.
 Value fast_sum(const Value& x, const Dims& dims, bool keepdim = false);
 // The maximum along `dim`, which is kept. It may ignore a NaN, which `exp` passes on anyway.

@@ -16,7 +16,8 @@ _EXACT: dict[str, Option] = {
     "xla_allow_excess_precision": False,
 }
 _TUNED: dict[str, dict[str, Option]] = {
-    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    # The lowerings' barriers have to last until fusion.
+    "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"},
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
 }

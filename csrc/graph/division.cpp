@@ -1,0 +1,180 @@
+#include "graph/division.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/memo.h"
+
+namespace systole::graph {
+namespace {
+
+// A launch costs about as much as recording twenty nodes, and XLA cannot fuse across its edges. So
+// a short period is taken several times over, and little is left as it is.
+constexpr int64_t kLeastPeriod = 48, kLeastGroup = 128, kLeastRepeats = 3, kLeastSaving = 256;
+// So many nodes in a row identify a place in a period.
+constexpr int64_t kContext = 4;
+
+// The node that makes each slot.
+Dims producers_of(const Tape& tape) {
+  Dims producers;
+  for (int64_t i = 0; const Node& node : tape.nodes())
+    producers.insert(producers.end(), node.fragment->results.size(), i++);
+  return producers;
+}
+
+// An optimizer applies one op to all its tensors, then the next. This puts together the nodes that
+// depend on each other, which makes it apply all its ops to one tensor, then the next.
+Dims tensor_by_tensor(const Tape& tape, const Dims& producers) {
+  const std::vector<Node>& nodes = tape.nodes();
+  Dims order = range(std::ssize(nodes)), leaders = order;
+  const auto leader = [&](int64_t node) {
+    while (leaders[node] != node) node = leaders[node] = leaders[leaders[node]];
+    return node;
+  };
+  int64_t run = 0;
+  for (int64_t i = 0; i < std::ssize(nodes); ++i) {
+    if (!nodes[i].of_list) run = i + 1;
+    for (Slot slot : tape.operands(nodes[i])) {
+      if (slot < 0 || producers[slot] < run) continue;
+      const int64_t ours = leader(i), theirs = leader(producers[slot]);
+      leaders[std::max(ours, theirs)] = std::min(ours, theirs);
+    }
+  }
+  std::ranges::stable_sort(order, {}, leader);
+  return order;
+}
+
+// `count` stretches of `length` nodes, all alike.
+struct Repeats {
+  int64_t begin = 0, length = 0, count = 0;
+
+  int64_t end() const { return begin + length * count; }
+  int64_t saving() const { return length * (count - 1); }
+};
+
+// Positions here are in `order`.
+class Divider {
+ public:
+  explicit Divider(const Tape& tape) {
+    const Dims producers = producers_of(tape);
+    order = tensor_by_tensor(tape, producers);
+    const Dims positions = inverse_permutation(order);
+    for (int64_t index : order) {
+      const Node& node = tape.nodes()[index];
+      for (Slot slot : tape.operands(node)) {
+        if (slot < 0) continue;
+        const Node& producer = tape.nodes()[producers[slot]];
+        uses_.push_back({slot, positions[producers[slot]], std::ssize(symbols_),
+                         producer.fragment->results[slot - producer.first_result]->bytes()});
+      }
+      symbols_.push_back(node.fragment->digest[0]);
+    }
+  }
+
+  // Adds to `cuts`, and returns the last repeats that it cut at the outermost level.
+  Repeats divide(int64_t begin, int64_t end) {
+    const Repeats repeats = best_repeats(begin, end);
+    if (repeats.count == 0) return repeats;
+    divide(begin, repeats.begin);
+    for (int64_t cut = repeats.begin; cut <= repeats.end(); cut += repeats.length) {
+      cuts.insert(cut);
+      if (cut < repeats.end()) divide(cut, cut + repeats.length);
+    }
+    const Repeats later = divide(repeats.end(), end);
+    return later.count > 0 ? later : repeats;
+  }
+
+  Dims order;
+  std::set<int64_t> cuts;
+
+ private:
+  struct Use {
+    Slot slot;
+    int64_t made, used, bytes;
+  };
+
+  size_t context(int64_t position) const {
+    return WordsHash()(std::span(symbols_).subspan(position, kContext));
+  }
+
+  Repeats best_repeats(int64_t begin, int64_t end) const {
+    std::unordered_map<size_t, int64_t> last_seen;
+    std::set<int64_t> periods;
+    for (int64_t i = begin; i + kContext <= end; ++i) {
+      const int64_t before = std::exchange(last_seen.try_emplace(context(i), i).first->second, i);
+      if (before < i && (i - before) * kLeastRepeats <= end - begin) periods.insert(i - before);
+    }
+    Repeats best;
+    int64_t best_period = 0, best_end = 0;
+    for (int64_t period : periods) {
+      const int64_t length =
+          period >= kLeastPeriod ? period : (kLeastGroup + period - 1) / period * period;
+      for (int64_t first = begin, i = begin + period; i <= end; ++i) {
+        if (i < end && symbols_[i] == symbols_[i - period]) continue;
+        const Repeats found{first, length, (i - first) / length};
+        if (found.count >= kLeastRepeats &&
+            found.saving() > std::max(best.saving(), kLeastSaving - 1)) {
+          std::tie(best, best_period, best_end) = std::tuple(found, period, i);
+        }
+        first = i - period + 1;
+      }
+    }
+    if (best.count == 0) return best;
+    best.begin += narrowest(best.begin + best_period, best_period);
+    best.count = (best_end - best.begin) / best.length;
+    return best;
+  }
+
+  // The offset in a period that the fewest bytes cross on their way to a near use. It does not
+  // depend on what surrounds the repeats, so every tape cuts the same layers in the same place.
+  int64_t narrowest(int64_t begin, int64_t period) const {
+    std::unordered_map<Slot, Use> last_uses;
+    for (const Use& use : uses_) {
+      if (use.used >= begin && use.made < begin + period && use.used - use.made <= period)
+        last_uses[use.slot] = use;
+    }
+    Dims crossing(period + 1);
+    for (const auto& [slot, use] : last_uses) {
+      crossing[std::max<int64_t>(use.made + 1 - begin, 0)] += use.bytes;
+      crossing[std::min(use.used + 1 - begin, period)] -= use.bytes;
+    }
+    std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
+    return std::ranges::min(range(period), {}, [&](int64_t offset) {
+      return std::pair(crossing[offset], context(begin + offset));
+    });
+  }
+
+  Dims symbols_;
+  std::vector<Use> uses_;
+};
+
+Division divide(const Tape& tape, bool more_follows) {
+  const int64_t size = std::ssize(tape.nodes());
+  Divider divider(tape);
+  const Repeats last = divider.divide(0, size);
+  Division division;
+  if (const int64_t open = last.end() - 2 * last.length;
+      more_follows && last.count > 2 && size - open < std::max(size / 2, 3 * last.length)) {
+    division.unfinished = true;
+    divider.cuts.erase(divider.cuts.upper_bound(open), divider.cuts.end());
+  }
+  divider.cuts.erase(0);
+  divider.cuts.insert(size);
+  for (int64_t begin = 0; int64_t end : divider.cuts) {
+    division.parts.emplace_back(divider.order.begin() + std::exchange(begin, end),
+                                divider.order.begin() + end);
+  }
+  return division;
+}
+
+}  // namespace
+
+std::shared_ptr<const Division> division_of(const Tape& tape, bool more_follows) {
+  static auto& memos = *new std::array{Memo<Division>(32), Memo<Division>(32)};
+  if (std::ssize(tape.nodes()) <= kLeastSaving) return nullptr;
+  return memos[more_follows ? 1 : 0].get(
+      tape.key(), [&] { return std::make_shared<Division>(divide(tape, more_follows)); });
+}
+
+}  // namespace systole::graph

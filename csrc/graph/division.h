@@ -1,0 +1,18 @@
+#pragma once
+
+#include "graph/tape.h"
+
+namespace systole::graph {
+
+struct Division {
+  std::vector<Tape::Part> parts;
+  // Whether the last part is to stay open. It starts with two repeats, from which the next ones are
+  // recognised.
+  bool unfinished = false;
+};
+
+// Cuts an open tape around what repeats on it, such as a model's layers, so that the repeats share
+// a program. Null for a short tape.
+std::shared_ptr<const Division> division_of(const Tape& tape, bool more_follows);
+
+}  // namespace systole::graph
