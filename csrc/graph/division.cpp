@@ -12,6 +12,9 @@ namespace {
 // A launch costs about as much as recording twenty nodes, and XLA cannot fuse across its edges. So
 // a short period is taken several times over, and little is left as it is.
 constexpr int64_t kLeastPeriod = 48, kLeastGroup = 128, kLeastRepeats = 3, kLeastSaving = 256;
+// A loop over a few ops is quick to compile, and gains the most from fusing.
+constexpr size_t kLeastVariety = 12;
+constexpr int64_t kLeastPlainGroup = 1200;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
 
@@ -98,6 +101,14 @@ class Divider {
     return WordsHash()(std::span(symbols_).subspan(position, kContext));
   }
 
+  int64_t group_length(int64_t begin, int64_t period) const {
+    const std::set kinds(symbols_.begin() + begin, symbols_.begin() + begin + period);
+    const int64_t least = kinds.size() < kLeastVariety ? kLeastPlainGroup
+                          : period < kLeastPeriod      ? kLeastGroup
+                                                       : period;
+    return (least + period - 1) / period * period;
+  }
+
   Repeats best_repeats(int64_t begin, int64_t end) const {
     std::unordered_map<size_t, int64_t> last_seen;
     std::set<int64_t> periods;
@@ -108,10 +119,9 @@ class Divider {
     Repeats best;
     int64_t best_period = 0, best_end = 0;
     for (int64_t period : periods) {
-      const int64_t length =
-          period >= kLeastPeriod ? period : (kLeastGroup + period - 1) / period * period;
       for (int64_t first = begin, i = begin + period; i <= end; ++i) {
         if (i < end && symbols_[i] == symbols_[i - period]) continue;
+        const int64_t length = i - first > kLeastSaving ? group_length(first, period) : period;
         const Repeats found{first, length, (i - first) / length};
         if (found.count >= kLeastRepeats &&
             found.saving() > std::max(best.saving(), kLeastSaving - 1)) {

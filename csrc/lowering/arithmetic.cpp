@@ -1,4 +1,5 @@
 // Sums, products, quotients, powers and bounds of elements.
+#include "lowering/loops.h"
 #include "lowering/pointwise.h"
 
 namespace systole::lowering {
@@ -142,9 +143,11 @@ Value addcmul(const Tensor& self, const Tensor& a, const Tensor& b, const Tensor
 Value addcdiv(const Tensor& self, const Tensor& a, const Tensor& b, const Tensor& value) {
   require(is_inexact(a.dtype()) || is_inexact(b.dtype()), "integers do not divide here");
   const DType result = result_type({self, a, b});
-  return (widen(self, result) +
-          value.checked_to(opmath(result)) * widen(a, result) / widen(b, result))
-      .to(result);
+  const Value total =
+      (widen(self, result) + value.checked_to(opmath(result)) * widen(a, result) / widen(b, result))
+          .to(result);
+  // It ends Adam's step, and a convolution's weight is short in its last dimension.
+  return self.dims() == a.dims() && a.dims() == b.dims() ? in_one_loop(total) : total;
 }
 
 Value lerp(const Tensor& self, const Tensor& end, const Tensor& weight) {

@@ -2,10 +2,10 @@
 #include <cmath>
 
 #include "lowering/long_attention.h"
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/matmul.h"
 #include "lowering/random.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -21,7 +21,8 @@ class Attention {
         length_(query.size(2)),
         scale_(scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))) {
     // Scaling the queries is cheaper, where it costs no rounding to 16 bits.
-    scores = dtype_ == opmath(dtype_) ? against(query * scale_, key) : kept(against(query, key) * scale_);
+    scores = dtype_ == opmath(dtype_) ? against(query * scale_, key)
+                                      : kept(against(query, key) * scale_);
     if (bias.defined()) scores = scores + broadcast_to(bias.to(scores.dtype()), scores.dims());
     const Dims square{scores.size(2), scores.size(3)};
     if (is_causal) scores = select(iota(square, 1) <= iota(square, 0), scores, -kInfinity);
@@ -82,7 +83,8 @@ Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, cons
   }
   const Attention attention(query, key, value, bias, is_causal, scale);
   // A query that may attend to nothing gets weights of zero.
-  const Value peak = softmax_shift(attention.scores, 3), shift = select(peak == -kInfinity, 0, peak);
+  const Value peak = softmax_shift(attention.scores, 3),
+              shift = select(peak == -kInfinity, 0, peak);
   const Value e = kept(exp(attention.scores - shift)), total = fast_sum(e, {3}, true);
   // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
   const Value mixed = attention.mix(drop_out(e, random, dropout), value);

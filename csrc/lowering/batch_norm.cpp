@@ -1,7 +1,7 @@
 // Batch normalisation, and the steps that SyncBatchNorm makes of it.
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

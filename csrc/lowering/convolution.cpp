@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/matmul.h"
 #include "lowering/spatial.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -31,8 +31,8 @@ Values shifts(const Value& x, const Dims& kernel, Window window) {
   return window_elements(widen(x), 0, 1, window);
 }
 
-// XLA exchanges an image with a kernel that is larger, and its CPU backend has no fast code for what
-// comes of that. So such an image is padded first.
+// XLA exchanges an image with a kernel that is larger, and its CPU backend has no fast code for
+// what comes of that. So such an image is padded first.
 Value convolve_as_given(const Value& x, const Value& kernel, Window window, Groups groups) {
   const Dims space = range(1, x.rank() - 1);
   window.sizes = pick(kernel.dims(), range(x.rank() - 2));
@@ -41,7 +41,8 @@ Value convolve_as_given(const Value& x, const Value& kernel, Window window, Grou
   window.resolve(pick(x.dims(), space));
   Dims gaps = window.input_dilations;
   for (int64_t& gap : gaps) --gap;
-  const Value padded = pad(x, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
+  const Value padded =
+      pad(x, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
   return convolve(kept(padded), kernel, {.strides = window.strides, .dilations = window.dilations},
                   groups, opmath(x.dtype()));
 }
@@ -143,8 +144,9 @@ class Convolution {
   // Where the kernel outweighs the image's patches, the CPU is faster at multiplying those with it
   // as PyTorch stores it, than at moving it into another order.
   bool has_large_kernel(const Value& image, int64_t out) const {
-    return target() == Target::cpu && groups_ == 1 && is_float(image.dtype()) && image.numel() > 0 &&
-           product(sliding_.kernel) <= kMostTaps && image.size(0) * product(sliding_.output) < out;
+    return target() == Target::cpu && groups_ == 1 && is_float(image.dtype()) &&
+           image.numel() > 0 && product(sliding_.kernel) <= kMostTaps &&
+           image.size(0) * product(sliding_.output) < out;
   }
   static Value as_rows(const Value& x) {
     return reshape(widen(x), {x.numel() / x.size(-1), x.size(-1)});
@@ -152,7 +154,8 @@ class Convolution {
   // [out, in * taps]
   Value as_matrix(const Value& kernel) const {
     const int64_t rank = sliding_.rank(), out = kernel.size(-1);
-    return reshape(transpose(widen(kernel), join({rank + 1, rank}, range(rank))), {out, kernel.numel() / out});
+    return reshape(transpose(widen(kernel), join({rank + 1, rank}, range(rank))),
+                   {out, kernel.numel() / out});
   }
   // [batch * positions, in * taps]
   Value patches(const Value& input) const {
@@ -166,13 +169,16 @@ class Convolution {
     const Dims places = row_major_strides(sliding_.kernel);
     const Dims dims = around(output.size(0), sliding_.output, kernel.size(-2));
     const Value by_patch = contract(as_rows(output), as_matrix(kernel), {{1}, {0}});
-    const Value by_tap = kept(transpose(reshape(by_patch, {product(dims), product(sliding_.kernel)}), {1, 0}));
+    const Value by_tap =
+        kept(transpose(reshape(by_patch, {product(dims), product(sliding_.kernel)}), {1, 0}));
     Value total = zeros(around(dims[0], sliding_.input, dims.back()), by_tap.dtype());
     for (int64_t tap = 0; tap < by_tap.size(0); ++tap) {
       Dims low, high, gaps;
       for (int64_t i = 0; i < sliding_.rank(); ++i) {
-        low.push_back(tap / places[i] % sliding_.kernel[i] * sliding_.dilation[i] - sliding_.padding[i]);
-        high.push_back(sliding_.input[i] - low[i] - (sliding_.output[i] - 1) * sliding_.stride[i] - 1);
+        low.push_back(tap / places[i] % sliding_.kernel[i] * sliding_.dilation[i] -
+                      sliding_.padding[i]);
+        high.push_back(sliding_.input[i] - low[i] - (sliding_.output[i] - 1) * sliding_.stride[i] -
+                       1);
         gaps.push_back(sliding_.stride[i] - 1);
       }
       total = total + pad(reshape(narrow(by_tap, 0, tap, 1), dims), 0, around(0, low, 0),

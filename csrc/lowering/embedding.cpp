@@ -1,4 +1,5 @@
 // Looking up rows of a table, singly or in bags.
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
 #include "lowering/scatter.h"
@@ -17,11 +18,14 @@ Value add_up(const Value& rows, const Value& ids, int64_t count) {
   return scatter(zeros({count, rows.size(1)}, rows.dtype()), ids, rows, {{0}}, std::plus<>());
 }
 
+// Copies the rows that `ids` names. Fused with what makes them, the CPU would not vectorise that.
+Value take_rows(const Value& x, const Value& ids) { return kept(gather(x, kept(ids), {{0}})); }
+
 Value embedding(const Tensor& weight, const Tensor& ids, Unused /*padding_idx*/,
                 Unused /*by_frequency*/, Unused /*sparse*/) {
   require(weight.rank() == 2, "the weight must be a matrix");
-  return gather(weight, unsqueeze(checked_index(ids, weight.size(0), ErrorKind::index), ids.rank()),
-                {{0}});
+  return take_rows(weight,
+                   unsqueeze(checked_index(ids, weight.size(0), ErrorKind::index), ids.rank()));
 }
 
 Value embedding_backward(const Tensor& grad, const Tensor& ids, int64_t count, int64_t padding_id,
@@ -78,7 +82,7 @@ Values embedding_bag(const Tensor& weight, const Tensor& ids, const Tensor& offs
   const Value offset2bag = segment_ids(offsets, ids.numel());
   const Value bag = bags_of(offset2bag, count, id, padding_id);
   const Value sizes = add_up(full_like(bag, 1), bag, count);
-  Value rows = gather(weight, id, {{0}}).to(opmath(dtype));
+  Value rows = take_rows(weight, id).to(opmath(dtype));
   if (scales.defined()) rows = rows * column_of(widen(scales));
 
   Values reduced = mode == kMax ? largest_in_bags(rows, id, bag, count)
@@ -102,7 +106,7 @@ Value bag_dense_backward(const Tensor& grad, const Tensor& ids, const Tensor& of
   }
   if (mode == kMean) g = g / maximum(column_of(sizes).to(i32), 1).to(g.dtype());
   const Value bag = bags_of(offset2bag, g.size(0), ids, padding_id);
-  Value rows = select(bag < 0, 0, gather(g, bag, {{0}}));
+  Value rows = take_rows(pad_dim(g, 0, 0, 1, 0), bag + 1);
   if (scales.defined()) rows = rows * column_of(widen(scales));
   return embedding_backward(rows, ids, count, padding_id, by_frequency).to(dtype);
 }

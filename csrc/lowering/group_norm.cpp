@@ -1,6 +1,6 @@
 // Normalisation over groups of channels, and of weights.
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

@@ -1,7 +1,7 @@
 // Normalisation over the last dimensions. Statistics stay in float32, as on CUDA.
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "lowering/jax.h"
+#include "lowering/loops.h"
 #include "lowering/matmul.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

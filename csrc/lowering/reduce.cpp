@@ -1,8 +1,8 @@
 // Sums, means, extremes, variances and norms over dimensions.
 #include "lowering/reduce.h"
 
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

@@ -1,6 +1,6 @@
 // Softmax and its logarithm.
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {

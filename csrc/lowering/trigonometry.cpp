@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "lowering/floats.h"
+#include "lowering/loops.h"
 #include "lowering/pointwise.h"
-#include "lowering/sum.h"
 
 namespace systole::lowering {
 namespace {
@@ -59,7 +59,9 @@ Value cosh(const Value& z) {
 // XLA's own lose a small imaginary part.
 Value times_i(const Value& z) { return complex(-imag(z), real(z)); }
 // XLA takes a real sine for cheap, and would repeat it for each element that it is broadcast to.
-Value sine(const Value& z) { return is_complex(z.dtype()) ? -times_i(sinh(times_i(z))) : kept(sin(z)); }
+Value sine(const Value& z) {
+  return is_complex(z.dtype()) ? -times_i(sinh(times_i(z))) : kept(sin(z));
+}
 Value cosine(const Value& z) { return is_complex(z.dtype()) ? cosh(times_i(z)) : kept(cos(z)); }
 Value sinc(const Value& x) { return select(x == 0, 1, sine(pi * x) / (pi * x)); }
 Value arctangent(const Value& y, const Value& x) { return atan2(y, x); }

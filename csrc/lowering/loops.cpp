@@ -1,4 +1,4 @@
-#include "lowering/sum.h"
+#include "lowering/loops.h"
 
 #include <algorithm>
 
@@ -50,6 +50,11 @@ Value reduce_in_stages(const Value& whole, const Value& initial, const Dims& dim
 
 Value kept(const Value& x) {
   return target() == Target::cpu ? emit("optimization_barrier", {x}, x.type()) : x;
+}
+
+Value in_one_loop(const Value& x) {
+  if (target() != Target::cpu || x.numel() < kLeastElements || x.size(-1) >= kLanes) return x;
+  return reshape(kept(flatten(x)), x.dims());
 }
 
 Value fast_sum(const Value& x, const Dims& dims, bool keepdim) {
