@@ -91,12 +91,12 @@ def run(options: argparse.Namespace) -> bool:
         contextlib.closing(Libtpu(target)) as libtpu,
         tempfile.TemporaryDirectory(prefix="systole-preflight-") as scratch,
     ):
-        devices, kind, capacity = libtpu.describe()
+        ranks, kind, capacity = libtpu.describe()
         job = Job(
             options.script,
             options.arguments,
             target,
-            devices,
+            ranks,
             kind,
             capacity,
             options.shapes_only,

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from .. import _C
 from .._compiler import Option
 from . import targets
 from .targets import Analysis, Target
@@ -41,12 +42,14 @@ class Outcome:
         return int(float(match[1]) * 1024 ** " KMGT".index(match[2])) if match else 0
 
 
-def _describe(target: Target) -> tuple[int, str, int]:
+def _describe(target: Target) -> tuple[list[int], str, int]:
     topology = targets.topology(target)
     capacity = int(topology.attributes()["device_memory_bytes_limit"])
     # libtpu answers Ctrl-C with a stack dump.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return topology.device_count(), topology.kind(), capacity
+    # A rank has the first device of its chip.
+    chips = {tuple(place): id for id, place in sorted(_C.chips_of(topology), reverse=True)}
+    return sorted(chips.values()), topology.kind(), capacity
 
 
 def _compile(text: str, target: Target, options: dict[str, Option], serialize: bool) -> Outcome:
@@ -79,8 +82,8 @@ class Libtpu:
             self.close()
             raise RuntimeError("libtpu crashed, or this machine ran out of memory") from None
 
-    def describe(self) -> tuple[int, str, int]:
-        """The number of the target's devices, their kind, and the bytes of HBM of one."""
+    def describe(self) -> tuple[list[int], str, int]:
+        """The id of each rank's device, their kind, and the bytes of HBM of one."""
         try:
             return self._call(_describe, self.target)
         except RuntimeError as error:

@@ -94,7 +94,9 @@ class Overlay:
         if paths:
             more = len(paths) - _MOST_LISTED
             listed = ", ".join(paths[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
-            notes.append(f"The values are not real, so these were left as they were: {listed}.")
+            notes.append(
+                f"Values here may be placeholders, so these were left as they were: {listed}."
+            )
         if not self.enforced:
             notes.append("This kernel has no Landlock, so only writes from Python were held back.")
         return notes

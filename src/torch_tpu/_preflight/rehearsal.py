@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from .. import _C, _compiler
+from .._distributed import groups
 from . import files, hollow
 from .trace import Job
 from .watcher import EnoughSteps, Watcher
@@ -72,11 +73,13 @@ def _ran_out_of_memory(error: BaseException | None) -> bool:
 def main(job_file: str) -> None:
     job: Job = pickle.loads(Path(job_file).read_bytes())
     # Without its peers, a rank's values are no more real than placeholders are.
-    overlay = files.Overlay(job.scratch) if job.shapes_only or job.devices > 1 else None
+    overlay = files.Overlay(job.scratch) if job.shapes_only or job.target.chips > 1 else None
     if overlay:
         overlay.install()
     if job.shapes_only:
         hollow.install()
+    if job.target.chips > 1:
+        groups.stand_in_for_world(job.ranks)
     watcher = Watcher(job.steps)
     _open_device(job, watcher)
 

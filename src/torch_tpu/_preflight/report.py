@@ -10,14 +10,13 @@ from typing import Any
 
 from . import tiles
 from .compiling import Outcome
-from .trace import Job, Program, Trace
+from .trace import Call, Job, Program, Trace
 
 Report = dict[str, Any]
 VERSION = 1
 # The first step makes the optimizer's state, so the second is the first of its kind too.
 WARM_UP_STEPS = 2
 _MOST_POINTS, _MOST_TENSORS = 1000, 10
-_COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "collective_permute")
 
 
 def size(bytes: float) -> str:
@@ -25,6 +24,10 @@ def size(bytes: float) -> str:
         if bytes >= 1024**power:
             return f"{bytes / 1024**power:.2f} {unit}"
     return f"{bytes:.0f} B"
+
+
+def _is_collective(call: Call) -> bool:
+    return call.op.startswith("c10d::")
 
 
 def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
@@ -62,13 +65,13 @@ def _largest_tensors(program: Program, names: dict[str, str]) -> list[Report]:
     for arrays in program.arrays:
         counts[arrays.type, arrays.line, arrays.bytes] += arrays.number
     rows = [(type, line, each, number, False) for (type, line, each), number in counts.items()]
-    kept = {(type, line) for type, line, _ in counts}
-    inner = {type: call.line for call in reversed(program.calls) for type in call.results}
-    rows += [
-        (type, line, tiles.bytes_of(type), 1, True)
-        for type, line in inner.items()
-        if (type, line) not in kept
-    ]
+    # One of each size a line, since the others are mostly its reshapes and transposes.
+    seen = {(line, each) for _, line, each in counts}
+    for call in program.calls:
+        for type in call.results:
+            if (key := (call.line, tiles.bytes_of(type))) not in seen:
+                seen.add(key)
+                rows.append((type, *key, 1, True))
     rows.sort(key=lambda row: (-row[2] * row[3], row[4]))
     return [
         {
@@ -114,7 +117,7 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
     sent = (
         tiles.bytes_of(type)
         for call in program.calls
-        if any(f"stablehlo.{name}" in call.text for name in _COLLECTIVES)
+        if _is_collective(call)
         for type in call.results
     )
     compute = analysis.flops * tiles.mean_passes(program.text) / facts.bf16_flops_per_second
@@ -204,16 +207,23 @@ def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
     distinct = {id(call): call for call in trace.compiled_calls + calls}.values()
     failed = [outcome for outcome in outcomes.values() if outcome.error]
     too_large = trace.out_of_memory or any(outcome.too_large for outcome in failed)
+    notes = list(trace.notes)
+    if (top := memory["fullest_launch"]) and top["hbm_bytes"] <= job.capacity < memory[
+        "peak_bytes"
+    ]:
+        notes.append("Each launch fits, but the runtime refuses live tensors beyond the capacity.")
+    if job.target.chips > 1 and not any(map(_is_collective, calls)):
+        notes.append("The script ran no collective, so this is what each chip needs by itself.")
     return {
         "version": VERSION,
         "command": shlex.join([job.script, *job.arguments]),
-        "target": {"name": str(job.target), "kind": job.kind, "devices": job.devices},
+        "target": {"name": str(job.target), "kind": job.kind, "ranks": len(job.ranks)},
         "shapes_only": job.shapes_only,
         "passed": not problems,
         "compiles": not failed,
         "fits": memory["peak_bytes"] <= job.capacity and not too_large,
         "problems": problems,
-        "notes": trace.notes,
+        "notes": notes,
         "steps": len(trace.step_ends),
         "step_ends_at": "optimizer.step()" if trace.has_optimizer else "a wait for the device",
         "memory": memory,

@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import re
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +39,20 @@ def _instances(kind: type[_T]) -> list[_T]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
+def _traced_line() -> _explain._Line | None:
+    """While a compiled graph is captured, the line that its current node came from."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _explain._is_library(frame.f_code.co_filename):
+        if frame.f_code.co_name == "run_node" and "node" in frame.f_locals:
+            places = re.findall(
+                r'File "(.*)", line (\d+)', frame.f_locals["node"].stack_trace or ""
+            )
+            own = [place for place in places if not _explain._is_library(place[0])]
+            return _explain._Line(own[-1][0], int(own[-1][1])) if own else None
+        frame = frame.f_back
+    return None
+
+
 class Watcher:
     def __init__(self, most_steps: int | None) -> None:
         self.most_steps = most_steps
@@ -64,6 +80,8 @@ class Watcher:
     @_untraced
     def locate(self) -> int:
         """An op of backward belongs to the line of its forward op."""
+        if line := _traced_line():
+            return self.sites.setdefault(line, len(self.sites))
         if (node := torch._C._current_autograd_node()) is not None:
             return self.forward_sites.get(node._sequence_nr()) or self._site()
         site = self._site()

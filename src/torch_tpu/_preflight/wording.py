@@ -43,7 +43,7 @@ def summary(report: Report) -> list[tuple[str, str]]:
     bound = "" if report["compiles"] else "at least "
     facts = [
         ("Script", report["command"] + (" (shapes only)" if report["shapes_only"] else "")),
-        ("Target", f"{target['kind']}, {_count(target['devices'], 'device')}"),
+        ("Target", f"{target['kind']}, {_count(target['ranks'], 'rank')}"),
         ("Programs", f"{compiled} of {len(programs)} compile, in {cost:.1f} s of CPU time"),
         ("Peak HBM", f"{bound}{size(peak)} of {size(capacity)} a device ({peak / capacity:.0%})"),
         ("Live tensors", f"{size(memory['tensor_peak_bytes'])} at most"),

@@ -1,0 +1,85 @@
+"""Prints the tables of docs/preflight.md. Each takes many minutes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+PROJECT = Path(__file__).resolve().parents[1]
+GENERATIONS = ["v4", "v5e", "v5p", "v6e", "tpu7x"]
+# Each trains for two steps and then infers, as briefly as it can.
+SMALL = ["--steps", "2", "--batch", "2", "--dtype", "bfloat16"]
+EXAMPLES = {
+    "mingpt": ["--sample", "2"],
+    "llama": ["--sample", "2"],
+    "qwen": ["--sample", "2"],
+    "resnet": [],
+    "dlrm": [],
+    "unet": ["--sample", "2", "--sample-steps", "2"],
+}
+
+
+def preflight(target: str, *arguments: str) -> dict[str, Any]:
+    """The report, with the CPU time of all its processes and the memory of the largest."""
+    command = [sys.executable, "-m", "_systole_cli", "preflight", "--json", "--target", target]
+    with subprocess.Popen([*command, *arguments], cwd=PROJECT, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        report: dict[str, Any] = json.load(child.stdout)
+        usage = os.wait4(child.pid, 0)[2]
+    print(*report["problems"], sep="\n", file=sys.stderr)
+    return report | {"cpu": usage.ru_utime + usage.ru_stime, "host": usage.ru_maxrss * 1024}
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def examples(names: list[str]) -> None:
+    row("Example", *(f"{generation}-1" for generation in GENERATIONS))
+    row(*["---"] * (1 + len(GENERATIONS)))
+    for name in names or EXAMPLES:
+        script = f"examples/{name}/train.py", *SMALL, *EXAMPLES[name]
+        reports = (preflight(f"{g}-1", "--shapes-only", *script) for g in GENERATIONS)
+        row(name, *(f"{'pass' if r['passed'] else 'FAIL'}, {r['cpu']:.0f} s" for r in reports))
+
+
+def llama(targets: list[str]) -> None:
+    costs = "Step: work", "From collectives", "Roofline", "Check: CPU time", "Host memory"
+    row("Target", "Result", "Peak HBM", "Fullest launch", *costs)
+    row(*["---"] * 9)
+    for target in targets or ["v6e-8", "v6e-64", "v6e-256"]:
+        report = preflight(target, "--shapes-only", "--steps", "2", "tools/llama_fsdp.py")
+        memory, step = report["memory"], report["step_estimate"]
+        row(
+            target,
+            "pass" if report["passed"] else "fail",
+            f"{memory['peak_bytes'] / 2**30:.1f} of {gib(memory['capacity_bytes'])}",
+            gib(memory["fullest_launch"]["hbm_bytes"]),
+            step and f"{step['flops'] / 1e12:.0f} TFLOP",
+            step and gib(step["collective_bytes"]),
+            step and f"{step['roofline_seconds']:.2f} s",
+            f"{report['cpu']:.0f} s",
+            gib(report["host"]),
+        )
+
+
+def main() -> None:
+    tables = {"examples": examples, "llama": llama}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=list(tables))
+    parser.add_argument("rows", nargs="*", help="examples or targets; default: those of the docs")
+    options = parser.parse_args()
+    tables[options.table](options.rows)
+
+
+if __name__ == "__main__":
+    main()
