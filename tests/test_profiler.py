@@ -105,7 +105,8 @@ def test_queued_launches_follow_one_another_and_are_summed():
     with torch.tpu.set_eager_mode("strict"), profile(activities=BOTH) as profiler:
         for _ in range(6):
             x.mm(x)
-    spans = [e.time_range for e in profiler.events() if e.device_type == DeviceType.PrivateUse1]
+    launches = [e for e in profiler.events() if e.device_type == DeviceType.PrivateUse1]
+    spans = [launch.time_range for launch in sorted(launches, key=lambda launch: launch.id)]
     assert len(spans) == 6
     assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(spans))
     (mm,) = (row for row in profiler.key_averages() if row.key == "aten::mm")
