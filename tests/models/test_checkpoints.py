@@ -113,6 +113,19 @@ def test_greedy_tokens_are_equal(name, options):
     assert got == want
 
 
+@slow
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+def test_a_long_greedy_answer_is_equal():
+    def run(device):
+        model, _ = load(SMOL, device)
+        options = {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
+        return model.generate(**prompts(SMOL), max_new_tokens=32, **options).tolist()
+
+    got, want = on_each(run)
+    assert got == want
+    assert "France is Paris" in AutoTokenizer.from_pretrained(SMOL).decode(got[0])
+
+
 def assert_same_answers(got, want):
     assert len(got) == len(want) > 0
     for ours, theirs in zip(got, want, strict=True):
