@@ -40,6 +40,14 @@ def rand(*shape, grad=False):
     return torch.randn(shape).to("tpu").requires_grad_(grad)
 
 
+@pytest.mark.parametrize(
+    "shapes", [((9, 3), (2, 3, 5)), ((2, 3, 5), (5, 9)), ((3, 9), (9, 5)), ((2, 3, 5), (2, 5, 7))]
+)
+def test_grouped_mm_takes_float32_and_any_width(shapes):
+    ends = torch.tensor([4, 9]).int().tpu() if 2 in map(len, shapes) else None
+    check(lambda a, b: torch._grouped_mm(a, b, ends), lambda: [rand(*s, grad=True) for s in shapes])
+
+
 @pytest.mark.parametrize("name", ["gpt-3x48", "mlp", "gru", "cnn"])
 def test_training_matches_eager(name):
     def losses(transform):

@@ -12,6 +12,7 @@ import torch._tensor_str
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _C, _explain, _jax, _platform, _tpu
+from ._compile import shapes
 from .integrations import _safetensors
 
 
@@ -24,6 +25,7 @@ def register() -> None:
     _C.observe(_explain.before_compile, _explain.after_cut)
     _C.set_jax_lowerer(_jax.lower)
     _take_tpu_graphs_from_inductor()
+    shapes.register()
     _safetensors.install()
     if torch.distributed.is_available():
         from ._distributed import groups
