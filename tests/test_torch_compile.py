@@ -48,6 +48,21 @@ def test_grouped_mm_takes_float32_and_any_width(shapes):
     check(lambda a, b: torch._grouped_mm(a, b, ends), lambda: [rand(*s, grad=True) for s in shapes])
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 3, 4, 5), (2, 1, 1, 5), (4, 5)])
+def test_a_broadcast_attention_bias_gets_the_cpus_gradient(shape):
+    def gradient(attend, device):
+        torch.manual_seed(0)
+        q, k, v = (torch.randn(2, 3, length, 8).to(device) for length in (4, 5, 5))
+        bias = torch.randn(shape).to(device).requires_grad_()
+        return torch.autograd.grad(attend(q, k, v, bias).square().sum(), bias)[0].cpu()
+
+    def attend(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias.flatten().tanh().view(shape))
+
+    for variant in (attend, torch.compile(attend)):
+        assert_close(gradient(variant, "tpu"), gradient(attend, "cpu"))
+
+
 @pytest.mark.parametrize("name", ["gpt-3x48", "mlp", "gru", "cnn"])
 def test_training_matches_eager(name):
     def losses(transform):

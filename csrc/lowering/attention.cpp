@@ -66,6 +66,14 @@ Tensor like(const Tensor& model, const Value& value) {
   return laid_out(value.to(model.dtype()), model.memory_order());
 }
 
+// The gradient of a broadcast from `dims`. A compiled graph has no autograd to sum it.
+Value summed_to(const Value& x, const Dims& dims) {
+  const int64_t added = x.rank() - std::ssize(dims);
+  Dims shared = range(x.rank());
+  std::erase_if(shared, [&](int64_t dim) { return dim >= added && dims[dim - added] != 1; });
+  return reshape(sum(x, shared), dims);
+}
+
 Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
                double dropout, bool is_causal, Unused /*debug_mask*/, std::optional<double> scale) {
   const RandomKey random = RandomKey::of_call();
@@ -120,8 +128,7 @@ Tensors attend_backward(const Tensor& grad, const Tensor& query, const Tensor& k
   if (wanted[1] != 0) grads[1] = like(key, attention.collect(by_score, query) * attention.scale());
   if (wanted[2] != 0)
     grads[2] = like(value, attention.collect(drop_out(weights, random, dropout), grad));
-  // Autograd sums this down to the bias's shape.
-  if (wanted[3] != 0) grads[3] = by_score.to(bias.dtype());
+  if (wanted[3] != 0) grads[3] = like(bias, summed_to(by_score, bias.dims()));
   return grads;
 }
 
