@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from argparse import Namespace
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from . import text
-from .errors import attempt
+from .errors import attempt, fail
 from .flags import Flags
 
 
@@ -24,6 +25,9 @@ def parse_flags(example: str, description: str | None, sizes: Collection[str]) -
 class PretrainedTokenizer:
     def __init__(self, name: str) -> None:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        # For a folder with no vocabulary, transformers may make up an empty one.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise ValueError("it has no tokenizer. Save one beside its weights.")
 
     def __len__(self) -> int:
         return len(self.tokenizer)
@@ -35,14 +39,19 @@ class PretrainedTokenizer:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
 
-def load(name: str | None, config: PreTrainedConfig) -> tuple[Any, text.Tokenizer]:
-    """The named model and its tokenizer, or else one with random weights that reads bytes."""
-    if name is None:
+def load(options: Namespace, config: PreTrainedConfig) -> tuple[Any, text.Tokenizer]:
+    """`--model` and its tokenizer, or else a model with random weights that reads bytes."""
+    if (name := options.model) is None:
         config.bos_token_id = config.eos_token_id = None
         return AutoModelForCausalLM.from_config(config), text.Bytes()
     with attempt(f"load the model {name}"):
         model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-        return model, PretrainedTokenizer(name)
+        tokenizer = PretrainedTokenizer(name)
+    prompt = len(tokenizer.encode(options.prompt)) if options.prompt else options.context
+    positions = getattr(model.config, "max_position_embeddings", math.inf)
+    if max(options.context, prompt + options.sample) > positions:
+        fail(f"{name} has {positions} positions. Give a smaller --context, --prompt or --sample.")
+    return model, tokenizer
 
 
 def generate(model: Any, prompt: Tensor, tokens: int) -> list[int]:

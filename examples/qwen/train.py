@@ -50,7 +50,7 @@ SIZES = {
 def main() -> None:
     options = language.parse_flags("qwen", __doc__, SIZES)
     data = text.read_text(options.data)
-    model, tokenizer = language.load(options.model, SIZES[options.size])
+    model, tokenizer = language.load(options, SIZES[options.size])
     corpus = text.Corpus(tokenizer.encode(data), options.context, options.data)
     prompt = corpus.prompt(tokenizer, options.prompt)
     balance = getattr(model.config, "router_aux_loss_coef", 0)

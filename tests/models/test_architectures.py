@@ -91,7 +91,7 @@ def compare(name, wrap):
         inputs = {key: value.to(device) for key, value in inputs_for(model).items()}
         output = (wrap(model) if device == "tpu" else model)(**inputs)[0]
         output.backward(torch.randn(output.shape).to(device))
-        return output, [weight.grad for weight in model.parameters() if weight.grad is not None]
+        return output, [w * 0 if w.grad is None else w.grad for w in model.parameters()]
 
     (got, got_gradients), (want, want_gradients) = on_each(run)
     assert_close(got, want, rtol=0, atol=1e-4 * want.abs().max().item())

@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.testing import assert_close
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 from examples.common import images, loop, text
 from examples.dlrm.clicks import Criteo
@@ -132,6 +133,20 @@ def test_a_missing_model_or_data_is_named(example, tmp_path, name):
     ]:
         with pytest.raises(SystemExit, match=f"{data}.*({why})"):
             example(name, data)
+
+
+def test_a_model_that_is_not_whole_is_named(example):
+    config = GPT2Config(vocab_size=8, n_positions=8, n_embd=4, n_layer=1, n_head=1)
+    GPT2LMHeadModel(config).save_pretrained("model")
+    with pytest.raises(SystemExit, match="cannot load the model model: it has no tokenizer"):
+        example("llama --model=model")
+    GPT2Tokenizer(vocab={"a": 0, "b": 1}, merges=[]).save_pretrained("model")
+    for name in ("llama", "mingpt"):
+        with pytest.raises(SystemExit, match="model has 8 positions"):
+            example(name, "--model=model")
+    os.truncate("model/model.safetensors", 1000)
+    with pytest.raises(SystemExit, match=r"cannot load the model model: .*header"):
+        example("llama --model=model")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Each example, from its command line to its inference."""
 
+import importlib
 import re
 from statistics import mean
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -85,9 +87,10 @@ def test_bfloat16_learns_as_on_the_cpu(example, command_of, name):
     assert want != losses(example(command, "--device=cpu"))
 
 
+@slow
 @pytest.mark.libtpu
-@pytest.mark.parametrize("name", cases("dlrm"))
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=slow)])
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_program_compiles_for_real_tpus(example, command_of, name, dtype):
     with compiling_for_tpu("v5e", "v6e") as programs:
         before = compiles()
@@ -105,6 +108,39 @@ def test_a_longer_sample_needs_no_more_programs(example, command_of, name):
 
     first = programs(5)
     assert programs(40) <= first
+
+
+@slow
+@pytest.mark.parametrize(
+    ("command", "millions"),
+    [
+        ("mingpt --size=124m", 85),  # Without GPT-2's vocabulary and positions.
+        ("mingpt --size=1.5b", 1476),
+        ("llama --size=135m", 135),
+        ("llama --size=1b", 1236),
+        ("llama --size=8b", 8030),
+        ("qwen --size=0.6b", 596),
+        ("qwen --size=8b", 8191),
+        ("qwen --size=30b-a3b", 30532),
+        ("resnet --size=18", 11.2),  # With a head of four classes.
+        ("resnet --size=50", 23.5),
+        ("resnet --size=152", 58.2),
+        ("dlrm --size=kaggle", 416),
+        ("dlrm --size=terabyte", 16641),
+        ("unet --size=cifar", 35.7),
+        ("unet --size=celeba", 113.7),
+    ],
+)
+def test_real_sizes_have_their_parameters(example, monkeypatch, command, millions):
+    def count(model, *_, **__):
+        raise SystemExit(sum(weight.numel() for weight in model.parameters()))
+
+    module = importlib.import_module(f"examples.{command.split()[0]}.train")
+    monkeypatch.setattr(module, "train", count)
+    monkeypatch.setattr("examples.dlrm.train.Simulated", lambda tables, _: Mock(tables=tables))
+    with pytest.raises(SystemExit) as stop, torch.device("meta"):
+        example(command)
+    assert stop.value.code / 1e6 == pytest.approx(millions, rel=0.01)
 
 
 @slow
