@@ -17,8 +17,9 @@ from .flags import Flags
 
 
 def parse_flags(example: str, description: str | None, sizes: Collection[str]) -> Namespace:
-    flags = Flags(example, description, data=text.HELP, sizes=sizes, steps=600, batch=16, lr=3e-3)
-    text.add_flags(flags, sample=200)
+    flags = Flags(example, description, data=text.HELP, sizes=sizes, steps=600, batch=8, lr=3e-3)
+    # A model does badly at positions beyond those that it has trained on.
+    text.add_flags(flags, context=128, sample=128 - text.PROMPT_TOKENS)
     return flags.start()
 
 
@@ -47,7 +48,7 @@ def load(options: Namespace, config: PreTrainedConfig) -> tuple[Any, text.Tokeni
     with attempt(f"load the model {name}"):
         model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
         tokenizer = PretrainedTokenizer(name)
-    prompt = len(tokenizer.encode(options.prompt)) if options.prompt else options.context
+    prompt = len(tokenizer.encode(options.prompt)) if options.prompt else text.PROMPT_TOKENS
     positions = getattr(model.config, "max_position_embeddings", math.inf)
     if max(options.context, prompt + options.sample) > positions:
         fail(f"{name} has {positions} positions. Give a smaller --context, --prompt or --sample.")

@@ -15,11 +15,12 @@ from .errors import attempt, fail
 from .flags import Flags, positive
 
 PROJECT = Path(__file__).resolve().parents[2]
+PROMPT_TOKENS = 16
 HELP = "a UTF-8 text file, or a folder of .txt files; default: this project's docs and source"
 
 
-def add_flags(flags: Flags, sample: int) -> None:
-    flags.add_argument("--context", type=positive, default=64, help="tokens a row; default: 64")
+def add_flags(flags: Flags, context: int, sample: int) -> None:
+    flags.add_argument("--context", type=positive, default=context, help="tokens in a row")
     flags.add_argument("--prompt", help="the text to continue; default: a stretch of the data")
     flags.add_argument("--sample", type=positive, default=sample, help="tokens to generate")
 
@@ -117,5 +118,7 @@ class Corpus:
         return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
     def prompt(self, tokenizer: Tokenizer, text: str | None) -> Tensor:
-        """One row: the tokens of `text`, or else a random stretch."""
-        return torch.tensor([tokenizer.encode(text)]) if text else self.batch(1)[0]
+        """One row: the tokens of `text`, or else a short, random stretch."""
+        if text:
+            return torch.tensor([tokenizer.encode(text)])
+        return self.batch(1)[0][:, :PROMPT_TOKENS]

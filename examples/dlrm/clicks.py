@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import math
 import re
 import zlib
@@ -15,6 +16,9 @@ from examples.common.errors import fail
 from examples.common.text import open_text
 
 DENSE_FEATURES, CRITEO_TABLES = 13, 26
+FIELDS = 1 + DENSE_FEATURES + CRITEO_TABLES
+# pandas writes 7 as 7.0 in a column with gaps. 7.000 could be seven thousand.
+COUNT = re.compile(r"([-+]?\d{1,30}(\.0)?)?")
 
 
 class Simulated:
@@ -44,7 +48,10 @@ class Criteo:
         numbers, ids = array("f"), array("i")
         with open_text(path) as file:
             for line_number, line in enumerate(file, 1):
-                fields = [field.strip(' "\n') for field in re.split("[\t,]", line)]
+                (row,) = csv.reader([line], delimiter="\t" if "\t" in line else ",")
+                fields = [field.strip() for field in row]
+                if not any(fields[FIELDS:]):
+                    del fields[FIELDS:]
                 if not any(fields) or (not numbers and fields[0].lower() == "label"):
                     continue
                 try:
@@ -71,14 +78,15 @@ class Criteo:
 
 
 def click_and_counts(fields: list[str]) -> list[float]:
-    if len(fields) != 1 + DENSE_FEATURES + CRITEO_TABLES:
+    if len(fields) != FIELDS:
         raise ValueError(
             f"found {len(fields)} fields, where a record has a label, {DENSE_FEATURES} counts and "
             f"{CRITEO_TABLES} categories, with tabs or commas between them"
         )
-    numbers = [float(field or 0) for field in fields[: 1 + DENSE_FEATURES]]
-    if not fields[0] or numbers[0] not in (0, 1):
-        raise ValueError(f"the label is {fields[0]!r}, and must be 0 or 1")
-    if not math.isfinite(sum(numbers)):
-        raise ValueError("a count is not finite. Leave a missing one empty")
-    return numbers
+    label, *counts = fields[: 1 + DENSE_FEATURES]
+    if label not in ("0", "1", "0.0", "1.0"):
+        raise ValueError(f"the label is {label!r}, and must be 0 or 1")
+    for count in counts:
+        if not COUNT.fullmatch(count):
+            raise ValueError(f"a count is {count!r}, and must be a plain whole number, or empty")
+    return [float(field or 0) for field in (label, *counts)]

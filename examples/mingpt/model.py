@@ -71,8 +71,11 @@ class GPT(nn.Module):
     @torch.no_grad()
     def generate(self, prompt: Tensor, temperature: float = 0.8) -> Iterator[int]:
         """Continues a prompt of one row, token by token, for as long as it is asked."""
-        window = prompt[:, -self.context :]
+        window = prompt[0, -self.context :].tolist()
         while True:
-            token = torch.multinomial((self(window)[:, -1] / temperature).softmax(-1), 1)
-            window = torch.cat([window, token], dim=1)[:, -self.context :]
-            yield int(token)
+            # Padding keeps the shape fixed, and causal attention does not see it.
+            padded = prompt.new_tensor([window + [0] * (self.context - len(window))])
+            logits = self(padded)[:, len(window) - 1]
+            token = int(torch.multinomial((logits / temperature).softmax(-1), 1))
+            window = [*window, token][-self.context :]
+            yield token

@@ -22,7 +22,7 @@ SIZES = {
 
 def main() -> None:
     flags = Flags("mingpt", __doc__, data=text.HELP, sizes=SIZES, steps=1200, batch=16, lr=3e-3)
-    text.add_flags(flags, sample=400)
+    text.add_flags(flags, context=64, sample=400)
     for name in SIZES["tiny"]:
         flags.add_argument(f"--{name}", type=positive, help="in place of that of --size")
     options = flags.start()

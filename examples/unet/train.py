@@ -55,7 +55,7 @@ def main() -> None:
     about = "a folder of images; default: drawn shapes"
     flags = Flags("unet", __doc__, data=about, sizes=SIZES, steps=600, batch=16, lr=3e-3)
     flags.add_argument("--sample", type=positive, default=8, help="images to draw")
-    flags.add_argument("--sample-steps", type=positive, default=25, help="of denoising")
+    flags.add_argument("--sample-steps", type=positive, default=50, help="of denoising")
     flags.add_argument("--output", type=Path, default="samples.png", help="default: samples.png")
     options = flags.start()
     if not os.access(options.output.parent, os.W_OK):
@@ -81,6 +81,7 @@ def main() -> None:
             options.sample,
             generator=torch.Generator().manual_seed(options.seed),
             num_inference_steps=options.sample_steps,
+            eta=1.0,
             use_clipped_model_output=True,
         ).images
     with attempt(f"write {options.output}"):

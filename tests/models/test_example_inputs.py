@@ -190,6 +190,14 @@ def record(label="1", count="7"):
     return "\t".join([label, *[count] * 13, *["68fd1e64"] * 26]) + "\n"
 
 
+def test_a_log_reads_the_same_from_a_spreadsheet(tmp_path):
+    (tmp_path / "plain").write_text(record() * 2)
+    row = record(count="7.0").replace("\t", ",").replace("68fd1e64", '"68fd1e64"')
+    (tmp_path / "sheet").write_text("Label,I1,I2\n" + row + row.replace("\n", ",\n") + ",,,\n")
+    plain, sheet = (Criteo(tmp_path / name, rows=1000) for name in ("plain", "sheet"))
+    assert_close((sheet.numbers, sheet.ids), (plain.numbers, plain.ids))
+
+
 def test_dlrm_learns_a_criteo_log(example):
     Path("log.tsv").write_text((record() + record("0", "")) * 20)
     assert "accuracy 100.0%" in example("dlrm log.tsv --steps=30 --batch=8 --device=cpu")
@@ -201,8 +209,8 @@ def test_dlrm_learns_a_criteo_log(example):
         ("1\t2\n", "found 2 fields"),
         (record("2"), "the label is '2'"),
         (record(""), "the label is ''"),
-        (record(count="many"), "could not convert .* 'many'"),
-        (record(count="nan"), "a count is not finite"),
+        (record(count="many"), "a count is 'many'"),
+        (record(count="1.000"), "a count is '1.000'"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, line, message):

@@ -28,7 +28,8 @@ class TPUAccelerator(Accelerator):
                 "Leave `strategy` out."
             )
         if strategy.root_device.type != "tpu":
-            (strategy._root_device,) = trainer._accelerator_connector._parallel_devices
+            (chosen,) = trainer._accelerator_connector._parallel_devices
+            strategy._root_device = torch.device(chosen)
         self.setup_device(strategy.root_device)
         if isinstance(precision, MixedPrecision) and precision.device != "tpu":
             precision.device = "tpu"
