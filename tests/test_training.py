@@ -83,7 +83,7 @@ def test_every_program_compiles_for_real_tpus(eager_mode):
 def test_the_example_runs_with_default_compiler_options(python, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("naïve café\r\n" * 40, encoding="utf-8-sig", newline="")
-    sizes = ["--steps=60", "--context=32", "--width=48", "--heads=3", "--sample=40"]
+    sizes = ["--steps=200", "--context=32", "--width=48", "--heads=3", "--sample=40"]
     output = python([TRAIN, text, *sizes], TORCH_TPU_COMPILER_OPTIONS=None, PYTHONUTF8="1")
     assert "naïve café\n" in output
     assert "0 CPU fallbacks" in output
@@ -97,3 +97,14 @@ def test_the_example_names_a_bad_text(python, tmp_path, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     assert message in python([TRAIN, tmp_path / "text"], status=1)
+
+
+def test_padding_a_short_prompt_changes_no_token():
+    model, ids = GPT(40, 4, 1, 48, 3), torch.tensor([[7, 21]])
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    tokens = model.generate(ids, temperature=1e-4)
+    for _ in range(5):
+        ids = torch.cat([ids, model(ids[:, -4:])[:, -1:].argmax(-1)], dim=1)
+        assert next(tokens) == ids[0, -1]
+    assert len(ids[0, 2:].unique()) > 1
