@@ -5,6 +5,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <set>
+
 #include "aten/common.h"
 #include "aten/mode.h"
 
@@ -14,19 +16,29 @@ namespace {
 constexpr c10::DispatchKey kLoop = c10::DispatchKey::CompositeExplicitAutograd;
 
 template <class Loop>
-void as_one_op(const Loop& loop) {
+void as_one_op(c10::ArrayRef<c10::IValue> arguments, const Loop& loop) {
   const OpScope scope;
+  // The lists may span devices.
+  std::set<c10::DeviceIndex> devices;
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensorList()) continue;
+    for (const c10::IValue& element : argument.toListRef()) {
+      if (on_tpu(element.toTensor())) devices.insert(element.toTensor().device().index());
+    }
+  }
   {
-    const auto restore = c10::make_scope_exit(
-        [outside = std::exchange(graph::recording_list(), true)] { graph::recording_list() = outside; });
+    const auto restore =
+        c10::make_scope_exit([outside = std::exchange(graph::recording_list(), true)] {
+          graph::recording_list() = outside;
+        });
     loop();
   }
-  // The lists may span devices.
-  for (const auto& device : graph::Runtime::get().devices()) scope.finish(*device);
+  for (c10::DeviceIndex index : devices) scope.finish(device_at(index));
 }
 
 void run_loop(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  as_one_op([&] { op.callBoxedForDispatchKey(kLoop, *stack); });
+  as_one_op(torch::jit::last(*stack, op.schema().arguments().size()),
+            [&] { op.callBoxedForDispatchKey(kLoop, *stack); });
 }
 
 }  // namespace
@@ -36,16 +48,19 @@ void TensorByTensor::operator()(const c10::OperatorHandle& op, c10::DispatchKeyS
   const auto all = torch::jit::last(*stack, op.schema().arguments().size());
   const auto length = [](const c10::IValue& x) { return x.isList() ? x.toListRef().size() : 0; };
   const size_t count = length(all[0]);
-  if (count < 2 || std::ranges::any_of(all, [&](const c10::IValue& argument) {
-        return length(argument) != 0 && length(argument) != count;
-      })) {
+  if (count < 2 || std::ranges::any_of(
+                       all,
+                       [&](const c10::IValue& argument) {
+                         return length(argument) != 0 && length(argument) != count;
+                       })) {
     return kernel_(op, keys, stack);
   }
-  as_one_op([&] {
+  as_one_op(all, [&] {
     for (size_t i = 0; i < count; ++i) {
       torch::jit::Stack one(all.begin(), all.end());
       for (c10::IValue& argument : one) {
-        if (length(argument) > 0) argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
+        if (length(argument) > 0)
+          argument = c10::List<at::Tensor>{argument.toListRef()[i].toTensor()};
       }
       kernel_(op, keys, &one);
     }
