@@ -11,7 +11,7 @@ CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
 WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup build demo test test-full bench kernels lint format
+.PHONY: setup build demo test test-full bench kernels titan lint format
 
 setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
@@ -41,7 +41,17 @@ demo: setup
 test: setup
 	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(ARGS)
 
-test-full: setup
+# TorchTitan's pins clash with the other libraries', so it gets an environment on top of ours.
+titan: setup $(BUILD)/titan/.installed
+
+$(BUILD)/titan/.installed: | $(VENV)/.installed
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > $$(echo $(@D)/lib/python*/site-packages)/project.pth
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-warn-conflicts '$(TORCH)' torchtitan==0.3.0 triton
+	touch $@
+
+test-full: setup titan
 	$(BIN)/pytest -q -n $(WORKERS)
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
 	  --resume $(BUILD)/conformance.jsonl $(ARGS)

@@ -10,6 +10,7 @@ import torch
 
 from .attention import long_attention
 from .compilation import compiled_steps, disk_cache, many_programs
+from .distributed import large_worlds, two_ranks
 from .eager_modes import memory, row_write, tiny_ops, training_steps
 from .timing import Figure, tpu
 
@@ -24,6 +25,8 @@ BENCHMARKS = {
         disk_cache,
         many_programs,
         long_attention,
+        two_ranks,
+        large_worlds,
     )
 }
 

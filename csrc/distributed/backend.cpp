@@ -1,5 +1,7 @@
 #include "distributed/backend.h"
 
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
 #include "distributed/operations.h"
 #include "distributed/work.h"
 
@@ -203,6 +205,16 @@ class StoreBoard final : public Board {
  private:
   const c10::intrusive_ptr<c10d::Store> store_;
 };
+
+// DDP warns unless the device has a timer. Timing its phases would cut the tape, so this does not.
+struct NoTimer final : c10d::Timer {
+  explicit NoTimer(c10::Device /*device*/) {}
+  std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override {
+    return std::nullopt;
+  }
+};
+using c10d::RegistererTimerRegistry, c10d::TimerRegistry;
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kPrivateUse1, NoTimer)
 
 }  // namespace
 

@@ -110,6 +110,13 @@ uint64_t fingerprint_of_pending_ops(const at::Tensor& input) {
   return WordsHash()(recorder.tape().key()) | 2;
 }
 
+// The first sentence of an error of Gloo's, without the place in its source.
+std::string gist(std::string_view text) {
+  if (text.starts_with('[') && text.find("] ") != std::string_view::npos)
+    text.remove_prefix(text.find("] ") + 2);
+  return std::string(text.substr(0, std::min(text.find(". "), text.find('\n'))));
+}
+
 class ThroughHost final : public Transport {
  public:
   ThroughHost(Membership membership, Gloo gloo)
@@ -145,8 +152,7 @@ class ThroughHost final : public Transport {
         watchdog->finish(call);
       } catch (const std::exception& error) {
         job.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
-        const std::string symptom = error.what();
-        watchdog->suspect(call, "Gloo reports: " + symptom.substr(0, symptom.find('\n')));
+        watchdog->suspect(call, "Gloo reports: " + gist(error.what()));
       }
     }).detach();
     return result;

@@ -96,9 +96,14 @@ void Operation::wait(Duration timeout) {
 Group::Group(Membership membership, std::unique_ptr<Transport> transport, Duration timeout)
     : membership_(std::move(membership)),
       transport_(std::move(transport)),
-      timeout_(timeout),
       all_{std::make_shared<Channel>(Channel{membership_.group, membership_.group,
                                              "of group " + membership_.group, membership_.ranks})} {
+  set_timeout(timeout);
+}
+
+void Group::set_timeout(Duration timeout) {
+  timeout_ = timeout;
+  membership_.watchdog->expect(timeout);
 }
 
 void Group::raise_if_broken() const {

@@ -69,7 +69,7 @@ class Group {
   bool has_peers() const { return transport_->has_peers(); }
   int64_t sequence_number() const { return all_.calls; }
   Duration timeout() const { return timeout_; }
-  void set_timeout(Duration timeout) { timeout_ = timeout; }
+  void set_timeout(Duration timeout);
 
  private:
   struct Line {

@@ -37,6 +37,15 @@ std::shared_ptr<Watchdog> Watchdog::start(std::unique_ptr<Board> board, const Se
   return watchdog;
 }
 
+void Watchdog::expect(Duration timeout) {
+  const Lock lock(mutex_);
+  if (tick_for(timeout) >= status_.tick) return;
+  status_.tick = tick_for(timeout);
+  answered_ = Clock::now();
+  has_news_ = true;
+  news_.notify_all();
+}
+
 void Watchdog::watch(const CallPtr& call) { enter({.call = call}); }
 
 void Watchdog::watch(const CallPtr& call, graph::Device& device) {
@@ -49,9 +58,13 @@ void Watchdog::roll_call(const CallPtr& call, bool prelude) {
 
 void Watchdog::enter(Entry entry) {
   Call& call = *entry.call;
+  expect(call.timeout);
   entry.start = Clock::now();
   entry.deadline = entry.start + call.timeout;
   Lock lock(mutex_);
+  // Nothing would keep its deadline.
+  if (status_.activity == Status::Activity::left)
+    status_.failures.emplace(call.channel->group, "tpu_dist: the process group has been destroyed");
   if (const auto failure = status_.failures.find(call.channel->group);
       failure != status_.failures.end()) {
     const Error error(ErrorKind::runtime, failure->second);
@@ -61,8 +74,7 @@ void Watchdog::enter(Entry entry) {
       std::thread([device = entry.device, error] { device->give_up(error); }).detach();
     return end(call, error);
   }
-  const bool urgent = entry.stage != Stage::running || tick_for(call.timeout) < status_.tick;
-  status_.tick = std::min(status_.tick, tick_for(call.timeout));
+  const bool urgent = entry.stage != Stage::running;
   entries_.push_back(std::move(entry));
   if (!urgent) return;
   has_news_ = true;
@@ -142,8 +154,15 @@ void Watchdog::drain(const std::string& group) {
 void Watchdog::keep_deadlines() {
   Clock::time_point judged;
   for (Lock lock(mutex_); status_.activity != Status::Activity::left;) {
-    news_.wait_for(lock, status_.tick / 4);
+    const Clock::time_point asleep = Clock::now();
+    const Duration tick = status_.tick;
+    news_.wait_for(lock, tick / 4);
     const Clock::time_point now = Clock::now();
+    // The time for which this process was suspended is not the others' fault.
+    if (now - asleep > 2 * tick) {
+      for (Entry& entry : entries_) entry.deadline += now - std::max(asleep, entry.start);
+      answered_ = now;
+    }
     const bool is_new = std::exchange(judged, survey_.taken) != survey_.taken;
     for (const Entry& entry : entries_) {
       const bool late = now >= entry.deadline;

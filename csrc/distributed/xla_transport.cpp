@@ -29,8 +29,8 @@ struct Link : graph::Team {
   std::unordered_set<uint64_t> agreed;
 };
 
-// A launch cannot be called off, so the first one of each program waits until all ranks have come
-// with it. Later ones go ahead, and only the watchdog's heartbeat watches them.
+// A launch cannot be called off. So a fused program, and a lone collective the first time, waits
+// until all ranks have come with the same. The rest go ahead, and only the watchdog follows them.
 class Launch final : public graph::Meeting, public std::enable_shared_from_this<Launch> {
  public:
   Launch(const std::shared_ptr<Link>& link, std::shared_ptr<Watchdog> watchdog,
@@ -38,6 +38,7 @@ class Launch final : public graph::Meeting, public std::enable_shared_from_this<
       : Meeting(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
 
   std::vector<CallPtr> calls;
+  bool fused = false;
 
   void announce(uint64_t fingerprint) override {
     if (std::exchange(announced_, true)) return;
@@ -45,7 +46,7 @@ class Launch final : public graph::Meeting, public std::enable_shared_from_this<
     const Call& first = *calls.front();
     launch_id = static_cast<int>(first.arrival.hash() % INT32_MAX) + 1;
     if (link_.agreed.size() >= kMostAgreedPrograms) link_.agreed.clear();
-    if (link_.absent || !link_.agreed.insert(fingerprint).second) {
+    if (link_.absent || !(fused || link_.agreed.insert(fingerprint).second)) {
       if (const auto failure = watchdog_->failure(first.channel->group))
         error = Error(ErrorKind::runtime, *failure);
       return agreed.set();
@@ -111,7 +112,9 @@ class OnDevice : public Transport {
         graph::Tape& tape = recorder.tape();
         const graph::Slot operand = aten::read(recorder, input);
         array = tape.array(recorder.record(op_of(collective.kind), fragment, {&operand, 1}));
-        tape.set_meeting(join(std::static_pointer_cast<Launch>(tape.meeting())));
+        const auto launch = join(std::static_pointer_cast<Launch>(tape.meeting()));
+        launch->fused = true;
+        tape.set_meeting(launch);
       }
       // A program has one team.
       if (!array) device.flush(graph::Cut::collective);

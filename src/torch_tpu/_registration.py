@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _C, _explain, _jax, _platform, _tpu
 from ._compile import shapes
-from .integrations import _safetensors
+from .integrations import _accelerate, _safetensors
 
 
 def register() -> None:
@@ -31,6 +31,7 @@ def register() -> None:
         from ._distributed import groups
 
         groups.register()
+        _accelerate.install()
 
 
 def configure_platform() -> None:
@@ -42,6 +43,9 @@ def configure_platform() -> None:
 def _on_open() -> None:
     """What only a program that uses the device should pay for."""
     atexit.register(_C.shut_down)
+    if groups := sys.modules.get(f"{__package__}._distributed.groups"):
+        # It runs first, so that a rank which has raised waits for no collective.
+        atexit.register(groups.leave)
     register_optimizer_step_post_hook(_cut_after_optimizer)
     _print_from_the_host()
     if notice := _platform.notice():

@@ -6,6 +6,7 @@ They get torchrun's variables, and a Store that listens on loopback only.
 import atexit
 import dataclasses
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -27,7 +28,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [__name__, "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 )
-LIMIT_SECONDS = 400
+LIMIT_SECONDS = 300
 
 
 @dataclasses.dataclass
@@ -109,6 +110,7 @@ def _main(program, arguments, environment, path):
     os.dup2(log, 2)
     os.environ.clear()
     os.environ.update({k: str(v) for k, v in environment.items() if v is not None})
+    faulthandler.dump_traceback_later(LIMIT_SECONDS - 5, exit=True, file=log)
     torch.set_num_threads(1)
     _registration.configure_platform()
     # A child of multiprocessing ends more abruptly than a script does.

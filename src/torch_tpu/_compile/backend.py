@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .. import _C
 from .runner import Runner
 
 # Google's backend takes these. Here nothing depends on them.
@@ -44,9 +45,14 @@ def compile_graph(
             f"The tpu backend has no option {unknown[0]!r}. It accepts {', '.join(OPTIONS)}. For "
             "XLA's own options, use torch.tpu.compiler.custom_compiler_options."
         )
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=_runner, partition_fn=_partition, keep_inference_input_mutations=True
-    )(graph, inputs)
+    # Other ranks that are waiting for this one can then say why.
+    _C.note_tracing(1)
+    try:
+        compiled: Callable[..., Any] = aot_autograd(
+            fw_compiler=_runner, partition_fn=_partition, keep_inference_input_mutations=True
+        )(graph, inputs)
+    finally:
+        _C.note_tracing(-1)
     return compiled
 
 

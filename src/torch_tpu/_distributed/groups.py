@@ -47,8 +47,8 @@ def register() -> None:
     _serve_cpu_in_bare_groups()
     _choose_default_backends()
     _watch_barriers()
-    atexit.register(_leave)
-    os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave))
+    atexit.register(leave)
+    os.register_at_fork(after_in_child=_worlds.clear)
 
 
 def stand_in_for_world(chips: Sequence[int], rank: int = 0) -> None:
@@ -106,7 +106,8 @@ def _join(default_store: Any, rank: int, size: int, timeout: datetime.timedelta)
     return _worlds[rank]
 
 
-def _leave() -> None:
+def leave() -> None:
+    """At exit: tells the other ranks, and with what exception."""
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     text = traceback.format_exception_only(error)[0].strip() if error else ""
     for world in _worlds.values():

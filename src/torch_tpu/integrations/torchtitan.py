@@ -1,0 +1,63 @@
+"""Runs TorchTitan 0.3.0 with its files as they are. It takes the arguments of `torchtitan.train`.
+
+torchrun --nproc-per-node 4 -m torch_tpu.integrations.torchtitan --module llama3 --config ...
+"""
+
+from __future__ import annotations
+
+import datetime
+import importlib
+import sys
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+__all__: list[str] = []
+
+
+def _set_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
+    (group or dist.group.WORLD).set_timeout(timeout)
+
+
+def _masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    score_mod: Any,
+    block_mask: flex.BlockMask,
+    scale: float | None,
+    enable_gqa: bool,
+    return_aux: flex.AuxRequest,
+    **_kernel_options: Any,
+) -> tuple[Tensor, flex.AuxOutput]:
+    """In the place of FlexAttention, which only Inductor can compile."""
+    if score_mod is not None or any(return_aux):
+        raise NotImplementedError(
+            "On the tpu, TorchTitan's attention takes a mask, but no score_mod and no log-sum-exp."
+        )
+    batch, heads, rows, columns = block_mask.shape
+    mask = flex.create_mask(block_mask.mask_mod, batch, heads, rows, columns, query.device)
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, scale=scale, enable_gqa=enable_gqa
+    )
+    return output, flex.AuxOutput()
+
+
+def _main() -> None:
+    # torch 2.13 has none.
+    vars(dist).setdefault("set_timeout", _set_timeout)
+    try:
+        attention: Any = importlib.import_module("torchtitan.models.common.attention")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}. Run `pip install torchtitan==0.3.0 triton`.")
+    attention._compiled_create_block_mask = flex.create_block_mask
+    attention.FlexAttention._compiled_flex_attn = staticmethod(_masked_attention)
+    importlib.import_module("torchtitan.train").main()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,150 @@
+"""What only a TPU could run: the XLA transport's programs, compiled by libtpu, and the mesh."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed import collectives, strategies
+from tests.distributed.ranks import alone, on_threads, seconds
+from torch_tpu import _C, _compiler
+from torch_tpu._distributed import groups, mesh
+from torch_tpu._preflight import targets
+
+pytestmark = pytest.mark.libtpu
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+
+
+def chips_of(target):
+    return _C.chips_of(targets.topology(targets.Target.named(target)))
+
+
+def compile_as_one_rank(target, program):
+    """Returns the text of each program that has collectives, once libtpu has compiled it."""
+    setup = _C.Rehearsal()
+    setup.capacity, setup.local_options = 2**40, _compiler.cpu_options()
+    setup.locate, setup.on_read = lambda: 0, lambda *_: False
+    _C.rehearse(setup)
+    _compiler.retarget(_C.Target.tpu)
+    groups.stand_in_for_world([number for number, _ in chips_of(target)], rank=1)
+    dist.init_process_group("tpu_dist")
+    program()
+    dist.destroy_process_group()
+    texts = []
+    for text, options, *_ in _C.rehearsal_log()["programs"].values():
+        if "replica_chips" in options:
+            try:
+                targets.analyse(text, target, options)
+            except RuntimeError as error:
+                error.add_note(text)
+                raise
+            texts.append(text)
+    return texts
+
+
+def one_of_each():
+    w = collectives.World(compares=False)
+    _, x = w.values(w.size, 128)
+    dist.all_reduce(x, dist.ReduceOp.AVG)
+    dist.reduce_scatter_single(part := w.empty(128), x)
+    dist.all_gather_single(x, part)
+    dist.all_to_all_single(x, x.clone())
+    dist.broadcast(x, 0)
+    dist.send(x, w.size - 1)
+    dist.all_reduce(x, group=dist.new_group(list(range(1, w.size, 2))))
+    with torch.tpu.distributed.spmd_safe():
+        dist.all_reduce(x.mul_(x))
+        dist.all_reduce(x.tanh_())
+
+
+def whole_suite():
+    collectives.run_all(compares=False)
+
+
+def all_strategies():
+    for strategy in (strategies.ddp, strategies.fsdp_bfloat16, strategies.sequence_parallel):
+        strategies.run(strategy)
+    strategies.run(strategies.tensor_parallel, "spmd_safe")
+
+
+@pytest.mark.parametrize(
+    ("target", "program"),
+    [
+        ("v6e-8", one_of_each),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("v5e-8", whole_suite),
+                ("v6e-256", one_of_each),
+                ("v5p-256", one_of_each),
+                ("v4-8", one_of_each),
+            ]
+        ),
+    ],
+)
+def test_libtpu_compiles_the_collectives(target, program):
+    texts = alone(compile_as_one_rank, target, program)
+    assert all(any(f"stablehlo.{kind}" in text for text in texts) for kind in KINDS)
+    world = target.partition("-")[2]
+    assert any(f"tensor<1x{world}xi64>" in text for text in texts)
+
+
+@pytest.mark.slow
+def test_libtpu_compiles_the_strategies_collectives():
+    texts = alone(compile_as_one_rank, "v6e-4", all_strategies)
+    assert any("all_reduce" in text and "dot_general" in text for text in texts)
+
+
+def launches_of_two_collectives(rank, store):
+    dist.init_process_group("tpu_dist", store=store, rank=rank, world_size=2, timeout=seconds(60))
+    x = torch.ones(4, device="tpu")
+
+    def step():
+        dist.all_reduce(x.mul_(3))
+        dist.all_reduce(x.add_(1))
+        x.sub_(2)
+
+    counts = []
+    for function in (step, torch.tpu.distributed.spmd_safe(step)):
+        dist.barrier()
+        before = torch.tpu.metrics()["launches"]
+        dist.barrier()
+        function()
+        dist.barrier()
+        counts.append((torch.tpu.metrics()["launches"] - before) // 2)
+        dist.barrier()
+    return counts, x.tolist()
+
+
+def test_collectives_fuse_only_inside_spmd_safe():
+    assert on_threads(launches_of_two_collectives, 2) == [([5, 1], [144] * 4)] * 2
+
+
+def hops(a, b):
+    return sum(abs(x - y) for x, y in zip(a, b, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("target", "shape"),
+    [
+        ("v6e-8", (8,)),
+        ("v6e-8", (2, 4)),
+        ("v5e-256", (32, 8)),
+        ("v5e-256", (16, 16)),
+        ("v5p-256", (2, 8, 16)),
+    ],
+)
+def test_a_meshs_last_dimension_runs_along_neighbouring_chips(target, shape):
+    places = [place for _, place in chips_of(target)]
+    places = [places[i] for i in torch.randperm(len(places))]
+    ranks = mesh.arrange(places, shape)
+    assert ranks.shape == shape and ranks.dtype == torch.int64
+    assert sorted(ranks.flatten().tolist()) == list(range(len(places)))
+    for group in ranks.flatten(0, -2).tolist() if len(shape) > 1 else [ranks.tolist()]:
+        assert {hops(places[a], places[b]) for a, b in itertools.pairwise(group)} == {1}
+
+
+def test_a_mesh_must_fit_the_world():
+    with pytest.raises(ValueError, match=r"shape \(3, 2\) does not fit a world of 4 ranks"):
+        mesh.arrange([[]] * 4, (3, 2))
