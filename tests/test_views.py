@@ -174,3 +174,17 @@ def test_tensors_are_plain_and_print():
     assert repr(x) == "tensor([[ 1.5000, -2.0000]], device='tpu:0', requires_grad=True)"
     assert f"{x.sum():.1f}" == "-0.5"
     assert "..." in repr(torch.arange(5000, device="tpu"))
+
+
+def test_writes_to_runs_of_a_flat_storage_do_not_reshape_it(program_of):
+    """As DDP's to its buckets."""
+    bucket, part = torch.zeros(96).to("tpu"), torch.ones(2, 8).to("tpu")
+
+    def fill():
+        bucket[16:32].view(2, 8).copy_(part)
+        bucket[32:48].view(4, 4).copy_(part.view(4, 4))
+        return bucket
+
+    text = program_of(fill)
+    assert "tensor<12x8x" not in text and "tensor<24x4x" not in text
+    assert bucket.tolist() == [0] * 16 + [1] * 32 + [0] * 48

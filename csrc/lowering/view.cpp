@@ -85,7 +85,8 @@ View::View(Type stored, DType dtype, Dims sizes, const Dims& strides)
   }
   for (size_t i = 0; i < merged_.size(); ++i) nested_ = nested_ && span(i + 1) <= merged_[i].stride;
   if (!nested_) return;
-  add_box(axes, row_major_strides(units_.dims));
+  // A flat storage stays flat: XLA would copy all of it between writes in different shapes.
+  if (units_.dims.size() != 1 || merged_.size() != 1) add_box(axes, row_major_strides(units_.dims));
   add_box(merged_, {});
 }
 
