@@ -121,7 +121,7 @@ def _collectives(x: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) 
 
 
 def _stand_in(_rank: int, _store: str, rounds: int) -> tuple[dict[str, float], dict[int, int]]:
-    groups.stand_in_for_world(range(256))
+    groups.stand_in_for_world([(number, []) for number in range(256)])
     dist.init_process_group()
     rivals = {}
     for ranks in (2, 16, 256):

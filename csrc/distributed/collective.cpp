@@ -16,7 +16,13 @@ Value combine(Reduction reduction, const Value& a, const Value& b) {
   return hlo::binary(names[static_cast<size_t>(reduction)], a, b);
 }
 
-Value among_all(std::string_view name, const Value& x, const Dims& dims, int64_t ranks,
+// The size of a group, and the number of replicas in all groups.
+struct Ranks {
+  int64_t count, replicas;
+  operator int64_t() const { return count; }
+};
+
+Value among_all(std::string_view name, const Value& x, const Dims& dims, Ranks ranks,
                 const std::string& attributes, std::optional<Reduction> reduction = {}) {
   std::vector<hlo::Block> regions;
   if (reduction) {
@@ -25,22 +31,25 @@ Value among_all(std::string_view name, const Value& x, const Dims& dims, int64_t
       return hlo::Values{combine(*reduction, pair[0], pair[1])};
     }));
   }
-  return hlo::emit(
-      name, {x}, {x.dtype(), dims},
-      {concat(attributes, "replica_groups = dense<[[$0]]> : tensor<1x", ranks, "xi64>"),
-       {range(ranks)}},
-      std::move(regions));
+  std::string groups;
+  for (int64_t first = 0; first < ranks.replicas; first += ranks)
+    groups += concat(first > 0 ? ", " : "", to_string(range(first, first + ranks)));
+  return hlo::emit(name, {x}, {x.dtype(), dims},
+                   {concat(attributes, "replica_groups = dense<[", groups, "]> : tensor<",
+                           ranks.replicas / ranks, "x", ranks.count, "xi64>"),
+                    {}},
+                   std::move(regions));
 }
 
-Value all_gather(const Value& x, int64_t ranks) {
+Value all_gather(const Value& x, Ranks ranks) {
   return among_all("all_gather", x, with(x.dims(), 0, x.size(0) * ranks), ranks,
                    "all_gather_dim = 0 : i64, ");
 }
 
-Value all_to_all(const Value& x, int64_t ranks) {
+Value all_to_all(const Value& x, Ranks ranks) {
   return among_all("all_to_all", x, x.dims(), ranks,
                    concat("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ",
-                          ranks, " : i64, "));
+                          ranks.count, " : i64, "));
 }
 
 Value by_rank(const Value& joined, int64_t ranks) {
@@ -66,13 +75,13 @@ bool reduces_natively(Reduction reduction, const Value& x) {
   return !is_wide(x) && reduction < Reduction::bit_and;
 }
 
-Value all_reduce(Reduction reduction, const Value& x, int64_t ranks) {
+Value all_reduce(Reduction reduction, const Value& x, Ranks ranks) {
   if (!reduces_natively(reduction, x)) return reduce_parts(reduction, all_gather(x, ranks), ranks);
   return among_all("all_reduce", x, x.dims(), ranks, "", reduction);
 }
 
 // XLA's own broadcast is in neither plugin. Adding bits keeps every value as it is.
-Value broadcast(const Value& x, int root, int64_t ranks) {
+Value broadcast(const Value& x, int root, Ranks ranks) {
   if (is_wide(x)) return hlo::narrow(all_gather(x, ranks), 0, root * x.size(0), x.size(0));
   const bool is_pred = x.dtype() == pred;
   const Value bits = is_pred ? x.to(u8) : hlo::bitcast(x, unsigned_of_size(item_size(x.dtype())));
@@ -81,7 +90,7 @@ Value broadcast(const Value& x, int root, int64_t ranks) {
   return is_pred ? total.to(pred) : hlo::bitcast(total, x.dtype());
 }
 
-Value formula(const Collective& collective, const Value& x, int64_t ranks) {
+Value formula(const Collective& collective, const Value& x, Ranks ranks) {
   switch (collective.kind) {
     case Kind::all_reduce:
       return all_reduce(collective.reduction, x, ranks);
@@ -103,20 +112,20 @@ Value formula(const Collective& collective, const Value& x, int64_t ranks) {
                    {"source_target_pairs = dense<[[0, 1]]> : tensor<1x2xi64>", {}});
 }
 
-Value formula_alone(const Collective& collective, const Value& x, int64_t ranks) {
+Value formula_alone(const Collective& collective, const Value& x, Ranks ranks) {
   const Dims dims = collective.result_dims(x.dims(), ranks);
   if (collective.kind == Kind::all_gather)
-    return hlo::reshape(hlo::broadcast_to(x, join({ranks}, x.dims())), dims);
+    return hlo::reshape(hlo::broadcast_to(x, join({ranks.count}, x.dims())), dims);
   const Value part = hlo::narrow(x, 0, 0, dims[0]);
-  return collective.sums() ? part * ranks : part;
+  return collective.sums() ? part * ranks.count : part;
 }
 
-hlo::FragmentPtr build(const Collective& collective, const Type& type, int64_t ranks, bool alone) {
+hlo::FragmentPtr build(const Collective& collective, const Type& type, Ranks ranks, bool alone) {
   static auto& fragments = *new Memo<hlo::Fragment>(4096);
-  const Dims key =
-      join({static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.reduction),
-            collective.root, ranks, alone ? 1 : 0, static_cast<int64_t>(type.dtype)},
-           type.dims);
+  const Dims key = join({static_cast<int64_t>(collective.kind),
+                         static_cast<int64_t>(collective.reduction), collective.root, ranks.count,
+                         ranks.replicas, alone ? 1 : 0, static_cast<int64_t>(type.dtype)},
+                        type.dims);
   return fragments.get(key, [&] {
     hlo::FragmentBuilder builder;
     const Value x = builder.array(type);
@@ -132,12 +141,13 @@ Dims Collective::result_dims(Dims dims, int64_t ranks) const {
   return dims;
 }
 
-hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks) {
-  return build(collective, type, ranks, false);
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
+                       int64_t replicas) {
+  return build(collective, type, {ranks, replicas}, false);
 }
 
 hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks) {
-  return build(collective, type, ranks, true);
+  return build(collective, type, {ranks, ranks}, true);
 }
 
 }  // namespace systole::distributed

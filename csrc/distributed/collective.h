@@ -30,8 +30,9 @@ struct Collective {
   Dims result_dims(Dims dims, int64_t ranks) const;
 };
 
-// The collective among all the replicas of a program.
-hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks);
+// The collective within each run of `ranks` among a program's replicas.
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
+                       int64_t replicas);
 // A result of the right type, and nearly that of ranks which all hold the same values.
 hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks);
 

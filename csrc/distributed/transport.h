@@ -4,6 +4,7 @@
 
 #include "distributed/collective.h"
 #include "distributed/watchdog.h"
+#include "pjrt/chips.h"
 
 namespace systole::distributed {
 
@@ -35,8 +36,9 @@ struct Membership {
 // XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `board`.
 std::unique_ptr<Transport> xla_transport(const Membership& membership,
                                          std::unique_ptr<Board> board);
-// Records the same programs for the chips with these ids, by rank in the world, but runs stand-ins.
-std::unique_ptr<Transport> absent_transport(const Membership& membership, Dims chips);
+// Records the same programs for these chips, by rank in the world, but runs stand-ins.
+std::unique_ptr<Transport> absent_transport(const Membership& membership,
+                                            std::vector<pjrt::Chip> chips);
 // Through the host, by Gloo's sends and receives.
 std::unique_ptr<Transport> gloo_transport(const Membership& membership,
                                           c10::intrusive_ptr<c10d::Backend> gloo);

@@ -51,6 +51,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // It runs until `leave`.
   static std::shared_ptr<Watchdog> start(std::unique_ptr<Board> board, const Setup& setup);
 
+  int world_size() const { return setup_.world_size; }
+
   // Makes the heartbeat fast enough for a group with this timeout.
   void expect(Duration timeout);
   // The call is under way, and ends by `finish` or by a failure of its group.

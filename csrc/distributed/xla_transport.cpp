@@ -5,12 +5,12 @@
 #include "aten/mode.h"
 #include "aten/storage.h"
 #include "distributed/transport.h"
-#include "pjrt/chips.h"
 
 namespace systole::distributed {
 namespace {
 
 using Kind = Collective::Kind;
+using Chips = std::vector<pjrt::Chip>;
 
 constexpr size_t kMostAgreedPrograms = 1 << 16;
 
@@ -22,9 +22,18 @@ const graph::Op& op_of(Kind kind) {
   return ops[static_cast<size_t>(kind)];
 }
 
+// libtpu may abort on a group with an id as high as its program's number of replicas. So the other
+// chips follow the members, in groups of their own, though only the members launch the program.
+Dims with_rest_of_slice(const Dims& ids, int64_t world_size) {
+  const int64_t count = std::ssize(ids), replicas = world_size - world_size % count;
+  const int64_t highest = std::ranges::max(ids);
+  return highest < count || highest >= replicas ? ids : join(ids, drop(range(replicas), ids));
+}
+
 // The chips of one channel.
 struct Link : graph::Team {
   using Team::Team;
+  int64_t replicas = 0;
   // The programs that they have all been seen to run.
   std::unordered_set<uint64_t> agreed;
 };
@@ -95,7 +104,7 @@ class OnDevice : public Transport {
     const std::shared_ptr<Link> link = link_for(*call, device);
     const int64_t ranks = std::ssize(call->channel->members);
     const Type type{aten::storage_dtype(input.scalar_type()), input.sizes().vec()};
-    const hlo::FragmentPtr fragment = lower(collective, type, ranks);
+    const hlo::FragmentPtr fragment = lower(collective, type, ranks, link->replicas);
     const at::Tensor result = at::empty(fragment->results[0]->dims, input.options());
     graph::ArrayPtr& array = aten::Place(result).allocation.array;
     const auto join = [&](std::shared_ptr<Launch> launch) {
@@ -148,9 +157,14 @@ class OnDevice : public Transport {
       return found->second;
     lock.unlock();
     std::string list;
-    for (int64_t chip : chips_for(call, device)) list += concat(list.empty() ? "" : ",", chip);
+    Dims ids = chips_for(call, device);
+    if (call.channel->key == call.channel->group)
+      ids = with_rest_of_slice(ids, membership_.watchdog->world_size());
+    for (int64_t id : ids) list += concat(list.empty() ? "" : ",", id);
+    const auto link = std::make_shared<Link>(list, !has_peers());
+    link->replicas = std::ssize(ids);
     lock.lock();
-    return links_[call.channel->key] = std::make_shared<Link>(list, !has_peers());
+    return links_[call.channel->key] = link;
   }
 
   std::mutex mutex_;
@@ -194,7 +208,7 @@ class Xla final : public OnDevice {
 
 class Absent final : public OnDevice {
  public:
-  Absent(const Membership& membership, Dims chips)
+  Absent(const Membership& membership, Chips chips)
       : OnDevice(membership), chips_(std::move(chips)) {}
 
   bool has_peers() const override { return false; }
@@ -215,10 +229,12 @@ class Absent final : public OnDevice {
 
  private:
   Dims chips_for(const Call& call, graph::Device& /*device*/) override {
-    return pick(chips_, call.channel->members);
+    Dims chips;
+    for (int64_t rank : call.channel->members) chips.push_back(chips_.at(rank).id);
+    return chips;
   }
 
-  const Dims chips_;
+  const Chips chips_;
 };
 
 }  // namespace
@@ -228,7 +244,7 @@ std::unique_ptr<Transport> xla_transport(const Membership& membership,
   return std::make_unique<Xla>(membership, std::move(board));
 }
 
-std::unique_ptr<Transport> absent_transport(const Membership& membership, Dims chips) {
+std::unique_ptr<Transport> absent_transport(const Membership& membership, Chips chips) {
   return std::make_unique<Absent>(membership, std::move(chips));
 }
 

@@ -60,9 +60,12 @@ void bind_distributed(py::module_& module) {
            [](const GroupSetup& group, BackendPtr gloo) {
              return group.over(gloo_transport(group.membership, std::move(gloo)));
            })
-      .def("without_peers", [](const GroupSetup& group, Dims chips) {
-        return group.over(absent_transport(group.membership, std::move(chips)));
-      });
+      .def("without_peers",
+           [](const GroupSetup& group, const std::vector<std::pair<int, Dims>>& pairs) {
+             std::vector<pjrt::Chip> chips;
+             for (const auto& [id, coordinates] : pairs) chips.push_back({id, coordinates});
+             return group.over(absent_transport(group.membership, std::move(chips)));
+           });
   module.def("enter_spmd_region", torch::wrap_pybind_function_no_gil(enter_spmd_region));
   module.def("leave_spmd_region", torch::wrap_pybind_function_no_gil(leave_spmd_region));
   module.def("note_tracing", [](int change) { Watchdog::tracing += change; });

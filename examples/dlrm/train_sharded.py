@@ -57,7 +57,7 @@ class ShardedDLRM(nn.Module):
         mine = F.pad(torch.stack(bags, dim=1), (0, 0, 0, each - len(bags)))
         # The loss is the mean of the ranks' losses, and DDP averages only the MLPs' gradients.
         mine.register_hook(lambda gradient: gradient / self.ranks)
-        theirs = all_to_all_single_autograd(mine, None, None, dist.group.WORLD)
+        theirs = all_to_all_single_autograd(mine, None, None, self.mlps.process_group)
         by_table = theirs.unflatten(0, (self.ranks, -1)).permute(2, 0, 1, 3).flatten(0, 1)
         logits: Tensor = self.mlps(dense, by_table[: self.count].unbind())
         return logits

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from tests.distributed import collectives, strategies
 from tests.distributed.ranks import alone, on_threads, seconds
@@ -27,7 +28,7 @@ def compile_as_one_rank(target, program):
     setup.locate, setup.on_read = lambda: 0, lambda *_: False
     _C.rehearse(setup)
     _compiler.retarget(_C.Target.tpu)
-    groups.stand_in_for_world([number for number, _ in chips_of(target)], rank=1)
+    groups.stand_in_for_world(chips_of(target), rank=1)
     dist.init_process_group("tpu_dist")
     program()
     dist.destroy_process_group()
@@ -53,6 +54,9 @@ def one_of_each():
     dist.broadcast(x, 0)
     dist.send(x, w.size - 1)
     dist.all_reduce(x, group=dist.new_group(list(range(1, w.size, 2))))
+    grid = DeviceMesh("tpu", torch.tpu.distributed.topology_aware_mesh((w.size // 4, 4)))
+    for group in grid.get_all_groups():
+        dist.all_gather_single(w.empty(group.size(), 128), part, group)
     with torch.tpu.distributed.spmd_safe():
         dist.all_reduce(x.mul_(x))
         dist.all_reduce(x.tanh_())

@@ -120,20 +120,13 @@ def on_its_own_index():
     rank = int(os.environ["LOCAL_RANK"])
     torch.tpu.set_device(rank)
     for backend in (None, "cpu:gloo", "cpu:gloo,tpu:tpu_dist", "tpu", None):
-        dist.init_process_group(
-            backend, timeout=ranks.seconds(60), store=fresh_store(), rank=rank, world_size=2
-        )
+        dist.init_process_group(backend, timeout=ranks.seconds(60))
         assert dist.group.WORLD.name() != "undefined"
         for device in dist.group.WORLD._device_types:
             dist.all_reduce(x := torch.ones(2, device=device.type))
             assert x.tolist() == [2, 2]
         dist.destroy_process_group()
     return torch.tpu.device_count(), str(x.to("tpu").device), x.to(f"tpu:{1 - rank}").tolist()
-
-
-def fresh_store(numbers=iter(range(100))):  # noqa: B008
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    return dist.PrefixStore(str(next(numbers)), store)
 
 
 def test_set_device_and_each_way_to_name_the_backend():

@@ -22,20 +22,20 @@ from . import launch
 
 NAME = "tpu_dist"
 # The version of what the ranks put in the Store.
-_PROTOCOL = 1
+_PROTOCOL = f"{NAME}-1"
+# A device's id, and its coordinates.
+Chip = tuple[int, list[int]]
 
 
 @dataclasses.dataclass
 class _World:
     default_store: dist.Store
-    # It differs between the worlds that one Store serves in turn, as after a restart.
-    prefix: str
     watchdog: _C.Watchdog
 
 
 # By rank, since ranks may be threads.
 _worlds: dict[int, _World] = {}
-_absent_chips: list[int] = []
+_absent_chips: list[Chip] = []
 # XLA's collectives on the CPU plugin, which has them only between the devices of one process.
 ranks_are_threads = False
 
@@ -45,16 +45,16 @@ def register() -> None:
     for name in (NAME, "tpu"):
         dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu"])
     _serve_cpu_in_bare_groups()
-    _choose_default_backends()
+    _wrap_group_creation()
     _watch_barriers()
     atexit.register(leave)
     os.register_at_fork(after_in_child=_worlds.clear)
 
 
-def stand_in_for_world(chips: Sequence[int], rank: int = 0) -> None:
+def stand_in_for_world(chips: Sequence[Chip], rank: int = 0) -> None:
     """From now on this process is one rank of a world whose other ranks do not exist.
 
-    `chips` has a device id for each rank. Tapes hold the real collectives for those devices, and
+    `chips` has one for each rank. Tapes hold the real collectives for those devices, and
     what runs in their place gives the results of peers that are copies of this rank.
     """
 
@@ -67,6 +67,15 @@ def stand_in_for_world(chips: Sequence[int], rank: int = 0) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
 
+def coordinates() -> list[Any]:
+    """Of each rank's chip. All ranks must call it."""
+    places: list[Any] = [place for _, place in _absent_chips]
+    if not places:
+        places = [None] * dist.get_world_size()
+        dist.all_gather_object(places, _C.chip()[1])
+    return places
+
+
 def _create(options: Any, _backend_options: Any) -> Any:
     is_world = not options.global_ranks_in_group
     ranks = options.global_ranks_in_group or list(range(options.group_size))
@@ -76,7 +85,7 @@ def _create(options: Any, _backend_options: Any) -> Any:
     else:
         world = _join(c10d._get_default_store(), ranks[position], dist.get_world_size(), timeout)
     group = _C.GroupSetup(world.watchdog, options.group_id, ranks, position, timeout, is_world)
-    store = dist.PrefixStore(world.prefix, options.store)
+    store = dist.PrefixStore(_PROTOCOL, options.store)
     if _absent_chips:
         return group.without_peers(_absent_chips)
     if ranks_are_threads or _C.get_target() == _C.Target.tpu:
@@ -89,11 +98,7 @@ def _join(default_store: Any, rank: int, size: int, timeout: datetime.timedelta)
         if earlier.default_store is default_store:
             return earlier
         earlier.watchdog.leave("")
-    # Each of torchrun's hosts counts its restarts for itself.
-    one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    prefix = f"{NAME}-{_PROTOCOL}/{os.environ.get('TORCHELASTIC_RESTART_COUNT') if one_host else 0}"
-    prefix += f"/{default_store.add(f'{prefix}/worlds/{rank}', 1)}"
-    store = dist.PrefixStore(prefix, default_store)
+    store: Any = dist.PrefixStore(_PROTOCOL, default_store)
     if not _absent_chips:
         launch.complete(store, rank, size)
     on_rank_zero = (
@@ -102,7 +107,7 @@ def _join(default_store: Any, rank: int, size: int, timeout: datetime.timedelta)
     )
     # With a connection of its own, it beats while this thread waits on the Store.
     watchdog = _C.Watchdog(store.clone(), rank, size, timeout, on_rank_zero)
-    _worlds[rank] = _World(default_store, prefix, watchdog)
+    _worlds[rank] = _World(default_store, watchdog)
     return _worlds[rank]
 
 
@@ -129,14 +134,26 @@ def _serve_cpu_in_bare_groups() -> None:
     c10d.BackendConfig.__init__ = with_cpu  # type: ignore[method-assign]
 
 
-def _choose_default_backends() -> None:
-    """Once any outside backend is registered, PyTorch leaves a "device:backend" group with none."""
+def _for_this_attempt(store: dist.Store, rank: int) -> dist.Store:
+    """torchrun's Store outlives a restart, and Gloo would dial the addresses of the dead."""
+    # Each of torchrun's hosts counts its restarts for itself.
+    one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    prefix = f"{_PROTOCOL}/{os.environ.get('TORCHELASTIC_RESTART_COUNT') if one_host else 0}"
+    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/worlds/{rank}', 1)}", store)
+
+
+def _wrap_group_creation() -> None:
     make = c10d._new_process_group_helper
     kinds = dist.ProcessGroup.BackendType
 
     @functools.wraps(make)
     def with_default(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 4:
+            size, rank, members, backend, store, *rest = args
+            if not members and (backend == dist.Backend.UNDEFINED or "tpu" in backend):
+                args = size, rank, members, backend, _for_this_attempt(store, rank), *rest
         group, store = make(*args, **kwargs)
+        # Once any outside backend is registered, PyTorch gives a "device:backend" group no default.
         if type(group) is dist.ProcessGroup and (_absent_chips or group.name() == "undefined"):
             names = {group._get_backend(device).name() for device in group._device_types}
             if names <= {"gloo", NAME}:

@@ -17,7 +17,8 @@ def arrange(coordinates: Sequence[Sequence[int]], shape: Sequence[int]) -> torch
         )
     grid = _grid_of_ranks(coordinates)
     # Each side of the grid is divided into a factor for each dimension of the mesh.
-    remaining, blocks = list(grid.shape), []
+    remaining = list(grid.shape)
+    blocks: list[tuple[int, ...]] = []
     for size in reversed(shape):
         blocks.insert(0, _block(remaining, size))
         remaining = [side // factor for side, factor in zip(remaining, blocks[0], strict=True)]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from .. import _C
 from .._compiler import Option
+from .._distributed.groups import Chip
 from . import targets
 from .targets import Analysis, Target
 from .trace import Call, Program
@@ -42,14 +43,14 @@ class Outcome:
         return int(float(match[1]) * 1024 ** " KMGT".index(match[2])) if match else 0
 
 
-def _describe(target: Target) -> tuple[list[int], str, int]:
+def _describe(target: Target) -> tuple[list[Chip], str, int]:
     topology = targets.topology(target)
     capacity = int(topology.attributes()["device_memory_bytes_limit"])
     # libtpu answers Ctrl-C with a stack dump.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # A rank has the first device of its chip.
     chips = {tuple(place): id for id, place in sorted(_C.chips_of(topology), reverse=True)}
-    return sorted(chips.values()), topology.kind(), capacity
+    return sorted((id, list(place)) for place, id in chips.items()), topology.kind(), capacity
 
 
 def _compile(text: str, target: Target, options: dict[str, Option], serialize: bool) -> Outcome:
@@ -82,7 +83,7 @@ class Libtpu:
             self.close()
             raise RuntimeError("libtpu crashed, or this machine ran out of memory") from None
 
-    def describe(self) -> tuple[list[int], str, int]:
+    def describe(self) -> tuple[list[Chip], str, int]:
         """The id of each rank's device, their kind, and the bytes of HBM of one."""
         try:
             return self._call(_describe, self.target)

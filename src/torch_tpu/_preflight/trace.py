@@ -15,8 +15,8 @@ class Job:
     script: str
     arguments: list[str]
     target: Target
-    # Of the target's devices: the id of each rank's, their name, and the bytes of HBM of one.
-    ranks: list[int]
+    # Of the target's devices: each rank's id and place, their name, and the HBM bytes of one.
+    ranks: list[tuple[int, list[int]]]
     kind: str
     capacity: int
     shapes_only: bool

@@ -55,9 +55,9 @@ def topology_aware_mesh(
     """
     if any(slices != 1 for slices in dcn_mesh_shape or ()):
         raise NotImplementedError("A job runs on one slice, so dcn_mesh_shape must be all ones.")
-    places: list[_typing.Any] = [None] * _torch.distributed.get_world_size()
-    _torch.distributed.all_gather_object(places, _C.chip()[1])
-    return _mesh.arrange(places, mesh_shape)
+    from .._distributed import groups
+
+    return _mesh.arrange(groups.coordinates(), mesh_shape)
 
 
 def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None = None) -> None:

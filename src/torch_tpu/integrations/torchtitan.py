@@ -19,7 +19,7 @@ __all__: list[str] = []
 
 
 def _set_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
-    (group or dist.group.WORLD).set_timeout(timeout)
+    (group or dist.distributed_c10d._get_default_group()).set_timeout(timeout)
 
 
 def _masked_attention(
@@ -56,6 +56,9 @@ def _main() -> None:
         sys.exit(f"error: {error}. Run `pip install torchtitan==0.3.0 triton`.")
     attention._compiled_create_block_mask = flex.create_block_mask
     attention.FlexAttention._compiled_flex_attn = staticmethod(_masked_attention)
+    # Its default needs an FSDP that is newer than torch 2.13's.
+    if not any("spmd-backend" in argument.replace("_", "-") for argument in sys.argv):
+        sys.argv += ["--parallelism.spmd-backend", "partial_dtensor"]
     importlib.import_module("torchtitan.train").main()
 
 
