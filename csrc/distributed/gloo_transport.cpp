@@ -21,7 +21,8 @@ constexpr size_t kMostBytesInOneRound = 64 << 10;
 // The watchdog keeps the time.
 constexpr Duration kForever = std::chrono::years(1);
 
-void combine(Reduction reduction, at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
+void combine(Reduction reduction, const at::Tensor& result, const at::Tensor& a,
+             const at::Tensor& b) {
   using Function = at::Tensor& (*)(at::Tensor&, const at::Tensor&, const at::Tensor&);
   constexpr std::array<Function, 7> functions{
       [](at::Tensor& to, const at::Tensor& x, const at::Tensor& y) -> at::Tensor& {
@@ -33,6 +34,7 @@ void combine(Reduction reduction, at::Tensor out, const at::Tensor& a, const at:
       at::bitwise_and_out,
       at::bitwise_or_out,
       at::bitwise_xor_out};
+  at::Tensor out = result;
   functions[static_cast<size_t>(reduction)](out, a, b);
 }
 

@@ -57,8 +57,9 @@ def main() -> None:
     flags = Flags("llama", __doc__, data=text.HELP, sizes=SIZES, steps=600, batch=16, lr=3e-3)
     flags.add_argument("--context", type=positive, default=64, help="default: 64")
     flags.add_argument("--tensor-parallel", type=positive, default=1, metavar="RANKS")
+    flags.set_defaults(prompt=None, sample=0)
     options = flags.start()
-    model, tokenizer = language.load(options.model, SIZES[options.size])
+    model, tokenizer = language.load(options, SIZES[options.size])
     heads, tensor_ranks = model.config.num_key_value_heads, options.tensor_parallel
     if dist.get_world_size() % tensor_ranks or heads % tensor_ranks:
         fail(
