@@ -61,7 +61,7 @@ bench: setup
 
 kernels: setup
 	$(BIN)/torch-tpu preflight --target $(TARGET) --shapes-only \
-	  --bundle $(BUILD)/kernels-$(TARGET).bundle tools/kernels.py $(ARGS)
+	  --bundle $(BUILD)/kernels-$(TARGET).bundle tools/common_ops.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ def main() -> None:
         max_position_embeddings=TOKENS,
     )
     model = AutoModelForCausalLM.from_config(config)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for part in (*model.model.layers, model):
         fully_shard(part, mp_policy=policy)

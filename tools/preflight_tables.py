@@ -31,7 +31,8 @@ def preflight(target: str, *arguments: str) -> dict[str, Any]:
         assert child.stdout
         report: dict[str, Any] = json.load(child.stdout)
         usage = os.wait4(child.pid, 0)[2]
-    print(*report["problems"], sep="\n", file=sys.stderr)
+    times = [round(program["compile_cpu_seconds"]) for program in report["programs"]]
+    print(f"{target}: compiles took {times} s.", *report["problems"], file=sys.stderr)
     return report | {"cpu": usage.ru_utime + usage.ru_stime, "host": usage.ru_maxrss * 1024}
 
 

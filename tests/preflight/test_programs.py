@@ -95,7 +95,7 @@ def test_the_library_of_kernels_has_a_strict_scripts_programs(tmp_path):
     """
     sizes = "--shapes", "256x256", "--dtypes", "bfloat16"
     library, own = tmp_path / "library", tmp_path / "own"
-    done = preflight("--shapes-only", "--bundle", library, PROJECT / "tools/kernels.py", *sizes)
+    done = preflight("--shapes-only", "--bundle", library, PROJECT / "tools/common_ops.py", *sizes)
     assert done.status == 0, done.out + done.err
     preflight("--bundle", own, script(tmp_path, source), TORCH_TPU_EAGER_MODE="strict")
     assert len(keys_in(own)) == 4 and keys_in(own) < keys_in(library)

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -63,11 +64,14 @@ def _rehearse(job: Job, output: IO[str]) -> Trace:
 
 def _compile(libtpu: Libtpu, trace: Trace, serialize: bool) -> dict[int, Outcome]:
     outcomes: dict[int, Outcome] = {}
-    for number, program in trace.programs.items():
+    for number, outcome in libtpu.compile(trace, serialize):
+        outcomes[number] = outcome
         if sys.stderr.isatty():
-            progress = f"{len(outcomes) + 1} of {len(trace.programs)}"
-            print(f"Compiling for {libtpu.target}: {progress}", end="\r", file=sys.stderr)
-        outcomes[number] = libtpu.compile(program, trace.compiled_calls, serialize)
+            progress = f"{len(outcomes)} of {len(trace.programs)}"
+            print(f"Compiled for {libtpu.target}: {progress}", end="\r", file=sys.stderr)
+    for number, outcome in outcomes.items():
+        if outcome.error and not outcome.too_large:
+            outcome.culprit = libtpu.culprit(trace.programs[number], trace)
     return outcomes
 
 
@@ -87,6 +91,8 @@ def run(options: argparse.Namespace) -> bool:
     target = Target.named(options.target)
     _check_paths(options)
     targets.library()
+    # So that the script's process and the scratch folder go too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with (
         contextlib.closing(Libtpu(target)) as libtpu,
         tempfile.TemporaryDirectory(prefix="systole-preflight-") as scratch,

@@ -1,14 +1,17 @@
-"""Hands programs to libtpu in another process, so that its crash is a finding like any other."""
+"""Hands programs to libtpu in other processes, so that its crash is a finding like any other."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import dataclasses
 import multiprocessing
+import os
 import re
 import signal
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -17,9 +20,10 @@ from .._compiler import Option
 from .._distributed.groups import Chip
 from . import targets
 from .targets import Analysis, Target
-from .trace import Call, Program
+from .trace import Call, Program, Trace
 
 _T = TypeVar("_T")
+_SET_PARENT_DEATH_SIGNAL = 1
 _OUT_OF_HBM = re.compile(r"out of memory (on|in memory space) hbm|HbmOom|exceed.*hbm", re.I)
 _NEEDED = re.compile(r"(?:\(|Used )([\d.]+)([KMGT])")
 
@@ -43,17 +47,34 @@ class Outcome:
         return int(float(match[1]) * 1024 ** " KMGT".index(match[2])) if match else 0
 
 
-def _describe(target: Target) -> tuple[list[Chip], str, int]:
+def _workers() -> int:
+    """Most of a compile takes one core, and a large one up to 4 GiB."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(len(os.sched_getaffinity(0)), memory >> 32, 8), 1)
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+
+
+def _load(target: Target) -> _C.Topology:
     topology = targets.topology(target)
+    # libtpu would answer these with a stack dump.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    return topology
+
+
+def _describe(target: Target) -> tuple[list[Chip], str, int]:
+    topology = _load(target)
     capacity = int(topology.attributes()["device_memory_bytes_limit"])
-    # libtpu answers Ctrl-C with a stack dump.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # A rank has the first device of its chip.
     chips = {tuple(place): id for id, place in sorted(_C.chips_of(topology), reverse=True)}
     return sorted((id, list(place)) for place, id in chips.items()), topology.kind(), capacity
 
 
 def _compile(text: str, target: Target, options: dict[str, Option], serialize: bool) -> Outcome:
+    _load(target)
     start = time.process_time()
     try:
         outcome = Outcome(targets.analyse(text, str(target), options, serialize))
@@ -71,14 +92,20 @@ class Libtpu:
 
     def close(self) -> None:
         if self.pool:
+            # A compile that is under way could take minutes.
+            for worker in multiprocessing.active_children():
+                worker.kill()
             self.pool.shutdown(cancel_futures=True)
         self.pool = None
 
-    def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+    def _submit(self, function: Callable[..., _T], *arguments: Any) -> Future[_T]:
         # This process has opened no plugin, so a fork is safe, and saves importing torch again.
-        self.pool = self.pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self.pool = self.pool or ProcessPoolExecutor(_workers(), multiprocessing.get_context("fork"), _end_with_parent)
+        return self.pool.submit(function, *arguments)
+
+    def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         try:
-            return self.pool.submit(function, *arguments).result()
+            return self._submit(function, *arguments).result()
         except BrokenProcessPool:
             self.close()
             raise RuntimeError("libtpu crashed, or this machine ran out of memory") from None
@@ -99,14 +126,27 @@ class Libtpu:
         except RuntimeError as error:
             return Outcome(error=str(error))
 
-    def compile(self, program: Program, compiled_calls: list[Call], serialize: bool) -> Outcome:
-        outcome = self._try(program.text, program.options, serialize)
-        if outcome.error and not outcome.too_large:
-            outcome.culprit = self._first_failing(program.calls, program.options)
-            if outcome.culprit and outcome.culprit.op == "a compiled graph":
-                inner = self._first_failing(compiled_calls, program.options)
-                outcome.culprit = inner or outcome.culprit
-        return outcome
+    def compile(self, trace: Trace, serialize: bool) -> Iterator[tuple[int, Outcome]]:
+        waiting = dict(sorted(trace.programs.items(), key=lambda item: -len(item[1].text)))
+        # A crash ends all the compiles that are under way, so the rest then go one at a time.
+        with contextlib.suppress(BrokenProcessPool):
+            numbers = {
+                self._submit(_compile, program.text, self.target, program.options, serialize): number
+                for number, program in waiting.items()
+            }
+            for future in as_completed(numbers):
+                yield numbers[future], future.result()
+                del waiting[numbers[future]]
+        if waiting:
+            self.close()
+        for number, program in waiting.items():
+            yield number, self._try(program.text, program.options, serialize)
+
+    def culprit(self, program: Program, trace: Trace) -> Call | None:
+        call = self._first_failing(program.calls, program.options)
+        if call and call.op == "a compiled graph":
+            return self._first_failing(trace.compiled_calls, program.options) or call
+        return call
 
     def _first_failing(self, calls: list[Call], options: dict[str, Option]) -> Call | None:
         nothing = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"

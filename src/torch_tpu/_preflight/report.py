@@ -212,7 +212,7 @@ def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
         "peak_bytes"
     ]:
         notes.append("Each launch fits, but the runtime refuses live tensors beyond the capacity.")
-    if job.target.chips > 1 and not any(map(_is_collective, calls)):
+    if job.target.chips > 1 and calls and not any(map(_is_collective, calls)):
         notes.append("The script ran no collective, so this is what each chip needs by itself.")
     return {
         "version": VERSION,

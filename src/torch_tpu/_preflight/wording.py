@@ -131,7 +131,7 @@ def _aligned(rows: list[tuple[str, ...]], indent: str) -> list[str]:
 
 def for_terminal(report: Report) -> str:
     lines = ["", *_aligned(list(summary(report)), "")]
-    for table in findings(report):
+    for table in findings(report) if report["programs"] else ():
         lines += ["", table.title + (":" if table.rows else ": none")]
         if table.rows:
             lines += _aligned([table.header, *table.rows[:_MOST_ROWS]], "  ")
