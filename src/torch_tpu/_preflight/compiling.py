@@ -100,7 +100,9 @@ class Libtpu:
 
     def _submit(self, function: Callable[..., _T], *arguments: Any) -> Future[_T]:
         # This process has opened no plugin, so a fork is safe, and saves importing torch again.
-        self.pool = self.pool or ProcessPoolExecutor(_workers(), multiprocessing.get_context("fork"), _end_with_parent)
+        self.pool = self.pool or ProcessPoolExecutor(
+            _workers(), multiprocessing.get_context("fork"), _end_with_parent
+        )
         return self.pool.submit(function, *arguments)
 
     def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -131,7 +133,9 @@ class Libtpu:
         # A crash ends all the compiles that are under way, so the rest then go one at a time.
         with contextlib.suppress(BrokenProcessPool):
             numbers = {
-                self._submit(_compile, program.text, self.target, program.options, serialize): number
+                self._submit(
+                    _compile, program.text, self.target, program.options, serialize
+                ): number
                 for number, program in waiting.items()
             }
             for future in as_completed(numbers):
