@@ -12,11 +12,17 @@ from .attention import long_attention
 from .compilation import compiled_steps, disk_cache, many_programs
 from .distributed import large_worlds, two_ranks
 from .eager_modes import memory, row_write, tiny_ops, training_steps
+from .real_models import bytes_moved, compile_by_depth, decoding, six_models, ten_times
 from .timing import Figure, tpu
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
+        six_models,
+        decoding,
+        compile_by_depth,
+        bytes_moved,
+        ten_times,
         tiny_ops,
         training_steps,
         memory,

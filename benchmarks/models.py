@@ -98,8 +98,29 @@ def unet(batch: int = 8) -> Task:
     return Task(model, loss, (images, torch.randint(1000, (batch,)), noise))
 
 
+def ensemble(members: int = 50) -> Task:
+    """Many small tensors: sixteen a member in its parameters, gradients and optimizer alone."""
+    model = nn.ModuleList(
+        nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10)) for _ in range(members)
+    )
+
+    def loss(features: Tensor, labels: Tensor) -> Tensor:
+        return torch.stack([F.cross_entropy(member(features), labels) for member in model]).mean()
+
+    return Task(model, loss, (torch.randn(256, 64), torch.randint(10, (256,))))
+
+
+SIX = ("mingpt", "llama", "qwen", "resnet", "dlrm", "unet")
 MODELS: dict[str, Callable[..., Task]] = {
-    builder.__name__: builder for builder in (mingpt, llama, qwen, resnet, dlrm, unet)
+    builder.__name__: builder for builder in (mingpt, llama, qwen, resnet, dlrm, unet, ensemble)
+}
+# The device, the eager mode, and what is done to the loss.
+MODES: dict[str, tuple[str, str, Transform]] = {
+    "CPU eager": ("cpu", "cpu", eager),
+    "Inductor": ("cpu", "cpu", torch.compile),
+    "Strict": ("tpu", "strict", eager),
+    "Fused": ("tpu", "fused", eager),
+    "Compiled": ("tpu", "fused", torch.compile),
 }
 
 

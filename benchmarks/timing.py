@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +15,6 @@ import torch
 
 tpu = torch.get_device_module("tpu")
 Work = Callable[[], object]
-WARM_UP_CALLS = 4
 
 
 class Figure(NamedTuple):
@@ -41,20 +41,21 @@ def _seconds_per_call(work: Work, mode: str, calls: int) -> float:
 
 
 def interleaved(
-    rivals: Mapping[str, Work], rounds: int, turn_seconds: float = 0.3
+    rivals: Mapping[str, Work], rounds: int, turn_seconds: float = 0.3, least_calls: int = 4
 ) -> dict[str, float]:
     """The median seconds per call of each rival. A name starts with "cpu" or an eager mode."""
     modes = {name: name.split()[0] for name in rivals}
     calls = {}
     for name, work in rivals.items():
-        _seconds_per_call(work, modes[name], WARM_UP_CALLS)
-        estimate = _seconds_per_call(work, modes[name], WARM_UP_CALLS)
-        calls[name] = max(round(turn_seconds / estimate), WARM_UP_CALLS)
+        _seconds_per_call(work, modes[name], least_calls)
+        estimate = _seconds_per_call(work, modes[name], least_calls)
+        calls[name] = max(round(turn_seconds / estimate), least_calls)
         _seconds_per_call(work, modes[name], calls[name])
     samples: dict[str, list[float]] = {name: [] for name in rivals}
-    orders = itertools.cycle(itertools.permutations(rivals))
-    # Every order gets its turn, so that no rival always inherits the same other one's threads.
-    for order in itertools.islice(orders, rounds):
+    # The order changes, so that no rival always inherits the same other one's threads.
+    orders = list(itertools.permutations(rivals))
+    random.Random(0).shuffle(orders)
+    for order in itertools.islice(itertools.cycle(orders), rounds):
         for name in order:
             samples[name].append(_seconds_per_call(rivals[name], modes[name], calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

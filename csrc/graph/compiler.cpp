@@ -98,11 +98,11 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
       program->error = Error(ErrorKind::runtime, error.what());
     }
     span.finish(from_disk);
-    metrics().log(
-        {program->number, from_disk,
-         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()});
-    // What evicted programs freed lies in other threads' arenas, where it would stay resident.
-    if (program->number % 128 == 0) malloc_trim(0);
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    metrics().log({program->number, from_disk, time.count()});
+    // What a long compile or evicted programs freed lies in other threads' arenas, where it would
+    // stay resident.
+    if (time.count() > 0.25 || program->number % 128 == 0) malloc_trim(0);
     program->compiled.set();
   }).detach();
 }

@@ -11,10 +11,9 @@ namespace {
 
 // A launch costs about as much as recording twenty nodes, and XLA cannot fuse across its edges. So
 // a short period is taken several times over, and little is left as it is.
-constexpr int64_t kLeastPeriod = 48, kLeastGroup = 128, kLeastRepeats = 3, kLeastSaving = 256;
-// A loop over a few ops is quick to compile, and gains the most from fusing.
-constexpr size_t kLeastVariety = 12;
-constexpr int64_t kLeastPlainGroup = 1200;
+constexpr int64_t kLeastPeriod = 32, kLeastGroup = 96, kLeastRepeats = 3, kLeastSaving = 128;
+// A loop over a few simple ops is quick to compile, and gains the most from fusing.
+constexpr int64_t kLeastInstructions = 48, kLeastPlainGroup = 1200;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
 
@@ -72,6 +71,7 @@ class Divider {
                          producer.fragment->results[slot - producer.first_result]->bytes()});
       }
       symbols_.push_back(node.fragment->digest[0]);
+      lengths_.push_back(std::ssize(node.fragment->function.body.instructions));
     }
   }
 
@@ -102,8 +102,11 @@ class Divider {
   }
 
   int64_t group_length(int64_t begin, int64_t period) const {
-    const std::set kinds(symbols_.begin() + begin, symbols_.begin() + begin + period);
-    const int64_t least = kinds.size() < kLeastVariety ? kLeastPlainGroup
+    std::set<int64_t> seen;
+    int64_t instructions = 0;
+    for (int64_t i = begin; i < begin + period; ++i)
+      instructions += seen.insert(symbols_[i]).second ? lengths_[i] : 0;
+    const int64_t least = instructions < kLeastInstructions ? kLeastPlainGroup
                           : period < kLeastPeriod      ? kLeastGroup
                                                        : period;
     return (least + period - 1) / period * period;
@@ -155,7 +158,8 @@ class Divider {
     });
   }
 
-  Dims symbols_;
+  // What each node computes, and in how many instructions.
+  Dims symbols_, lengths_;
   std::vector<Use> uses_;
 };
 

@@ -38,7 +38,8 @@ class Attention {
   }
   // [b, h, t, s] x [b, h, t, d] -> [b, k, s, d]
   Value collect(const Value& scores, const Value& queries) const {
-    return multiply(fold(scores), 2, fold(queries), 2);
+    // In this order, what XLA transposes is the smaller operand.
+    return transpose(multiply(fold(queries), 2, fold(scores), 2), {0, 1, 3, 2});
   }
   double scale() const { return scale_; }
 

@@ -299,7 +299,7 @@ Tensors convolution_backward(const Tensor& grad, const Tensor& input, const Tens
     grads[1] =
         result(transpose(by_kernel, inverse_permutation(kernel_order(weight))), input, weight);
   }
-  if (wanted[2] != 0) grads[2] = fast_sum(widen(g), range(g.rank() - 1)).to(grad.dtype());
+  if (wanted[2] != 0) grads[2] = fast_sum(kept(widen(g)), range(g.rank() - 1)).to(grad.dtype());
   return grads;
 }
 

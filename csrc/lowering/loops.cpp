@@ -32,7 +32,7 @@ Value reduce_in_stages(const Value& whole, const Value& initial, const Dims& dim
          !dims.empty()) {
     const int64_t dim = std::ranges::max(dims, {}, [&](int64_t d) { return pieces_of(x, d); });
     const int64_t pieces = pieces_of(x, dim);
-    if (pieces < 2) break;
+    if (pieces < kLeastFolded) break;
     const int64_t length = x.size(dim) / pieces, rest = x.size(dim) % pieces;
     const Value folded = reduce(reshape(narrow(x, dim, 0, pieces * length),
                                         inserted(with(x.dims(), dim, length), dim, pieces)),

@@ -3,6 +3,7 @@
 
 #include <numbers>
 
+#include "lowering/loops.h"
 #include "lowering/lowering.h"
 
 namespace systole::lowering {
@@ -33,9 +34,17 @@ void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_r
           a.dtype());
 }
 
+// The CPU copies a transposed left operand element by element. For a weight's gradient over many
+// rows, it can be cheaper to do that to the right operand and to the result.
+bool is_faster_transposed(const Tensor& a, const Tensor& b) {
+  return target() == Target::cpu && a.memory_order() == Dims{1, 0} &&
+         b.memory_order() == Dims{0, 1} && a.numel() - b.numel() > 2 * a.size(0) * b.size(1);
+}
+
 template <int kRank>
 Value matrices(const Tensor& a, const Tensor& b) {
   require_ranks(a, kRank, b, kRank);
+  if (is_faster_transposed(a, b)) return transpose(kept(contract(b, a, {{0}, {1}})), {1, 0});
   return matmul(a, b);
 }
 

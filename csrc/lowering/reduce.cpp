@@ -11,7 +11,10 @@ using Over = std::optional<Dims>;
 
 Value total(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
   const DType result = accumulated_type(self, dtype);
-  return fast_sum(accumuland(self, result), wrap_dims(dims, self.rank()), keepdim).to(result);
+  const Dims summed = wrap_dims(dims, self.rank());
+  // Columns are summed for a bias's gradient, of an array that other ops need in memory anyway.
+  const Value x = accumuland(self, result);
+  return fast_sum(contains(summed, self.rank() - 1) ? x : kept(x), summed, keepdim).to(result);
 }
 
 Value nansum(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {

@@ -2,65 +2,53 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <atomic>
+#include <algorithm>
 #include <cstdlib>
 #include <span>
+
+#include "pjrt/arena.h"
 
 namespace systole::pjrt {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
-// malloc maps anything larger anew each time, and recycles the rest.
-constexpr size_t kLargestRecycled = 32 << 20;
-constexpr size_t kLargestSpare = 256 << 20;
-
-// The last large block that the plugin freed. The next launch of its program needs just that.
-std::atomic<void*> spare = nullptr;
+// malloc keeps smaller blocks at hand by itself.
+constexpr size_t kLeastInArena = 32 << 10;
+Arena* arena = nullptr;
 
 bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
 
 int allocate_aligned(void** result, size_t alignment, size_t size) {
-  if (size <= kLargestRecycled) return posix_memalign(result, alignment, size);
-  void* block = spare.exchange(nullptr);
-  const size_t room = malloc_usable_size(block);
-  if (room >= size && room <= 2 * size && alignment <= kHugePage) {
-    *result = block;
-    return 0;
-  }
-  free(block);
-  const int status = posix_memalign(result, std::max(alignment, kHugePage), size);
-  if (status == 0) madvise(*result, size, MADV_HUGEPAGE);
-  return status;
+  *result = size >= kLeastInArena && alignment <= Arena::kAlignment ? arena->allocate(size) : nullptr;
+  return *result != nullptr ? 0 : posix_memalign(result, alignment, size);
 }
 
-void release(void* block) {
-  const size_t size =
-      reinterpret_cast<uintptr_t>(block) % kHugePage == 0 ? malloc_usable_size(block) : 0;
-  free(size > kLargestRecycled && size <= kLargestSpare ? spare.exchange(block) : block);
-}
+void release(void* block) { arena->owns(block) ? arena->release(block) : free(block); }
 
 // NOLINTBEGIN(performance-no-int-to-ptr): the dynamic linker's tables hold addresses as integers.
 
-// The slot through which `library` calls the function `name` of another library.
-void** import_slot(const link_map& library, std::string_view name) {
+// The slots in which `library` keeps the address of another library's function `name`.
+std::vector<void**> import_slots(const link_map& library, std::string_view name) {
   const auto entry = [&](int64_t tag) -> uintptr_t {
     const Elf64_Dyn* item = library.l_ld;
     while (item->d_tag != DT_NULL && item->d_tag != tag) ++item;
     return item->d_tag == tag ? item->d_un.d_ptr : 0;
   };
-  if (entry(DT_PLTREL) != DT_RELA || entry(DT_JMPREL) < library.l_addr) return nullptr;
+  if (entry(DT_PLTREL) != DT_RELA || entry(DT_JMPREL) < library.l_addr) return {};
   const auto* symbols = reinterpret_cast<const Elf64_Sym*>(entry(DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(entry(DT_STRTAB));
-  for (const Elf64_Rela& import : std::span(reinterpret_cast<const Elf64_Rela*>(entry(DT_JMPREL)),
-                                            entry(DT_PLTRELSZ) / sizeof(Elf64_Rela))) {
-    if (names + symbols[ELF64_R_SYM(import.r_info)].st_name == name)
-      return reinterpret_cast<void**>(library.l_addr + import.r_offset);
+  std::vector<void**> slots;
+  for (const auto& [table, bytes] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
+    for (const Elf64_Rela& import : std::span(reinterpret_cast<const Elf64_Rela*>(entry(table)),
+                                              entry(bytes) / sizeof(Elf64_Rela))) {
+      const size_t symbol = ELF64_R_SYM(import.r_info);
+      if (symbol != 0 && names + symbols[symbol].st_name == name)
+        slots.push_back(reinterpret_cast<void**>(library.l_addr + import.r_offset));
+    }
   }
-  return nullptr;
+  return slots;
 }
 
 bool make_writable(void** slot) {
@@ -97,12 +85,14 @@ void tune_allocator(const std::string& library) {
   void* handle = is_cpu_plugin(library) ? dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD) : nullptr;
   const link_map* map = nullptr;
   if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0) return;
-  const auto replace = [&](std::string_view name, auto* function) {
-    void** slot = import_slot(*map, name);
-    if (slot != nullptr && make_writable(slot)) *slot = reinterpret_cast<void*>(function);
-  };
-  replace("posix_memalign", allocate_aligned);
-  replace("free", release);
+  const auto allocating = import_slots(*map, "posix_memalign"), freeing = import_slots(*map, "free");
+  if (arena != nullptr || freeing.empty() || !std::ranges::all_of(allocating, make_writable) ||
+      !std::ranges::all_of(freeing, make_writable)) {
+    return;
+  }
+  arena = new Arena(static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)));
+  for (void** slot : freeing) *slot = reinterpret_cast<void*>(release);
+  for (void** slot : allocating) *slot = reinterpret_cast<void*>(allocate_aligned);
 }
 
 }  // namespace systole::pjrt

@@ -20,9 +20,8 @@ class CpuPluginEnvironment {
   std::vector<std::pair<const char*, std::optional<std::string>>> saved_;
 };
 
-// Makes the loaded plugin ask for huge pages for its large buffers, and reuse one. It allocates a
-// program's scratch memory anew on each launch, and would spend a seventh of a training step on
-// page faults.
+// Makes the loaded plugin take its buffers from an Arena. It allocates a program's results and
+// scratch memory anew on each launch, and would spend a seventh of a training step on page faults.
 void tune_allocator(const std::string& library);
 
 }  // namespace systole::pjrt

@@ -1,0 +1,117 @@
+"""The six models against PyTorch on the CPU: speed, first step, memory and how they grow."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from . import alone, publish
+from .models import MODES, SIX, step_of
+from .timing import Figure, Work, interleaved
+
+
+def _step_seconds(model: str, modes: Iterable[str], rounds: int, **sizes: int) -> dict[str, float]:
+    torch._dynamo.reset()
+    rivals = {}
+    for mode in modes:
+        device, eager_mode, transform = MODES[mode]
+        rivals[f"{eager_mode} {mode}"] = step_of(model, device, transform, **sizes)
+    return dict(zip(modes, interleaved(rivals, rounds).values(), strict=True))
+
+
+def six_models(rounds: int) -> Iterator[Figure]:
+    seconds, usage = {}, {}
+    for model in SIX:
+        seconds[model] = _step_seconds(model, MODES, rounds)
+        usage[model] = {mode: alone.from_cold(model, mode) for mode in MODES}
+        print(*publish.rows(model, seconds[model], usage[model]), sep="\n", flush=True)
+    publish.write(seconds, usage)
+
+    for ours, theirs, mean, lowest in (
+        ("Fused", "Strict", 2, 1.1),
+        ("Fused", "CPU eager", 1.2, 0.8),
+        ("Compiled", "Inductor", 1.1, None),
+    ):
+        speeds = [row[theirs] / row[ours] for row in seconds.values()]
+        name = f"six models, {ours} speed over {theirs}"
+        yield Figure(f"{name}, mean", geometric_mean(speeds), at_least=mean)
+        if lowest is not None:
+            yield Figure(f"{name}, lowest", min(speeds), at_least=lowest)
+    memory = [row["Fused"].peak_bytes / row["CPU eager"].peak_bytes for row in usage.values()]
+    yield Figure("six models, peak memory over CPU's, mean", geometric_mean(memory), at_most=1.2)
+
+
+def decoding(rounds: int) -> Iterator[Figure]:
+    """On "tpu", transformers compiles the step by itself unless it is told not to."""
+    from transformers import AutoModelForCausalLM
+
+    tokens = 32
+
+    def generation(device: str, disable_compile: bool) -> Work:
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model.to(device)
+        return lambda: model.generate(
+            torch.arange(1000, 1016).view(1, -1).to(device),
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            do_sample=False,
+            cache_implementation="static",
+            disable_compile=disable_compile,
+        )
+
+    rivals = {
+        "cpu": generation("cpu", True),
+        "fused uncompiled": generation("tpu", True),
+        "fused": generation("tpu", False),
+    }
+    seconds = interleaved(rivals, rounds, least_calls=1)
+    print("SmolLM2, ms a token:", ", ".join(f"{m} {s / tokens * 1e3:.1f}" for m, s in seconds.items()))
+    yield Figure("SmolLM2 decoding speed over CPU", seconds["cpu"] / seconds["fused"], at_least=1.2)
+
+
+def compile_by_depth(_rounds: int) -> Iterator[Figure]:
+    for model in ("mingpt", "llama"):
+        shallow, deep = (alone.from_cold(model, "Fused", layers=n).compile_seconds for n in (6, 24))
+        print(f"{model}, cold compile: {shallow:.1f} s for 6 layers, {deep:.1f} s for 24")
+        yield Figure(f"{model}, compile time of 24 layers over 6", deep / shallow, at_most=2)
+
+
+def bytes_moved(_rounds: int) -> Iterator[Figure]:
+    """libtpu's estimates for a v6e. Nothing is run on one."""
+
+    def estimate(model: str, mode: str) -> float:
+        command = [sys.executable, "-m", "_systole_cli", "preflight", "--target", "v6e-1"]
+        command += ["--shapes-only", "--json", *alone.arguments(model, mode)]
+        report = json.loads(subprocess.check_output(command, env=alone.ENVIRONMENT))
+        return float(report["step"]["bytes_moved"])
+
+    ratios = []
+    for model in SIX:
+        strict, fused = estimate(model, "Strict"), estimate(model, "Fused")
+        print(f"{model}, MB a step on v6e: Strict {strict / 1e6:.0f}, Fused {fused / 1e6:.0f}")
+        ratios.append(fused / strict)
+    yield Figure("bytes moved on v6e, Fused over Strict, mean", geometric_mean(ratios), at_most=0.5)
+
+
+def ten_times(rounds: int) -> Iterator[Figure]:
+    modes = ("CPU eager", "Fused")
+    for what, model, sizes in (
+        ("the batch", "llama", {"batch": 40}),
+        ("the depth", "llama", {"layers": 60}),
+        ("the live tensors", "ensemble", {"members": 500}),
+    ):
+        cpu, fused = _step_seconds(model, modes, max(rounds // 3, 2), **sizes).values()
+        theirs, ours = (alone.from_cold(model, mode, **sizes).peak_bytes for mode in modes)
+        print(
+            f"ten times {what}: CPU {cpu * 1e3:.0f} ms in {theirs >> 20} MiB,",
+            f"Fused {fused * 1e3:.0f} ms in {ours >> 20} MiB",
+        )
+        yield Figure(f"ten times {what}, Fused speed over CPU", cpu / fused, at_least=0.8)
+        yield Figure(f"ten times {what}, peak memory over CPU's", ours / theirs, at_most=1.2)
