@@ -6,10 +6,9 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,12 +60,14 @@ def arguments(model: str, mode: str, **sizes: int) -> list[str]:
     return [__file__, model, mode, json.dumps(sizes)]
 
 
-def from_cold(model: str, mode: str, **sizes: int) -> Usage:
-    """With no compiled code on disk, ours or Inductor's."""
-    with tempfile.TemporaryDirectory() as empty:
-        caches = {"TORCH_TPU_CACHE_DIR": "none", "TORCHINDUCTOR_CACHE_DIR": empty}
-        command = [sys.executable, *arguments(model, mode, **sizes)]
-        return Usage(*json.loads(subprocess.check_output(command, env=ENVIRONMENT | caches)))
+def run(arguments: list[str], caches: str) -> Any:
+    """What Python prints as JSON, with our compiled code and Inductor's in the folder `caches`."""
+    folders = {
+        "TORCH_TPU_CACHE_DIR": f"{caches}/systole",
+        "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
+    }
+    command = [sys.executable, *arguments]
+    return json.loads(subprocess.check_output(command, env=ENVIRONMENT | folders))
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def dlrm(batch: int = 4096) -> Task:
 def unet(batch: int = 8) -> Task:
     from diffusers import UNet2DModel
 
-    model = UNet2DModel(
+    model: Any = UNet2DModel(
         sample_size=32,
         layers_per_block=1,
         block_out_channels=(32, 64, 128),

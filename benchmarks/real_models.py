@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
 import torch
 
 from . import alone, publish
+from .alone import Usage
 from .models import MODES, SIX, step_of
-from .timing import Figure, Work, interleaved
+from .timing import Figure, Work, interleaved, tpu
 
 
-def _step_seconds(model: str, modes: Iterable[str], rounds: int, **sizes: int) -> dict[str, float]:
-    torch._dynamo.reset()
+def step_seconds(model: str, modes: list[str], rounds: int, sizes: dict[str, int]) -> str:
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     rivals = {}
     for mode in modes:
         device, eager_mode, transform = MODES[mode]
         rivals[f"{eager_mode} {mode}"] = step_of(model, device, transform, **sizes)
-    return dict(zip(modes, interleaved(rivals, rounds).values(), strict=True))
+    seconds = interleaved(rivals, rounds, least_calls=2)
+    if fallbacks := tpu.metrics()["fallbacks"]:
+        raise RuntimeError(f"{model} ran these on the CPU: {fallbacks}")
+    return json.dumps(dict(zip(modes, seconds.values(), strict=True)))
+
+
+def _measure(
+    model: str, modes: Sequence[str], rounds: int, **sizes: int
+) -> tuple[dict[str, float], dict[str, Usage]]:
+    """Each mode alone, and then all in turns from what that compiled."""
+    with tempfile.TemporaryDirectory() as folder:
+        usage = {m: Usage(*alone.run(alone.arguments(model, m, **sizes), folder)) for m in modes}
+        call = f"step_seconds{(model, list(modes), rounds, sizes)!r}"
+        program = f"from benchmarks.real_models import step_seconds; print({call})"
+        return alone.run(["-c", program], folder), usage
 
 
 def six_models(rounds: int) -> Iterator[Figure]:
     seconds, usage = {}, {}
     for model in SIX:
-        seconds[model] = _step_seconds(model, MODES, rounds)
-        usage[model] = {mode: alone.from_cold(model, mode) for mode in MODES}
+        seconds[model], usage[model] = _measure(model, list(MODES), rounds)
         print(*publish.rows(model, seconds[model], usage[model]), sep="\n", flush=True)
     publish.write(seconds, usage)
 
@@ -51,7 +67,7 @@ def decoding(rounds: int) -> Iterator[Figure]:
     """On "tpu", transformers compiles the step by itself unless it is told not to."""
     from transformers import AutoModelForCausalLM
 
-    tokens = 32
+    tokens = 24
 
     def generation(device: str, disable_compile: bool) -> Work:
         name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,10 +93,14 @@ def decoding(rounds: int) -> Iterator[Figure]:
 
 
 def compile_by_depth(_rounds: int) -> Iterator[Figure]:
-    for model in ("mingpt", "llama"):
-        shallow, deep = (alone.from_cold(model, "Fused", layers=n).compile_seconds for n in (6, 24))
-        print(f"{model}, cold compile: {shallow:.1f} s for 6 layers, {deep:.1f} s for 24")
-        yield Figure(f"{model}, compile time of 24 layers over 6", deep / shallow, at_most=2)
+    def seconds(layers: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = alone.arguments("llama", "Fused", layers=layers)
+            return Usage(*alone.run(arguments, folder)).compile_seconds
+
+    shallow, deep = seconds(6), seconds(24)
+    print(f"llama, cold compile: {shallow:.1f} s for 6 layers, {deep:.1f} s for 24")
+    yield Figure("compile time of 24 layers over 6", deep / shallow, at_most=2)
 
 
 def bytes_moved(_rounds: int) -> Iterator[Figure]:
@@ -107,8 +127,8 @@ def ten_times(rounds: int) -> Iterator[Figure]:
         ("the depth", "llama", {"layers": 60}),
         ("the live tensors", "ensemble", {"members": 500}),
     ):
-        cpu, fused = _step_seconds(model, modes, max(rounds // 3, 2), **sizes).values()
-        theirs, ours = (alone.from_cold(model, mode, **sizes).peak_bytes for mode in modes)
+        seconds, usage = _measure(model, modes, max(rounds // 3, 2), **sizes)
+        (cpu, fused), (theirs, ours) = seconds.values(), (u.peak_bytes for u in usage.values())
         print(
             f"ten times {what}: CPU {cpu * 1e3:.0f} ms in {theirs >> 20} MiB,",
             f"Fused {fused * 1e3:.0f} ms in {ours >> 20} MiB",

@@ -157,8 +157,7 @@ void Device::seal(Cut cut) {
   full_.store(false, std::memory_order_relaxed);
   recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
   const int64_t options_id = programs_.options_id();
-  const auto division =
-      cut == Cut::op || open_->meeting() ? nullptr : division_of(*open_, cut == Cut::full);
+  const auto division = division_of(*open_, cut);
   if (!division || division->parts.size() == 1) {
     sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()),
                        cut, options_id});

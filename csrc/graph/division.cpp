@@ -14,8 +14,13 @@ namespace {
 constexpr int64_t kLeastPeriod = 32, kLeastGroup = 96, kLeastRepeats = 3, kLeastSaving = 128;
 // A loop over a few simple ops is quick to compile, and gains the most from fusing.
 constexpr int64_t kLeastInstructions = 48, kLeastPlainGroup = 1200;
+// A node this long is a compiled graph.
+constexpr int64_t kLeastAlone = 1000;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
+
+int64_t length_of(const Node& node) { return std::ssize(node.fragment->function.body.instructions); }
+bool is_long(const Node& node) { return length_of(node) >= kLeastAlone; }
 
 // The node that makes each slot.
 Dims producers_of(const Tape& tape) {
@@ -71,7 +76,7 @@ class Divider {
                          producer.fragment->results[slot - producer.first_result]->bytes()});
       }
       symbols_.push_back(node.fragment->digest[0]);
-      lengths_.push_back(std::ssize(node.fragment->function.body.instructions));
+      lengths_.push_back(length_of(node));
     }
   }
 
@@ -163,13 +168,18 @@ class Divider {
   std::vector<Use> uses_;
 };
 
-Division divide(const Tape& tape, bool more_follows) {
+Division divide(const Tape& tape, Cut cut) {
   const int64_t size = std::ssize(tape.nodes());
   Divider divider(tape);
   const Repeats last = divider.divide(0, size);
+  // The ops around a compiled graph may change, as a growing list of tokens does, and it should not
+  // be compiled again with them. But a forward and its backward gain from sharing their layouts.
+  for (int64_t i = 0; i < size && cut != Cut::backward; ++i) {
+    if (is_long(tape.nodes()[divider.order[i]])) divider.cuts.insert({i, i + 1});
+  }
   Division division;
   if (const int64_t open = last.end() - 2 * last.length;
-      more_follows && last.count > 2 && size - open < std::max(size / 2, 3 * last.length)) {
+      cut == Cut::full && last.count > 2 && size - open < std::max(size / 2, 3 * last.length)) {
     division.unfinished = true;
     divider.cuts.erase(divider.cuts.upper_bound(open), divider.cuts.end());
   }
@@ -184,11 +194,14 @@ Division divide(const Tape& tape, bool more_follows) {
 
 }  // namespace
 
-std::shared_ptr<const Division> division_of(const Tape& tape, bool more_follows) {
-  static auto& memos = *new std::array{Memo<Division>(32), Memo<Division>(32)};
-  if (std::ssize(tape.nodes()) <= kLeastSaving) return nullptr;
-  return memos[more_follows ? 1 : 0].get(
-      tape.key(), [&] { return std::make_shared<Division>(divide(tape, more_follows)); });
+std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut) {
+  static auto& memo = *new Memo<Division>(64);
+  if (cut == Cut::op || tape.meeting() ||
+      (std::ssize(tape.nodes()) <= kLeastSaving && std::ranges::none_of(tape.nodes(), is_long))) {
+    return nullptr;
+  }
+  return memo.get(join(tape.key(), {static_cast<int64_t>(cut)}),
+                  [&] { return std::make_shared<Division>(divide(tape, cut)); });
 }
 
 }  // namespace systole::graph

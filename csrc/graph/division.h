@@ -1,5 +1,6 @@
 #pragma once
 
+#include "graph/metrics.h"
 #include "graph/tape.h"
 
 namespace systole::graph {
@@ -12,7 +13,7 @@ struct Division {
 };
 
 // Cuts an open tape around what repeats on it, such as a model's layers, so that the repeats share
-// a program. Null for a short tape.
-std::shared_ptr<const Division> division_of(const Tape& tape, bool more_follows);
+// a program. Null for a tape that stays whole.
+std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut);
 
 }  // namespace systole::graph

@@ -1,0 +1,63 @@
+"""The forms that only arrays of some size take on the CPU plugin."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support import on_both
+
+
+def assert_same_with_gradients(function, *shapes):
+    def program(device):
+        inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
+        result = function(*inputs)
+        return result, torch.autograd.grad(result, inputs, torch.randn(result.shape).to(device))
+
+    torch.testing.assert_close(*on_both(program), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
+@pytest.mark.parametrize("shape", [(16, 8, 128), (67, 3, 211), (1, 4099, 1)])
+def test_sums_in_stages(shape, dims):
+    x = torch.randint(-9, 10, shape).float()
+    assert torch.equal(x.to("tpu").sum(dims).cpu(), x.sum(dims))
+
+
+def test_softmax_in_stages_of_huge_scaled_numbers():
+    x = torch.randn(8, 1031) * 1e12
+    torch.testing.assert_close((x.to("tpu") * 0.3).softmax(1).cpu(), (x * 0.3).softmax(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"dilation": 2, "padding": 2}], ids=str)
+@pytest.mark.parametrize(("batch", "size", "out"), [(1, 5, 48), (9, 2, 4)])
+def test_kernels_larger_than_their_images(batch, size, out, options):
+    options = {"padding": 1} | options
+    shapes = (batch, 3, size, size), (out, 3, 3, 3)
+    assert_same_with_gradients(lambda x, w: F.conv2d(x, w, **options), *shapes)
+
+
+def test_an_image_keeps_its_values_between_convolutions():
+    def block(x, w, shift):
+        y = F.conv2d(x, w, padding=1)
+        z = F.silu(F.group_norm(y, 2)) + shift[:, :, None, None]
+        z = F.interpolate(torch.cat([z, y.transpose(2, 3)], 1)[:, 2:6], scale_factor=2)
+        z = F.conv2d(F.pad(z, (0, 1, 2, 0)), w, stride=2)
+        return torch.cat([z.flatten(1), z.amax(2).flatten(1), z.flatten(2).sum(1)], 1)
+
+    assert_same_with_gradients(block, (2, 4, 6, 6), (4, 4, 3, 3), (2, 4))
+
+
+def test_a_wide_weight_gradient_over_many_rows():
+    assert_same_with_gradients(F.linear, (64, 4), (32, 4))
+
+
+def test_adam_on_a_convolution_weight():
+    def program(device):
+        weight = nn.Parameter(torch.randn(32, 16, 3, 3).to(device))
+        weight.grad = torch.randn(weight.shape).to(device)
+        for fused in (False, True):
+            torch.optim.Adam([weight], lr=0.1, fused=fused).step()
+        return weight
+
+    torch.testing.assert_close(*on_both(program))
