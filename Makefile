@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 TORCH ?= torch==2.13.0
+LIBTPU ?= libtpu==0.0.42.1
 TARGET ?= v6e-1
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
@@ -19,6 +20,8 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet '$(LIBTPU)' || echo 'WARNING: $(LIBTPU) could not be installed.' \
+	  'Nothing can be compiled for a TPU without it, and the tests that do so will be skipped.' >&2
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . \
 	  -Cwheel.cmake=false -Ceditable.mode=inplace
 	touch $@
