@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -88,7 +90,9 @@ def decoding(rounds: int) -> Iterator[Figure]:
         "fused": generation("tpu", False),
     }
     seconds = interleaved(rivals, rounds, least_calls=1)
-    print("SmolLM2, ms a token:", ", ".join(f"{m} {s / tokens * 1e3:.1f}" for m, s in seconds.items()))
+    print(
+        "SmolLM2, ms a token:", ", ".join(f"{m} {s / tokens * 1e3:.1f}" for m, s in seconds.items())
+    )
     yield Figure("SmolLM2 decoding speed over CPU", seconds["cpu"] / seconds["fused"], at_least=1.2)
 
 
@@ -110,14 +114,19 @@ def bytes_moved(_rounds: int) -> Iterator[Figure]:
         command = [sys.executable, "-m", "_systole_cli", "preflight", "--target", "v6e-1"]
         command += ["--shapes-only", "--json", *alone.arguments(model, mode)]
         report = json.loads(subprocess.check_output(command, env=alone.ENVIRONMENT))
-        return float(report["step"]["bytes_moved"])
+        return float(report["step_estimate"]["bytes_moved"])
 
+    name = "bytes moved on v6e, Fused over Strict, mean"
+    if importlib.util.find_spec("libtpu") is None:
+        print("The bytes moved cannot be measured: libtpu is not installed")
+        yield Figure(name, math.nan, at_most=0.5)
+        return
     ratios = []
     for model in SIX:
         strict, fused = estimate(model, "Strict"), estimate(model, "Fused")
         print(f"{model}, MB a step on v6e: Strict {strict / 1e6:.0f}, Fused {fused / 1e6:.0f}")
         ratios.append(fused / strict)
-    yield Figure("bytes moved on v6e, Fused over Strict, mean", geometric_mean(ratios), at_most=0.5)
+    yield Figure(name, geometric_mean(ratios), at_most=0.5)
 
 
 def ten_times(rounds: int) -> Iterator[Figure]:

@@ -3,7 +3,7 @@ import subprocess
 import sys
 import textwrap
 
-from tests.environment import CHEAP_COMPILES
+from tests.environment import CHEAP_COMPILES, HAS_LIBTPU
 
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
@@ -18,6 +18,11 @@ from tests import support
 from torch_tpu import _C
 
 torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not HAS_LIBTPU:
+        pytest.skip("libtpu is not installed, so nothing is compiled for a TPU")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,9 @@
 """Settings that have to be made before torch is imported."""
 
+import importlib.util
+import os
+
+HAS_LIBTPU = bool(importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH"))
 # Tests compile thousands of programs and run each once.
 CHEAP_COMPILES = (
     "xla_backend_optimization_level=0 xla_cpu_use_fusion_emitters=false "

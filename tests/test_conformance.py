@@ -17,7 +17,10 @@ SLICE = [
 ]
 
 
-@pytest.mark.parametrize("case", SLICE, ids=lambda case: case.id)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, id=c.id, marks=pytest.mark.libtpu if c.suite == "tpu" else ()) for c in SLICE],
+)
 def test_case(case, fallback_allowed):
     assert surprise(case.run()) is None
 

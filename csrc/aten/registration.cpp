@@ -89,11 +89,15 @@ class Registrar {
                         const lowering::Lowering& lowering) {
     using torch::CppFunction;
     const c10::FunctionSchema& schema = op.schema();
-    const bool is_optimizer = schema.name().starts_with("aten::_fused_") && schema.returns().empty();
-    library.impl(c10::toString(op.operator_name()).c_str(),
-                 torch::dispatch(c10::DispatchKey::PrivateUse1,
-                                 is_optimizer ? CppFunction::makeFromBoxedFunctor(std::make_unique<TensorByTensor>(schema, lowering))
-                                              : CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, lowering))));
+    const bool is_optimizer =
+        schema.name().starts_with("aten::_fused_") && schema.returns().empty();
+    library.impl(
+        c10::toString(op.operator_name()).c_str(),
+        torch::dispatch(c10::DispatchKey::PrivateUse1,
+                        is_optimizer ? CppFunction::makeFromBoxedFunctor(
+                                           std::make_unique<TensorByTensor>(schema, lowering))
+                                     : CppFunction::makeFromBoxedFunctor(
+                                           std::make_unique<Kernel>(schema, lowering))));
   }
 
   torch::Library aten_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__,

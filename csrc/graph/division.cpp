@@ -19,7 +19,9 @@ constexpr int64_t kLeastAlone = 1000;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
 
-int64_t length_of(const Node& node) { return std::ssize(node.fragment->function.body.instructions); }
+int64_t length_of(const Node& node) {
+  return std::ssize(node.fragment->function.body.instructions);
+}
 bool is_long(const Node& node) { return length_of(node) >= kLeastAlone; }
 
 // The node that makes each slot.
@@ -112,8 +114,8 @@ class Divider {
     for (int64_t i = begin; i < begin + period; ++i)
       instructions += seen.insert(symbols_[i]).second ? lengths_[i] : 0;
     const int64_t least = instructions < kLeastInstructions ? kLeastPlainGroup
-                          : period < kLeastPeriod      ? kLeastGroup
-                                                       : period;
+                          : period < kLeastPeriod           ? kLeastGroup
+                                                            : period;
     return (least + period - 1) / period * period;
   }
 

@@ -90,8 +90,10 @@ bool WordPlan::fits(const Tape& tape) const {
 std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
-  for (const ArrayPtr& input : tape.inputs()) inputs.push_back(add_parameter(program, *input->type));
-  if (!words.passed().empty()) passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
+  for (const ArrayPtr& input : tape.inputs())
+    inputs.push_back(add_parameter(program, *input->type));
+  if (!words.passed().empty())
+    passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
 
   int64_t position = 0;
   for (const Node& node : tape.nodes()) {

@@ -126,15 +126,15 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts) {
         slots.push_back(home == &tape ? there : tape.use(home->array(there)));
       }
       const hlo::Fragment& fragment = *node.fragment;
-      const Slot first =
-          tape.record(*node.op, std::move(node.fragment), slots,
-                      std::span(words_).subspan(node.first_word, fragment.word_count),
-                      node.precision);
+      const Slot first = tape.record(
+          *node.op, std::move(node.fragment), slots,
+          std::span(words_).subspan(node.first_word, fragment.word_count), node.precision);
       tape.nodes_.back().of_list = node.of_list;
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};
-        if (old.array) std::tie(old.array->tape, old.array->slot) = std::pair(tape.serial_, first + i);
+        if (old.array)
+          std::tie(old.array->tape, old.array->slot) = std::pair(tape.serial_, first + i);
         tape.results_[first + i].array = std::move(old.array);
         if (old.overwrites != kNoDonor) tape.overwrite(*inputs_[old.overwrites], first + i);
       }

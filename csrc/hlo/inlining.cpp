@@ -44,7 +44,8 @@ Id add_parameter(Function& function, Type type) {
   return function.body.parameters.emplace_back(define(function, std::move(type)));
 }
 
-Ids inline_call(Function& caller, const Function& callee, const Ids& arguments, std::optional<Precision> precision) {
+Ids inline_call(Function& caller, const Function& callee, const Ids& arguments,
+                std::optional<Precision> precision) {
   Ids names;
   for (const Type& type : callee.types) names.push_back(define(caller, type));
   for (size_t i = 0; i < arguments.size(); ++i) names[callee.body.parameters[i]] = arguments[i];

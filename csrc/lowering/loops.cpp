@@ -38,10 +38,9 @@ Value reduce_in_stages(const Value& whole, const Value& initial, const Dims& dim
                                         inserted(with(x.dims(), dim, length), dim, pieces)),
                                 initial, {dim}, combine);
     x = rest == 0 ? kept(folded)
-                  : kept(concatenate(
-                        {kept(folded), reduce(narrow(x, dim, pieces * length, rest), initial, {dim},
-                                              combine, true)},
-                        dim));
+                  : kept(concatenate({kept(folded), reduce(narrow(x, dim, pieces * length, rest),
+                                                           initial, {dim}, combine, true)},
+                                     dim));
   }
   return reduce(x, initial, dims, combine, keepdim);
 }

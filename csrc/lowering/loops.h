@@ -8,8 +8,8 @@ namespace systole::lowering {
 // On the CPU, `x` is computed once, into memory, and not again inside each op that uses it.
 Value kept(const Value& x);
 
-// The result of elementwise ops on arrays of its own shape, computed in one flat loop where its last
-// dimension is too short for the CPU to vectorise.
+// The result of elementwise ops on arrays of its own shape, computed in one flat loop where its
+// last dimension is too short for the CPU to vectorise.
 Value in_one_loop(const Value& x);
 
 // `sum`, in the form that the target runs fastest. For the hot paths, outside reducers and loops.

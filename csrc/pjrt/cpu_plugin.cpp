@@ -21,7 +21,8 @@ Arena* arena = nullptr;
 bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
 
 int allocate_aligned(void** result, size_t alignment, size_t size) {
-  *result = size >= kLeastInArena && alignment <= Arena::kAlignment ? arena->allocate(size) : nullptr;
+  *result =
+      size >= kLeastInArena && alignment <= Arena::kAlignment ? arena->allocate(size) : nullptr;
   return *result != nullptr ? 0 : posix_memalign(result, alignment, size);
 }
 
@@ -85,7 +86,8 @@ void tune_allocator(const std::string& library) {
   void* handle = is_cpu_plugin(library) ? dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD) : nullptr;
   const link_map* map = nullptr;
   if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0) return;
-  const auto allocating = import_slots(*map, "posix_memalign"), freeing = import_slots(*map, "free");
+  const auto allocating = import_slots(*map, "posix_memalign"),
+             freeing = import_slots(*map, "free");
   if (arena != nullptr || freeing.empty() || !std::ranges::all_of(allocating, make_writable) ||
       !std::ranges::all_of(freeing, make_writable)) {
     return;

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from ..environment import CHEAP_COMPILES
+from ..environment import CHEAP_COMPILES, HAS_LIBTPU
 
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
@@ -32,6 +32,9 @@ def parse_arguments():
 def selected_cases(arguments):
     pattern = re.compile("|".join(f"(?:{p})" for p in arguments.patterns) or ".*")
     cases = [case for case in all_cases() if pattern.fullmatch(case.id)]
+    if not HAS_LIBTPU and any(case.suite == "tpu" for case in cases):
+        print("SKIPPED the tpu suite: libtpu is not installed")
+        cases = [case for case in cases if case.suite != "tpu"]
     shard, shards = map(int, arguments.shard.split("/"))
     return cases[shard - 1 :: shards]
 
