@@ -5,6 +5,8 @@ BUILD ?= build
 TORCH ?= torch==2.13.0
 LIBTPU ?= libtpu==0.0.42.1
 TARGET ?= v6e-1
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
@@ -13,6 +15,7 @@ WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup build demo test test-full bench kernels titan lint format
+.PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving
 
 setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
@@ -42,7 +45,7 @@ demo: setup
 	$(BIN)/python examples/mingpt/train.py $(ARGS)
 
 test: setup
-	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow' $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not engine' $(ARGS)
 
 # TorchTitan's pins clash with the other libraries', so it gets an environment on top of ours.
 titan: setup $(BUILD)/titan/.installed
@@ -54,8 +57,48 @@ $(BUILD)/titan/.installed: | $(VENV)/.installed
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-warn-conflicts '$(TORCH)' torchtitan==0.3.0 triton
 	touch $@
 
-test-full: setup titan
-	$(BIN)/pytest -q -n $(WORKERS)
+# The engines' pins clash with each other's and with ours, so each has an environment of its own.
+# They share the extension, which is built in place.
+ENGINE_PIP = $(@D)/bin/pip install --quiet --no-compile
+define start_engine_environment
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(ENGINE_PIP) '$(TORCH)' $(shell grep -E '^(jax|scikit-build-core|xla-cpu-pjrt)\b' requirements-dev.txt | xargs printf "'%s' ")
+	! $(BIN)/pip show --quiet libtpu 2> /dev/null || $(ENGINE_PIP) '$(LIBTPU)'
+	$(ENGINE_PIP) --no-deps --no-build-isolation -e . -Cwheel.cmake=false -Ceditable.mode=inplace
+endef
+# Left alone, the engines report their use, and look for this host's address by dialling out.
+STAY_LOCAL = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 \
+  VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+
+setup-vllm: setup .venv-vllm/.installed
+setup-sglang: setup .venv-sglang/.installed
+
+# From source and for no device, since its wheels are for CUDA.
+.venv-vllm/.installed: pyproject.toml | $(VENV)/.installed
+	$(start_engine_environment)
+	$(ENGINE_PIP) setuptools wheel setuptools-scm setuptools-rust jinja2 packaging cmake ninja
+	VLLM_VERSION_OVERRIDE=0.32.0 VLLM_TARGET_DEVICE=empty \
+	  $(ENGINE_PIP) --no-build-isolation --no-binary vllm '$(TORCH)' vllm==0.32.0
+	touch $@
+
+.venv-sglang/.installed: pyproject.toml requirements-sglang.txt | $(VENV)/.installed
+	$(start_engine_environment)
+	$(ENGINE_PIP) --no-warn-conflicts '$(TORCH)' -r requirements-sglang.txt
+	$(ENGINE_PIP) --no-deps sglang==0.5.21 torchvision==0.28.0
+	touch $@
+
+serve-vllm: setup-vllm
+	$(STAY_LOCAL) .venv-vllm/bin/vllm serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+serve-sglang: setup-sglang
+	$(STAY_LOCAL) .venv-sglang/bin/python -m sglang.launch_server --device tpu \
+	  --model-path '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+test-serving: setup-vllm setup-sglang
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m 'engine and not slow' $(ARGS)
+
+test-full: setup titan setup-vllm setup-sglang
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
 	  --resume $(BUILD)/conformance.jsonl $(ARGS)
 

@@ -56,10 +56,11 @@ def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
     if function is None and _problem():
         return None
     load()
-    from . import flash, lowering
+    from . import flash, lowering, paged
 
     if function is None:
-        if request.function not in flash.KERNELS:
+        kernels: dict[str, Function] = dict(flash.KERNELS, paged_attention=paged.attention)
+        if request.function not in kernels:
             return None
-        function = functools.partial(flash.KERNELS[request.function], *request.constants)
+        function = functools.partial(kernels[request.function], *request.constants)
     return lowering.lower(function, request.operands, request.target)

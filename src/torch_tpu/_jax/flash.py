@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-_LANES = 128
+LANES = 128
 _LONGEST_BLOCK = 512
 Ref = Any
 # From a step of the grid to the batch, the query head, the block of queries and that of keys.
@@ -24,7 +24,7 @@ Steps = Callable[..., tuple[Any, Any, Any, Any]]
 
 
 def _block_size(length: int) -> int:
-    return int(pl.cdiv(length, pl.cdiv(length, _LONGEST_BLOCK) * _LANES)) * _LANES
+    return int(pl.cdiv(length, pl.cdiv(length, _LONGEST_BLOCK) * LANES)) * LANES
 
 
 def _padded(x: Array, axis: int, block: int, fill: float = 0) -> Array:
@@ -33,7 +33,7 @@ def _padded(x: Array, axis: int, block: int, fill: float = 0) -> Array:
     return jnp.pad(x, widths, constant_values=fill)
 
 
-def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
+def dot(a: Array, b: Array, b_axis: int = 0) -> Array:
     precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
     return lax.dot_general(
         a.astype(b.dtype), b, (((1,), (b_axis,)), ((), ())), precision, jnp.float32
@@ -42,14 +42,14 @@ def _dot(a: Array, b: Array, b_axis: int = 0) -> Array:
 
 # A number for each query lies in a row in HBM, where a column would be padded to 128 lanes.
 def _as_row(column: Array) -> Array:
-    return jnp.broadcast_to(column, (column.shape[0], _LANES)).T[:1]
+    return jnp.broadcast_to(column, (column.shape[0], LANES)).T[:1]
 
 
 def _as_column(row: Array) -> Array:
-    return jnp.broadcast_to(row, (_LANES, row.shape[1])).T[:, :1]
+    return jnp.broadcast_to(row, (LANES, row.shape[1])).T[:, :1]
 
 
-def _shift_for(peak: Array) -> Array:
+def shift_for(peak: Array) -> Array:
     """A query that may attend to nothing gets weights of zero."""
     return jnp.where(peak == -jnp.inf, 0, peak)
 
@@ -75,7 +75,7 @@ class _Attention:
             self.bias = _padded(_padded(self.bias, 2, self.rows), 3, self.columns)
 
     def scores(self, query: Ref, key: Ref, bias: Ref, i: Array, j: Array) -> Array:
-        block = _dot(query[...], key[...], 1) * self.scale
+        block = dot(query[...], key[...], 1) * self.scale
         if bias is not None:
             block += bias[...].astype(jnp.float32)
         column = lax.broadcasted_iota(jnp.int32, block.shape, 1) + j * self.columns
@@ -178,17 +178,17 @@ def _forward(a: _Attention, query: Ref, key: Ref, value: Ref, bias: Ref, *refs: 
     def _add() -> None:
         block = a.scores(query, key, bias, i, j)
         higher = jnp.maximum(peak[...], block.max(1, keepdims=True))
-        shift = _shift_for(higher)
+        shift = shift_for(higher)
         weights, decay = jnp.exp(block - shift), jnp.exp(peak[...] - shift)
         total[...] = total[...] * decay + weights.sum(1, keepdims=True)
-        mixed[...] = mixed[...] * decay + _dot(weights, value[...])
+        mixed[...] = mixed[...] * decay + dot(weights, value[...])
         peak[...] = higher
 
     @pl.when(j == a.column_blocks - 1)
     def _finish() -> None:
         inverse = jnp.where(total[...] == 0, 0, 1 / total[...])
         output[...] = (mixed[...] * inverse).astype(output.dtype)
-        shift_row[...], total_row[...] = _as_row(_shift_for(peak[...])), _as_row(total[...])
+        shift_row[...], total_row[...] = _as_row(shift_for(peak[...])), _as_row(total[...])
 
 
 def _weights_and_slopes(a: _Attention, refs: Sequence[Ref], i: Array, j: Array) -> Any:
@@ -197,7 +197,7 @@ def _weights_and_slopes(a: _Attention, refs: Sequence[Ref], i: Array, j: Array) 
     weights = jnp.exp(a.scores(query, key, bias, i, j) - _as_column(shift[...]))
     if bias is not None:
         weights *= _as_column(inverse_total[...])
-    return weights, weights * (_dot(grad[...], value[...], 1) - _as_column(mean_slope[...]))
+    return weights, weights * (dot(grad[...], value[...], 1) - _as_column(mean_slope[...]))
 
 
 def _by_query(a: _Attention, *refs: Ref) -> None:
@@ -210,7 +210,7 @@ def _by_query(a: _Attention, *refs: Ref) -> None:
 
     @a.if_visible(i, j)
     def _add() -> None:
-        total[...] += _dot(_weights_and_slopes(a, inputs, i, j)[1], inputs[1][...])
+        total[...] += dot(_weights_and_slopes(a, inputs, i, j)[1], inputs[1][...])
 
     @pl.when(j == a.column_blocks - 1)
     def _finish() -> None:
@@ -228,8 +228,8 @@ def _by_key_and_value(a: _Attention, *refs: Ref) -> None:
     @a.if_visible(i, j)
     def _add() -> None:
         weights, slopes = _weights_and_slopes(a, inputs, i, j)
-        key_total[...] += _dot(slopes.T, inputs[0][...])
-        value_total[...] += _dot(weights.T, inputs[4][...])
+        key_total[...] += dot(slopes.T, inputs[0][...])
+        value_total[...] += dot(weights.T, inputs[4][...])
 
     @pl.when((g == a.group - 1) & (i == a.row_blocks - 1))
     def _finish() -> None:
@@ -250,7 +250,7 @@ def backward(
     """The gradients of the query, key and value."""
     a = _Attention(bool(is_causal), scale, *operands)
     mean_slope = (grad.astype(jnp.float32) * output.astype(jnp.float32)).sum(3)[:, :, None]
-    shift, inverse_total = _shift_for(log_total[:, :, None]), None
+    shift, inverse_total = shift_for(log_total[:, :, None]), None
     if a.bias is not None:
         # Beside a bias such as -1e38, the logarithm of the total is lost to rounding.
         _, shift, total = a.forward()

@@ -1,0 +1,65 @@
+"""What both plugins do around their engine: refusals, the ranks' set-up, and a report."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _C, _registration
+from .attention import Integers
+from .buckets import for_tpu
+
+
+def require_version(distribution: str, supported: str) -> None:
+    """A plugin uses its engine's internals, which change with each release."""
+    installed = importlib.metadata.version(distribution)
+    if installed.partition("+")[0] != supported:
+        raise ImportError(
+            f"Systole serves with {distribution} {supported}, but {installed} is installed. "
+            f"Install {supported}, or set TORCH_TPU_PLATFORM=none to use another device."
+        )
+
+
+def refuse(features: Mapping[str, object], error: type[Exception] = NotImplementedError) -> None:
+    """Raises for those of the named features that are in use."""
+    if used := [name for name, in_use in features.items() if in_use]:
+        raise error(
+            f'Serving on "tpu" does not support {"; nor ".join(used)}. Do without it, or start '
+            "the engine with TORCH_TPU_PLATFORM=none to use another device."
+        )
+
+
+def check_page_size(size: int, option: str) -> None:
+    """The kernel copies whole pages, which have to be whole tiles."""
+    if for_tpu() and size % 16:
+        raise ValueError(f"On a TPU, {option} must be a multiple of 16, but it is {size}.")
+
+
+def check_tokens(
+    tokens: Integers, vocabulary: int, what: str, error: type[Exception] = ValueError
+) -> None:
+    """On the device, a bad one would fail the whole batch."""
+    for token in tokens:
+        if not (isinstance(token, int) and 0 <= token < vocabulary):
+            raise error(f"{what} has the token {token!r}, outside [0, {vocabulary}).")
+
+
+def become_rank(rank: int, ranks: int) -> None:
+    """Gives this process its chip of the host, as torchrun's variables would."""
+    if ranks == 1:
+        return
+    if _C.is_open() or _C.in_forked_child():
+        raise RuntimeError(
+            "Tensor parallelism starts a process for each chip, which needs the tpu device to be "
+            "unused so far. Start the engine before any tensor is put there."
+        )
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks), WORLD_SIZE=str(ranks))
+    _registration.configure_platform()
+
+
+def device_report() -> dict[str, Any]:
+    return _C.metrics() | {"memory_allocated": torch.accelerator.memory_allocated()}

@@ -1,0 +1,166 @@
+"""Runs an engine's model on the batches that its scheduler makes."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .attention import Attention, Batch, CacheShape, Chunk, Integers, pack
+from .buckets import Buckets, for_tpu, launch, upload
+from .replay import Replay
+from .sampling import Logprobs, Sampler, Sampling
+
+
+class Model(Protocol):
+    module: torch.nn.Module
+
+    def hidden_states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The scheduler's: tokens and sequences in a step, and tokens in a sequence."""
+
+    tokens: int
+    sequences: int
+    length: int
+
+
+class Pass(NamedTuple):
+    """The hidden states of a step's tokens from `first` on, padded beyond `length`."""
+
+    first: int
+    length: int
+    states: Tensor
+
+
+class Runner:
+    def __init__(
+        self, model: Model, cache: CacheShape, pages: int, limits: Limits, sampler: Sampler
+    ) -> None:
+        self._model, self._sampler, self._page_size = model, sampler, cache.page_size
+        if _C.get_target() == _C.Target.cpu:
+            _store_transposed(model.module)
+        self._caches = cache.allocate(pages)
+        self._table_width = min((limits.length - 1) // cache.page_size + 1, pages)
+        # Beyond this a pass gains no speed, so a larger step takes several and needs no bucket.
+        self._tokens = Buckets(min(limits.tokens, 2048 if for_tpu() else 512))
+        self._rows = Buckets(limits.sequences)
+        self._forwards: dict[int, Replay] = {}
+        self._heads: dict[int, Replay] = {}
+        self._no_states: Tensor | None = None
+
+    def warm_up(self, report: Callable[[str], None]) -> None:
+        """Compiles every program that a step can need. It writes only to page 0."""
+        start, before = time.monotonic(), _C.metrics()
+        total = len(self._tokens.sizes) + len(self._rows.sizes)
+        for done, size in enumerate(self._tokens.sizes, 1):
+            passes = [Pass(0, 1, self._forward([Chunk([0], 0, [0])], size))]
+            self._pick(passes, [0]).cpu()
+            report(f"tpu warm-up {done}/{total}: the model, for {size} tokens")
+        for done, size in enumerate(self._rows.sizes, len(self._tokens.sizes) + 1):
+            self._sampler.warm_up(self._logits(passes, [0] * size))
+            report(f"tpu warm-up {done}/{total}: sampling, for {size} requests")
+        compiles, hits = (_C.metrics()[name] - before[name] for name in ("compiles", "disk_hits"))
+        report(
+            f"tpu warm-up took {time.monotonic() - start:.1f} s: {compiles} programs were "
+            f"compiled, and {hits} came from the disk cache"
+        )
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Pass]:
+        """Starts a step, whose rows are the chunks' tokens in order. It waits for nothing."""
+        passes, first = [], 0
+        for part in _divided(chunks, self._tokens.largest):
+            count = sum(len(chunk.tokens) for chunk in part)
+            passes.append(Pass(first, count, self._forward(part, self._tokens.fit(count))))
+            first += count
+        return passes
+
+    def sample(
+        self, passes: Sequence[Pass], rows: Integers, samplings: Sequence[Sampling]
+    ) -> tuple[list[int], Logprobs | None]:
+        """The token that follows each of the rows."""
+        return self._sampler(self._logits(passes, rows), samplings) if samplings else ([], None)
+
+    def score(self, passes: Sequence[Pass], first_row: int, tokens: Integers) -> Logprobs:
+        """The logprobs of `tokens`, the first of which follows `first_row`."""
+        parts = []
+        for done in range(0, len(tokens), self._rows.largest):
+            some = tokens[done : done + self._rows.largest]
+            logits = self._logits(passes, np.arange(len(some)) + first_row + done)
+            parts.append(self._sampler.score(logits, some))
+        return Logprobs.joined(parts)
+
+    @torch.no_grad()
+    def _forward(self, chunks: Sequence[Chunk], size: int) -> Tensor:
+        table = min(size, self._rows.largest), self._table_width
+        inputs = *pack(chunks, size, table, self._page_size), *self._caches
+        if size not in self._forwards:
+            self._forwards[size] = Replay(self._hidden_states, inputs)
+        return self._forwards[size](*inputs)
+
+    def _hidden_states(self, *inputs: Tensor) -> Tensor:
+        batch, caches = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
+        return self._model.hidden_states(batch.tokens, batch.positions, Attention(batch, caches))
+
+    @torch.no_grad()
+    def _logits(self, passes: Sequence[Pass], rows: Integers) -> Tensor:
+        picked, size = self._pick(passes, rows), self._rows.fit(len(rows))
+        if size not in self._heads:
+            self._heads[size] = Replay(lambda states: self._head(states[:size]), [picked])
+        return self._heads[size](picked)
+
+    def _head(self, states: Tensor) -> Tensor:
+        # A view of a padded vocabulary would need other programs than edited logits do.
+        return self._model.logits(states).float().clone(memory_format=torch.contiguous_format)
+
+    def _pick(self, passes: Sequence[Pass], rows: Integers) -> Tensor:
+        """Padded to the most rows, so that no program depends on both kinds of bucket."""
+        if self._no_states is None:
+            self._no_states = passes[0].states.new_zeros(
+                self._rows.largest, passes[0].states.shape[1]
+            )
+            launch()
+        wanted = np.full(self._rows.largest, -1)
+        wanted[: len(rows)] = rows
+        picked = self._no_states
+        for first, count, states in passes:
+            inside = (wanted >= first) & (wanted < first + count)
+            if inside.any():
+                places = upload(np.where(inside, wanted - first, -1))
+                merged = torch.where(places[:, None] >= 0, states[places], picked)
+                launch()
+                picked = merged
+        return picked
+
+
+def _store_transposed(module: torch.nn.Module) -> None:
+    """XLA's CPU backend multiplies a few rows by [in, out] four times as fast as by [out, in]."""
+    for parameter in module.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.t().contiguous().t()
+            launch()
+
+
+def _divided(chunks: Sequence[Chunk], most: int) -> Iterator[list[Chunk]]:
+    """In order, since a chunk may attend to pages that an earlier one of the same step fills."""
+    part, room = [], most
+    for tokens, start, pages in chunks:
+        done = 0
+        while done < len(tokens):
+            count = min(len(tokens) - done, room)
+            part.append(Chunk(tokens[done : done + count], start + done, pages))
+            done, room = done + count, room - count
+            if room == 0:
+                yield part
+                part, room = [], most
+    if part:
+        yield part

@@ -1,0 +1,227 @@
+"""Chooses the next tokens on the device.
+
+Each stage is a program of its own that a step runs only if a request needs it, so the options that
+requests combine make no new programs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from .attention import Integers
+from .buckets import launch, upload
+
+_EDITS_AT_ONCE = 2048
+
+
+class Edit(NamedTuple):
+    """Lowers the logits of distinct tokens by a factor, and then adds to them."""
+
+    tokens: Integers
+    add: npt.ArrayLike = 0.0
+    penalty: float = 1.0
+
+
+def ban(tokens: Integers) -> Edit:
+    return Edit(np.unique(tokens), -np.inf)
+
+
+def repetition_penalty(seen: Integers, penalty: float) -> Edit:
+    return Edit(np.unique(seen), penalty=penalty)
+
+
+def count_penalty(seen: Integers, frequency: float, presence: float) -> Edit:
+    tokens, counts = np.unique(seen, return_counts=True)
+    return Edit(tokens, -frequency * counts - presence)
+
+
+@dataclasses.dataclass
+class Sampling:
+    """How to choose one token. A temperature of 0 is greedy, and a `top_k` of 0 has no limit."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    # The noise depends on these two alone, so not on the rest of the batch.
+    seed: int = 0
+    position: int = 0
+    edits: Sequence[Edit] = ()
+    # A bit for each token that may be chosen, the lowest first.
+    allowed: npt.NDArray[np.int32] | None = None
+    logprobs: bool = False
+
+
+class Logprobs(NamedTuple):
+    """By row: the token in question, and then the likeliest ones."""
+
+    tokens: npt.NDArray[np.int32]
+    values: npt.NDArray[np.float32]
+    # Of the token in question, from 1.
+    ranks: npt.NDArray[np.int32]
+
+    @staticmethod
+    def joined(parts: Sequence[Logprobs]) -> Logprobs:
+        return Logprobs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The fields are where the engines differ."""
+
+    most_logprobs: int
+    # Whether top-p is a share of what top-k and min-p leave, or of everything.
+    renormalizes: bool
+    # Whether logprobs are taken after the edits and the temperature, or from the model's logits.
+    processed_logprobs: bool
+
+    def __call__(
+        self, logits: Tensor, rows: Sequence[Sampling]
+    ) -> tuple[list[int], Logprobs | None]:
+        """`logits` may have more rows, as padding. The host reads one array."""
+        count, vocabulary = len(rows), logits.shape[1]
+        rows = [*rows, *[Sampling()] * (len(logits) - count)]
+        edited = _edited(logits, rows)
+        temperatures = _column([row.temperature for row in rows])
+        if any(row.temperature > 0 for row in rows):
+            weights = _run(_weights, edited, temperatures)
+            limits = [
+                (min(row.top_k or vocabulary, vocabulary), row.top_p, row.min_p) for row in rows
+            ]
+            if any(limit != (vocabulary, 1, 0) for limit in limits):
+                weights = _run(self._truncate, weights, upload(np.array(limits, np.float32)))
+            tokens = _run(_draw, edited, weights, temperatures, upload(_keys(rows)))
+        else:
+            tokens = _run(_greedy, edited)
+        if not any(row.logprobs for row in rows):
+            return tokens.tolist()[:count], None
+        if not self.processed_logprobs:
+            edited, temperatures = logits, _column([1] * len(rows))
+        logprobs = self._read_logprobs(edited, temperatures, tokens, count)
+        return logprobs.tokens[:, 0].tolist(), logprobs
+
+    def score(self, logits: Tensor, tokens: Integers) -> Logprobs:
+        """The model's own logprobs of given tokens."""
+        padded = np.zeros(len(logits), np.int64)
+        padded[: len(tokens)] = tokens
+        return self._read_logprobs(logits, _column([1] * len(logits)), upload(padded), len(tokens))
+
+    def warm_up(self, logits: Tensor) -> None:
+        allowed = np.array([-1], np.int32)
+        self(logits, [Sampling()])
+        self(logits, [Sampling(1.0, 1, edits=[Edit([0])], allowed=allowed, logprobs=True)])
+
+    def _truncate(self, weights: Tensor, limits: Tensor) -> Tensor:
+        """Tokens that tie with the last one that a limit admits are kept too."""
+        top_k, top_p, min_p = limits.split(1, 1)
+        level_for_mass = torch.ops.systole.level_for_mass
+        level = torch.maximum(level_for_mass(weights, torch.ones_like(weights), top_k), min_p)
+        whole = torch.where(weights >= level, weights, 0) if self.renormalizes else weights
+        mass = (top_p * whole.sum(1, keepdim=True)).clamp(min=1)
+        nucleus = torch.where(top_p < 1, level_for_mass(weights, weights, mass), 0)
+        return torch.where(weights >= torch.maximum(level, nucleus), weights, 0)
+
+    def _read_logprobs(
+        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, count: int
+    ) -> Logprobs:
+        packed = _run(self._logprobs, logits, temperatures, tokens).cpu().numpy()[:count]
+        named, values = np.hsplit(packed[:, :-1], 2)
+        return Logprobs(named.copy(), values.copy().view(np.float32), packed[:, -1].copy())
+
+    def _logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+        logprobs = _tempered(logits, temperatures).log_softmax(1)
+        own = logprobs.gather(1, tokens[:, None])
+        best, best_tokens = logprobs.topk(min(self.most_logprobs, logits.shape[1]))
+        ranks = (logprobs >= own).sum(1, keepdim=True, dtype=torch.int32)
+        named = torch.cat([tokens[:, None], best_tokens], 1).int()
+        return torch.cat([named, torch.cat([own, best], 1).view(torch.int32), ranks], 1)
+
+
+def _run(stage: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """The operands live until the launch: a program that may reuse one is another program."""
+    result = stage(*operands)
+    launch()
+    return result
+
+
+def _column(values: Sequence[float]) -> Tensor:
+    return upload(np.array(values, np.float32)[:, None])
+
+
+def _edited(logits: Tensor, rows: Sequence[Sampling]) -> Tensor:
+    # The n-th edits of all rows go together. Those of one row may name the same token.
+    for edits in itertools.zip_longest(*(row.edits for row in rows)):
+        entries = np.concatenate(
+            [
+                np.stack(np.broadcast_arrays(row, *map(np.asarray, edit)), 1, dtype=np.float64)
+                for row, edit in enumerate(edits)
+                if edit is not None
+            ]
+        )
+        for first in range(0, len(entries), _EDITS_AT_ONCE):
+            # The padding repeats the last entry, and so writes the same value again.
+            part = entries.take(np.arange(first, first + _EDITS_AT_ONCE), 0, mode="clip").T
+            places, amounts = part[:2].astype(np.int64, "C"), part[2:].astype(np.float32, "C")
+            logits = _run(_edit, logits, upload(places), upload(amounts))
+    if any(row.allowed is not None for row in rows):
+        masks = np.full((len(rows), (logits.shape[1] + 31) // 32), -1, np.int32)
+        for mask, row in zip(masks, rows, strict=True):
+            if row.allowed is not None:
+                mask[: len(row.allowed)] = row.allowed[: len(mask)]
+                mask[len(row.allowed) :] = 0
+        logits = _run(_mask, logits, upload(masks))
+    return logits
+
+
+def _edit(logits: Tensor, places: Tensor, amounts: Tensor) -> Tensor:
+    where, (add, penalty) = places.unbind(), amounts.unbind()
+    old = logits[where]
+    return logits.index_put(where, torch.where(old > 0, old / penalty, old * penalty) + add)
+
+
+def _mask(logits: Tensor, masks: Tensor) -> Tensor:
+    bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(1)
+
+
+def _tempered(logits: Tensor, temperatures: Tensor) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)) / torch.where(temperatures > 0, temperatures, 1)
+
+
+def _weights(logits: Tensor, temperatures: Tensor) -> Tensor:
+    """The probabilities over the greatest one."""
+    return _tempered(logits, temperatures).exp()
+
+
+def _keys(rows: Sequence[Sampling]) -> npt.NDArray[np.int32]:
+    texts = (f"{row.seed} {row.position}".encode() for row in rows)
+    digests = bytearray().join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    return np.frombuffer(digests, np.int32).reshape(-1, 2)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, in signed integers."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ (x >> shift) & (1 << 32 - shift) - 1) * (factor - (1 << 32))
+    return x ^ (x >> 16) & 0xFFFF
+
+
+def _draw(logits: Tensor, weights: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+    """A race of exponential clocks, whose winner a rounding in the logits seldom changes."""
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    bits = _scramble(_scramble(tokens + keys[:, :1]) ^ keys[:, 1:]) & 0x7FFFFFFF
+    uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return torch.where(temperatures > 0, weights / -torch.log1p(-uniform), logits).argmax(1)

@@ -1,0 +1,133 @@
+"""Describes the device to SGLang, and settles its arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+from ... import _C
+from ..._serving.engines import check_page_size, refuse
+
+_tpu = torch.get_device_module("tpu")
+# Under any other name, SGLang's scheduler keeps its books with Triton kernels.
+_ATTENTION_NAME = "torch_native"
+_DEFAULTS = {
+    "page_size": 16,
+    "max_running_requests": 256,
+    "chunked_prefill_size": 2048,
+    "mem_fraction_static": 0.9,
+}
+_UNSUPPORTED_OPTIONS = (
+    "cpu_offload_gb",
+    "dllm_algorithm",
+    "enable_custom_logit_processor",
+    "enable_deterministic_inference",
+    "enable_dp_attention",
+    "enable_hierarchical_cache",
+    "enable_lmcache",
+    "enable_lora",
+    "enable_memory_saver",
+    "enable_mis",
+    "enable_pdmux",
+    "enable_return_hidden_states",
+    "enable_return_routed_experts",
+    "is_embedding",
+    "lora_paths",
+    "quantization",
+    "return_hidden_states_mode",
+    "speculative_algorithm",
+)
+# With the one value that each may have.
+_FIXED_OPTIONS = {
+    "attention_backend": _ATTENTION_NAME,
+    "attn_cp_size": 1,
+    "base_gpu_id": 0,
+    "dcp_size": 1,
+    "decode_attention_backend": _ATTENTION_NAME,
+    "disaggregation_mode": "null",
+    "dp_size": 1,
+    "ep_size": 1,
+    "gpu_id_step": 1,
+    "kv_cache_dtype": "auto",
+    "nnodes": 1,
+    "pp_size": 1,
+    "prefill_attention_backend": _ATTENTION_NAME,
+}
+
+
+class TpuPlatform(SRTPlatform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "tpu"
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        if server_args.device != "tpu":
+            raise ValueError(
+                f'SGLang chose the "tpu" platform before it read --device {server_args.device}. '
+                "Set TORCH_TPU_PLATFORM=none to use that device."
+            )
+        refuse({_flag(name): getattr(server_args, name) for name in _UNSUPPORTED_OPTIONS})
+        for name, only in _FIXED_OPTIONS.items():
+            value = getattr(server_args, name)
+            refuse({f"{_flag(name)} {value}": value not in (None, only)})
+        for name, default in _DEFAULTS.items():
+            if getattr(server_args, name) is None:
+                setattr(server_args, name, default)
+        check_page_size(server_args.page_size, "--page-size")
+        server_args.attention_backend = _ATTENTION_NAME
+        server_args.sampling_backend = "pytorch"
+        server_args.disable_overlap_schedule = True
+        server_args.disable_custom_all_reduce = True
+        # Layers with a sliding window keep all their pages, so that one table serves all.
+        server_args.disable_hybrid_swa_memory = True
+        # There, a scheduler that spins takes a core from the device.
+        if _C.get_target() == _C.Target.cpu:
+            server_args.sleep_on_idle = True
+
+    def get_default_attention_backend(self) -> str:
+        return _ATTENTION_NAME
+
+    def get_mha_kv_pool_cls(self) -> type:
+        from .pools import KVPool
+
+        return KVPool
+
+    def get_paged_allocator_cls(self) -> type:
+        from .pools import HostAllocator
+
+        return HostAllocator
+
+    def get_compile_backend(self, mode: str | None = None) -> str:
+        return "eager"
+
+    def get_torch_distributed_backend_str(self) -> str:
+        return "tpu_dist"
+
+    def get_device(self, device_id: int | None = None) -> str:
+        return "tpu" if device_id is None else f"tpu:{device_id}"
+
+    def set_device(self, device: torch.device) -> None:
+        _tpu.set_device(device)
+
+    def get_device_name(self, device_id: int = 0) -> str:
+        return str(_tpu.get_device_name())
+
+    def get_device_total_memory(self, device_id: int = 0) -> int:
+        """Unknown to the front end, which asks too, and must leave the chips to the schedulers."""
+        return int(_tpu.mem_get_info()[1]) if torch.distributed.is_initialized() else 0
+
+    def get_available_memory(self, device_id: int = 0) -> tuple[int, int]:
+        free, total = _tpu.mem_get_info()
+        return free, total
+
+    def get_current_memory_usage(self, device: torch.device | None = None) -> float:
+        return float(_tpu.memory_allocated())
+
+    def synchronize(self) -> None:
+        _tpu.synchronize()
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,1 @@
+"""Serving: the core by itself, and then each engine through its HTTP server."""

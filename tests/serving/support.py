@@ -1,0 +1,126 @@
+"""Models made on the spot, the CPU's answers, and requests through the `openai` client."""
+
+import concurrent.futures
+import random
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from benchmarks.servers import ENGINES
+
+WORDS = 500
+# One worker of pytest's takes all of an engine's tests, so that they can share a server.
+EACH_ENGINE = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES]
+
+
+def make_model(folder, kind="qwen3", **changes):
+    """Two layers, whose weights are large enough that the next token depends on all the context."""
+    sizes = {
+        "vocab_size": WORDS,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.save_pretrained(folder)
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = ["<end>", *letters, *(f"<{i}>" for i in range(WORDS - 1 - len(letters)))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<end>",
+        chat_template="{% for message in messages %}{{ message.content }}\n{% endfor %}",
+    ).save_pretrained(folder)
+    return model.eval()
+
+
+def random_prompts(lengths, seed=0, words=WORDS):
+    choose = random.Random(seed)
+    return [[choose.randrange(1, words) for _ in range(length)] for length in lengths]
+
+
+@torch.no_grad()
+def greedy_on_cpu(model, prompt, count, adjust=lambda logits, made: logits):
+    def rule(tokens, logits):
+        return adjust(logits[0], tokens[0, len(prompt) :].tolist())[None]
+
+    tokens = torch.tensor([prompt])
+    options = {"do_sample": False, "eos_token_id": [], "attention_mask": torch.ones_like(tokens)}
+    made = model.generate(tokens, max_new_tokens=count, logits_processor=[rule], **options)
+    return made[0, len(prompt) :].tolist()
+
+
+def complete(server, prompt, count, temperature=0, extra=None, **options):
+    return server.client.completions.create(
+        model="model",
+        prompt=prompt,
+        max_tokens=count,
+        temperature=temperature,
+        extra_body={"ignore_eos": True, "return_token_ids": True} | (extra or {}),
+        **options,
+    )
+
+
+def generate(server, *arguments, **options):
+    return complete(server, *arguments, **options).choices[0].token_ids
+
+
+def at_once(function, items, clients=16):
+    with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(function, items))
+
+
+def check_greedy(server, model, prompts, count):
+    """Alone and batched, each with no prefix in the cache and then with one."""
+    expected = [greedy_on_cpu(model, prompt, count) for prompt in prompts]
+    for clients in (1, len(prompts)):
+        server.forget_prefixes()
+        for hit in (False, True):
+            answers = at_once(lambda prompt: complete(server, prompt, count), prompts, clients)
+            assert [answer.choices[0].token_ids for answer in answers] == expected
+            for prompt, answer in zip(prompts, answers, strict=True):
+                cached = getattr(answer.usage.prompt_tokens_details, "cached_tokens", 0)
+                # The cache keeps whole pages.
+                assert bool(cached) == (hit and len(prompt) > 16)
+
+
+def check_steady(server, prompts, counts):
+    """Requests of every kind, from 16 clients, compile nothing and leave the memory as it was."""
+    kinds = [
+        {},
+        {"temperature": 0.8, "top_p": 0.9},
+        {"temperature": 1.0, "seed": 3, "extra": {"top_k": 20}},
+        {"frequency_penalty": 0.5, "logprobs": 2},
+    ]
+
+    def send(numbers):
+        def one(i):
+            return len(generate(server, prompts[i], counts[i], **kinds[i % len(kinds)]))
+
+        assert at_once(one, numbers) == [counts[i] for i in numbers]
+
+    before, early = server.metrics(), len(prompts) // 4
+    send(range(early))
+    resident = server.resident_bytes()
+    send(range(early, len(prompts)))
+    after = server.metrics()
+    assert after["launches"] > before["launches"] + len(prompts)
+    assert after["fallbacks"] == {}
+    for name in ("compiles", "disk_hits", "memory_allocated"):
+        assert after[name] == before[name], name
+    assert server.resident_bytes() < resident * 1.03

@@ -1,0 +1,227 @@
+"""The engines started otherwise: as libraries, on two ranks, with real weights, or not at all."""
+
+import json
+import random
+import subprocess
+import textwrap
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+from benchmarks.servers import environment, python_of, serving
+from tests.conformance.libtpu import topology
+from tests.support import PROJECT
+from torch_tpu import _C, _compiler
+
+from .support import (
+    EACH_ENGINE,
+    at_once,
+    check_greedy,
+    check_steady,
+    complete,
+    generate,
+    greedy_on_cpu,
+    make_model,
+    random_prompts,
+)
+
+pytestmark = [pytest.mark.engine, pytest.mark.parametrize("engine", EACH_ENGINE)]
+SMALL = {"sequences": 2, "step_tokens": 16}
+OFFLINE = {
+    "vllm": """
+        llm = vllm.LLM(folder, dtype="bfloat16", max_num_seqs=2, max_num_batched_tokens=16)
+        params = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+        answers = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+        result = [answer.outputs[0].token_ids for answer in answers]
+    """,
+    "sglang": """
+        llm = sglang.Engine(
+            model_path=folder, dtype="bfloat16", max_running_requests=2, chunked_prefill_size=16
+        )
+        params = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+        answers = llm.generate(input_ids=prompts, sampling_params=params)
+        result = [answer["output_ids"] for answer in answers]
+        llm.shutdown()
+    """,
+}
+
+
+def run(engine, folder, *parts, **variables):
+    """Runs statements in the engine's environment, and returns the `result` that they set."""
+    body = textwrap.indent("\n".join(map(textwrap.dedent, parts)), "    ")
+    script, answer = folder / "script.py", folder / "result.json"
+    script.write_text(
+        f"import json\nif __name__ == '__main__':\n    folder = {str(folder)!r}\n{body}\n"
+        f"    open({str(answer)!r}, 'w').write(json.dumps(result))\n"
+    )
+    child = subprocess.run(
+        [python_of(engine), script], env=environment(variables), capture_output=True, timeout=600
+    )
+    assert child.returncode == 0, (child.stdout + child.stderr).decode()[-6000:]
+    return json.loads(answer.read_text())
+
+
+def test_as_a_library_in_bfloat16(engine, tmp_path):
+    model, prompts = make_model(tmp_path, "llama"), random_prompts([3, 30, 70])
+    answers = run(engine, tmp_path, f"import {engine}\nprompts = {prompts}", OFFLINE[engine])
+    tokens = [torch.tensor([p + answer]) for p, answer in zip(prompts, answers, strict=True)]
+    exact = torch.cat([model(row).logits[0, -13:-1] for row in tokens])
+    rounded = torch.cat([model.bfloat16()(row).logits[0, -13:-1] for row in tokens])
+    # A near tie may go either way, by as much as bfloat16 moves two logits on the CPU.
+    loss = exact.amax(1) - exact.gather(1, torch.tensor(answers).view(-1, 1))[:, 0]
+    assert loss.max() <= 2 * (rounded - exact).abs().max()
+    assert (loss == 0).float().mean() > 0.8
+
+
+REFUSALS = {
+    "vllm": """
+        from vllm import EngineArgs
+        def configure(**options):
+            EngineArgs(**{"model": folder} | options).create_engine_config()
+        cases = {
+            "LoRA": {"enable_lora": True},
+            "pipeline parallelism": {"pipeline_parallel_size": 2},
+            "quantized KV cache": {"kv_cache_dtype": "fp8"},
+            "speculative decoding": {
+                "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
+            },
+            "mixture-of-experts": {"model": folder + "/experts"},
+        }
+    """,
+    "sglang": """
+        from sglang.srt.server_args import ServerArgs
+        def configure(**options):
+            ServerArgs(**{"model_path": folder} | options).resolve_once()
+        cases = {
+            "--enable-lora": {"enable_lora": True},
+            "--pp-size 2": {"pp_size": 2},
+            "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
+            "--speculative-algorithm": {"speculative_algorithm": "NGRAM"},
+            "--attention-backend triton": {"attention_backend": "triton"},
+        }
+    """,
+}
+
+
+def test_features_are_refused_by_name(engine, tmp_path):
+    make_model(tmp_path)
+    make_model(tmp_path / "experts", "qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    attempts = """
+        import torch
+        configure()
+        result = dict.fromkeys(cases, "accepted")
+        for name, options in cases.items():
+            try:
+                configure(**options)
+            except NotImplementedError as error:
+                result[name] = str(error)
+        assert not torch.tpu.is_initialized()
+    """
+    for name, message in run(engine, tmp_path, REFUSALS[engine], attempts).items():
+        assert name in message and "does not support" in message
+
+
+PLATFORM = {
+    "vllm": "from vllm.platforms import current_platform",
+    "sglang": "from sglang.srt.platforms import current_platform",
+}
+
+
+def test_another_version_is_refused(engine, tmp_path):
+    (tmp_path / f"{engine}-9.1.dist-info").mkdir()
+    (tmp_path / f"{engine}-9.1.dist-info/METADATA").write_text(f"Name: {engine}\nVersion: 9.1\n")
+    with pytest.raises(AssertionError, match=rf"serves with {engine} [\d.]+, but 9.1 is installed"):
+        run(engine, tmp_path, PLATFORM[engine])
+
+
+@pytest.mark.slow
+def test_switching_off(engine, tmp_path):
+    own = {"VLLM_TARGET_DEVICE": "cpu"} if engine == "vllm" else {"SGLANG_USE_CPU_ENGINE": "1"}
+    # SGLang's CPU platform needs a torchvision that loads, so only its choice is checked.
+    ask = {
+        "vllm": "from vllm.platforms import resolve_current_platform_cls_qualname as choose",
+        "sglang": "from _systole_engines import sglang_platform as choose",
+    }[engine]
+    for variables, active in (({}, True), ({"TORCH_TPU_PLATFORM": "none"}, False), (own, False)):
+        chosen = run(engine, tmp_path, ask, "result = str(choose())", **variables)
+        assert ("torch_tpu" in chosen) == active
+
+
+@pytest.mark.slow
+def test_two_ranks(engine, tmp_path):
+    model = make_model(tmp_path)
+    with serving(engine, tmp_path, dtype="float32", ranks=2, sequences=8, step_tokens=32) as server:
+        warm = server.metrics()
+        check_greedy(server, model, random_prompts(range(1, 120, 6)), 8)
+        # Ranks that drew different tokens would go on from different contexts.
+        for answer in at_once(lambda _: complete(server, [5, 6], 20, 1.0, logprobs=1), range(4)):
+            tokens = torch.tensor([5, 6, *answer.choices[0].token_ids])
+            expected = (
+                model(tokens[None]).logits[0, 1:-1].log_softmax(1).gather(1, tokens[2:, None])
+            )
+            actual = torch.tensor(answer.choices[0].logprobs.token_logprobs)
+            torch.testing.assert_close(actual, expected[:, 0].detach(), rtol=0, atol=1e-4)
+        assert server.metrics()["compiles"] == warm["compiles"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen2", {}),
+        (
+            "gemma2",
+            {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+        ),
+    ],
+)
+def test_other_architectures(engine, tmp_path, kind, changes):
+    model = make_model(tmp_path, kind, **changes)
+    with serving(engine, tmp_path, dtype="float32", **SMALL) as server:
+        check_greedy(server, model, random_prompts([3, 30, 70]), 24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "generations", [(), pytest.param(("v5e", "v6e"), marks=pytest.mark.libtpu)], ids=str
+)
+def test_lowered_for_a_tpu(engine, tmp_path, generations):
+    """The programs run here with the kernel in Pallas's interpreter, and then go to libtpu."""
+    model, dumps = make_model(tmp_path), tmp_path / "programs"
+    (tmp_path / "sitecustomize.py").write_text(
+        "import torch\nfrom torch_tpu import _C\n_C.set_target(_C.Target.tpu)\n"
+    )
+    variables = {"PYTHONPATH": str(tmp_path), "TORCH_TPU_DUMP_DIR": str(dumps)}
+    with serving(engine, tmp_path, (), variables, dtype="float32", **SMALL) as server:
+        for prompt in random_prompts([3, 40]):
+            assert generate(server, prompt, 8) == greedy_on_cpu(model, prompt, 8)
+    texts = [path.read_text() for path in dumps.iterdir()]
+    assert any("tpu_custom_call" in text for text in texts)
+    for generation in generations:
+        for text in texts:
+            topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
+
+
+@pytest.mark.slow
+def test_smollm2(engine, tmp_path):
+    folder = huggingface_hub.snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["*.json", "*.txt", "model.safetensors"],
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(folder)((PROJECT / "LICENSE").read_text())
+    words = [token for token in text.input_ids if token > 400]
+    prompts = [words[i * 70 :][: 3 + i * i // 2] for i in range(20)]
+    choose = random.Random(0)
+    load = random_prompts([choose.randint(1, 96) for _ in range(200)], words=40000)
+    # With the options that a user has, not the tests' cheap ones.
+    variables = {"TORCH_TPU_CACHE_DIR": str(tmp_path), "TORCH_TPU_COMPILER_OPTIONS": ""}
+    settings = {"dtype": "float32", "sequences": 16, "step_tokens": 128}
+    with serving(engine, folder, (), variables, **settings) as server:
+        check_greedy(server, model, prompts, 16)
+        check_steady(server, load, [choose.randint(1, 16) for _ in load])
+    with serving(engine, folder, (), variables, **settings) as server:
+        assert generate(server, prompts[9], 16) == greedy_on_cpu(model, prompts[9], 16)
+        assert server.metrics()["compiles"] == 0

@@ -1,0 +1,92 @@
+"""The sampler, against the same rules written with a sort on the CPU."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from torch.testing import assert_close
+
+from torch_tpu._serving import sampling
+from torch_tpu._serving.sampling import Edit, Sampler, Sampling
+
+SAMPLER = Sampler(3, renormalizes=True, processed_logprobs=False)
+
+
+def probabilities(logits, temperature, top_k, top_p, min_p, renormalizes):
+    whole, order = (logits.double() / temperature).softmax(0).sort(descending=True)
+    kept = whole * (torch.arange(len(whole)) < (top_k or len(whole))) * (whole >= min_p * whole[0])
+    shares = kept / kept.sum() if renormalizes else whole
+    kept *= shares.cumsum(0) - shares < top_p
+    return torch.zeros_like(kept).scatter(0, order, kept / kept.sum())
+
+
+@pytest.mark.parametrize("renormalizes", [True, False])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        (1.0, 0, 1.0, 0.0),
+        (0.6, 5, 1.0, 0.0),
+        (1.5, 0, 0.7, 0.0),
+        (1.0, 8, 0.6, 0.0),
+        (1.0, 0, 0.9, 0.2),
+    ],
+)
+def test_distribution(rule, renormalizes):
+    logits, draws = torch.randn(40), 8192
+    rows = [Sampling(*rule, seed=i % 64, position=i // 64) for i in range(draws)]
+    tokens, _ = Sampler(3, renormalizes, False)(logits.repeat(draws, 1).to("tpu"), rows)
+    counts = np.bincount(tokens, minlength=40)
+    expected = probabilities(logits, *rule, renormalizes).numpy() * draws
+    assert not counts[expected == 0].any()
+    assert scipy.stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    logits = torch.randn(8, 5000)
+    rows = [Sampling(i % 3 * 0.7, top_k=i * 100, top_p=0.9, seed=i) for i in range(8)]
+    together, _ = SAMPLER(logits.to("tpu"), rows)
+    assert together == [SAMPLER(logits[i : i + 1].to("tpu"), [rows[i]])[0][0] for i in range(8)]
+    assert together[::3] == logits[::3].argmax(1).tolist() != together[1::3]
+
+
+@pytest.mark.parametrize("rule", [(1e-30,), (2.0, 1), (2.0, 0, 1e-9), (2.0, 0, 1.0, 1.0)])
+def test_extremes_are_greedy(rule):
+    logits = torch.randn(8, 5000)
+    tokens, _ = SAMPLER(logits.to("tpu"), [Sampling(*rule, seed=i) for i in range(8)])
+    assert tokens == logits.argmax(1).tolist()
+
+
+def test_edits_masks_and_logprobs():
+    logits = torch.randn(4, 5000)
+    seen, best = torch.randint(5000, (6000,)), int(logits[1].argmax())
+    allowed = torch.rand(5024) < 0.1
+    bits = np.packbits(allowed.numpy(), bitorder="little").view(np.int32)
+    penalties = [sampling.repetition_penalty(seen, 1.7), sampling.count_penalty(seen, 0.3, -0.2)]
+    rows = [
+        Sampling(edits=[Edit([7, 9], [1.0, -2.0]), *penalties], logprobs=True),
+        Sampling(edits=[sampling.ban([best, best])]),
+        Sampling(allowed=bits),
+    ]
+    edited, counts = logits[:3].clone(), seen.bincount(minlength=5000)
+    edited[0, [7, 9]] += torch.tensor([1.0, -2.0])
+    lowered = torch.where(edited[0] > 0, edited[0] / 1.7, edited[0] * 1.7) - 0.3 * counts + 0.2
+    edited[0] = torch.where(counts > 0, lowered, edited[0])
+    edited[1, best] = edited[2, ~allowed[:5000]] = -torch.inf
+
+    for processed, source in ((False, logits[:3]), (True, edited)):
+        tokens, logprobs = Sampler(5000, True, processed)(logits.to("tpu"), rows)
+        assert tokens == edited.argmax(1).tolist()
+        expected = source.log_softmax(1)
+        named, values = torch.from_numpy(logprobs.tokens).long(), torch.from_numpy(logprobs.values)
+        assert_close(values, expected.gather(1, named))
+        assert_close(values[:, 1:], expected.sort(descending=True).values)
+        assert logprobs.ranks.tolist() == (source >= source.gather(1, named[:, :1])).sum(1).tolist()
+
+
+def test_a_row_without_a_choice_harms_no_other():
+    logits = torch.randn(3, 100)
+    logits[0] = torch.nan
+    rows = [Sampling(1.0, 5, 0.5), Sampling(1.0, edits=[sampling.ban(range(100))]), Sampling()]
+    tokens, _ = SAMPLER(logits.to("tpu"), rows)
+    assert all(0 <= token < 100 for token in tokens)
+    assert tokens[2] == logits[2].argmax()
