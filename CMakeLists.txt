@@ -39,7 +39,7 @@ function(systole_layer name optimisation)
   target_compile_options(${name} PRIVATE ${optimisation})
 endfunction()
 
-systole_layer(runtime -O2 base pjrt graph)
+systole_layer(runtime -O2 base pjrt padding graph)
 # These run once for each new signature, so they are built for size and for a short build.
 systole_layer(lowering -Os hlo lowering)
 systole_layer(backend -O2 aten distributed python)

@@ -11,6 +11,7 @@ import torch
 from .attention import long_attention
 from .compilation import compiled_steps, disk_cache, many_programs
 from .distributed import large_worlds, two_ranks
+from .dynamic_shapes import bounded_steps, growing_cache
 from .eager_modes import memory, row_write, tiny_ops, training_steps
 from .real_models import bytes_moved, compile_by_depth, decoding, six_models, ten_times
 from .timing import Figure, tpu
@@ -23,6 +24,8 @@ BENCHMARKS = {
         compile_by_depth,
         bytes_moved,
         ten_times,
+        growing_cache,
+        bounded_steps,
         tiny_ops,
         training_steps,
         memory,

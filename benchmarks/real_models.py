@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import math
@@ -65,29 +66,25 @@ def six_models(rounds: int) -> Iterator[Figure]:
     yield Figure("six models, peak memory over CPU's, mean", geometric_mean(memory), at_most=1.2)
 
 
-def decoding(rounds: int) -> Iterator[Figure]:
-    """On "tpu", transformers compiles the step by itself unless it is told not to."""
+def generation(device: str, tokens: int, **options: Any) -> Work:
+    """SmolLM2's greedy continuation of 16 tokens, in float32."""
     from transformers import AutoModelForCausalLM
 
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.to(device)
+    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    return lambda: model.generate(torch.arange(1000, 1016).view(1, -1).to(device), **options)
+
+
+def decoding(rounds: int) -> Iterator[Figure]:
+    """On "tpu", transformers compiles the step by itself unless it is told not to."""
     tokens = 24
-
-    def generation(device: str, disable_compile: bool) -> Work:
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        model.to(device)
-        return lambda: model.generate(
-            torch.arange(1000, 1016).view(1, -1).to(device),
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            do_sample=False,
-            cache_implementation="static",
-            disable_compile=disable_compile,
-        )
-
+    static = functools.partial(generation, tokens=tokens, cache_implementation="static")
     rivals = {
-        "cpu": generation("cpu", True),
-        "fused uncompiled": generation("tpu", True),
-        "fused": generation("tpu", False),
+        "cpu": static("cpu", disable_compile=True),
+        "fused uncompiled": static("tpu", disable_compile=True),
+        "fused": static("tpu"),
     }
     seconds = interleaved(rivals, rounds, least_calls=1)
     print(

@@ -29,6 +29,7 @@ def pytest_runtest_setup(item):
 def seeded_and_settled():
     """A failure on the device that a test leaves unread fails that test."""
     torch.manual_seed(0)
+    _C.forget_sizes()
     yield
     torch.tpu.synchronize()
 

@@ -1,10 +1,13 @@
 """Helpers for all tests."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_map_only
+
+from torch_tpu import _C
 
 PROJECT = Path(__file__).resolve().parents[1]
 
@@ -29,6 +32,17 @@ def total(name):
 
 def compiles():
     return total("compiles")
+
+
+@contextlib.contextmanager
+def poisoned_padding():
+    """Bounded programs fill their padding with NaNs and extreme integers."""
+    _C.set_poison_padding(True)
+    try:
+        yield
+        torch.tpu.synchronize()
+    finally:
+        _C.set_poison_padding(False)
 
 
 def resident_mib():

@@ -205,6 +205,16 @@ Slot cast(Recorder& recorder, Slot value, const at::Tensor& from, DType dtype) {
                    [&](const hlo::Value& x) { return x.to(dtype); });
 }
 
+void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound) {
+  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage(),
+                    "Only a dense tensor can be marked as dynamic.");
+  if (tensor.numel() == 0) return;
+  const Place place(tensor);
+  Recorder recorder(*place.allocation.device);
+  recorder.mark(*typed_array(recorder, place, tensor),
+                {tensor.size(dim), bound, product(tensor.sizes().slice(0, dim).vec())});
+}
+
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (bytes == storage.nbytes()) return;

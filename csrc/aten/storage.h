@@ -25,6 +25,9 @@ graph::Slot read(Recorder& recorder, const at::Tensor& tensor);
 void write(Recorder& recorder, const at::Tensor& tensor, graph::Slot value);
 graph::Slot cast(Recorder& recorder, graph::Slot value, const at::Tensor& from, DType dtype);
 
+// Says that a dimension will vary, up to `bound` if that is not 0.
+void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound);
+
 // Gives a storage a new length and a new address, and keeps what fits.
 void resize_storage(c10::StorageImpl& storage, size_t bytes);
 void copy_bytes(void* destination, const void* source, int64_t bytes);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/division.h"
+#include "graph/host_copies.h"
 #include "graph/rehearsal.h"
 #include "graph/timeline.h"
 
@@ -93,8 +93,12 @@ void Device::download(const ArrayPtr& array, void* destination) {
   const timeline::Span span(timeline::Work::download, index_, array->type->bytes());
   try {
     // The value is there, so this is short. It must not be interrupted: it writes to the caller.
-    if (Rehearsal::current() == nullptr || !Rehearsal::current()->read(*array, destination))
-      array->buffer.download(*array->type, destination).await();
+    if (Rehearsal::current() == nullptr || !Rehearsal::current()->read(*array, destination)) {
+      lock.lock();
+      Download download(*array, destination);
+      lock.unlock();
+      download.finish();
+    }
   } catch (const Error&) {
     if (failed_launch) failed_launch->reported = true;
     throw;
@@ -108,12 +112,11 @@ ArrayPtr Device::copy_to(const ArrayPtr& array, Device& other) {
   Lock lock(mutex_);
   wait_for_array(lock, *array);
   auto copy = std::make_shared<Array>(array->type);
+  copy->layout = copy->held = array->held;
   const timeline::Span span(timeline::Work::copy, other.index_, array->type->bytes());
   if (other.handle_ == handle_) {
     // PJRT has no copy within a chip.
-    std::vector<std::byte> bytes(array->type->bytes());
-    array->buffer.download(*array->type, bytes.data()).await();
-    copy->buffer = client_.upload(handle_, *array->type, bytes.data());
+    copy->buffer = moved(*array, array->held, client_, handle_);
   } else {
     copy->buffer = array->buffer.copy_to(other.handle_);
   }
@@ -157,19 +160,21 @@ void Device::seal(Cut cut) {
   full_.store(false, std::memory_order_relaxed);
   recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
   const int64_t options_id = programs_.options_id();
-  const auto division = division_of(*open_, cut);
-  if (!division || division->parts.size() == 1) {
+  auto [division, replacements, moves] = bounder_.arrange(*open_, cut, memory_.available());
+  const size_t first = sealed_.size();
+  if (replacements.empty() && (!division || division->parts.size() == 1)) {
     sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()),
                        cut, options_id});
-    return;
+  } else {
+    std::vector<std::unique_ptr<Tape>> parts = open_->divide(division->parts, replacements);
+    if (division->unfinished) {
+      open_ = std::move(parts.back());
+      parts.pop_back();
+      for (const Node& node : open_->nodes()) policy_.observe(node.op->hash, 1);
+    }
+    for (std::unique_ptr<Tape>& part : parts) sealed_.push_back({std::move(part), cut, options_id});
   }
-  std::vector<std::unique_ptr<Tape>> parts = open_->divide(division->parts);
-  if (division->unfinished) {
-    open_ = std::move(parts.back());
-    parts.pop_back();
-    for (const Node& node : open_->nodes()) policy_.observe(node.op->hash, 1);
-  }
-  for (std::unique_ptr<Tape>& part : parts) sealed_.push_back({std::move(part), cut, options_id});
+  if (first < sealed_.size()) sealed_[first].moves = std::move(moves);
 }
 
 void Device::flush(Lock& lock, Cut cut) {
@@ -195,6 +200,7 @@ void Device::flush(Lock& lock, Cut cut) {
 // Or takes it a step closer, if it has no program yet.
 void Device::launch_oldest(Lock& lock) {
   Sealed& oldest = sealed_.front();
+  if (!oldest.moves.empty()) return move_inputs(lock);
   Tape& tape = *oldest.tape;
   // Not sooner: by now the tapes before it have let go of what it can take over.
   if (!tape.sealed()) tape.seal(oldest.options_id);
@@ -226,6 +232,31 @@ void Device::launch_oldest(Lock& lock) {
     return abandon_oldest(error, nullptr);
   }
   wait_unlocked(lock, meeting->agreed);
+}
+
+// Through the host, because a program for it would have to be compiled for each size.
+void Device::move_inputs(Lock& lock) {
+  std::vector<Move>& moves = sealed_.front().moves;
+  uint64_t latest = 0;
+  for (const Move& move : moves) latest = std::max(latest, move.array->launch);
+  if (!in_flight_.empty() && in_flight_.front().number <= latest) return wait(lock, latest);
+  for (; !moves.empty(); moves.pop_back()) {
+    Array& array = *moves.back().array;
+    try {
+      if (array.buffer && !Rehearsal::is_token(array))
+        array.buffer = moved(array, moves.back().layout, client_, handle_);
+    } catch (const Error& error) {
+      array.buffer = {};
+      array.verdict = failed(error);
+    }
+    array.held = moves.back().layout;
+  }
+}
+
+VerdictPtr Device::failed(const Error& error) {
+  const auto failure = std::make_shared<Failure>(error);
+  remember(failure);
+  return std::make_shared<Verdict>(Verdict{.settled = true, .failures = {failure}});
 }
 
 void Device::announce_oldest(Lock& lock) {
@@ -301,9 +332,7 @@ void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
   if (!verdict) {
     const std::string message =
         concat(error.what(), " (in ", oldest.tape->nodes()[0].op->name, " on tpu)");
-    verdict = std::make_shared<Verdict>(Verdict{
-        .settled = true, .failures = {std::make_shared<Failure>(Error(error.kind(), message))}});
-    remember(verdict->failures[0]);
+    verdict = failed({error.kind(), message});
   }
   for (const Tape::Output& output : oldest.tape->outputs())
     oldest.tape->result(output).verdict = verdict;

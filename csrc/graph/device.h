@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "graph/bounder.h"
 #include "graph/checks.h"
 #include "graph/cut_policy.h"
 #include "graph/memory.h"
@@ -33,6 +34,9 @@ class Device {
     Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
                 std::span<const int32_t> words = {},
                 hlo::Precision precision = hlo::Precision::highest, int64_t weight = 1);
+    void mark(Array& array, const Mark& mark) const { device_.bounder_.mark(array, mark); }
+    // Makes every size new again.
+    void forget_sizes() const { device_.bounder_.forget(); }
 
    private:
     Device& device_;
@@ -78,6 +82,7 @@ class Device {
     // The number of its program to be, and whether the observer has let that through.
     int64_t number = 0;
     bool approved = false;
+    std::vector<Move> moves = {};
   };
   struct Launch {
     uint64_t number;
@@ -94,6 +99,7 @@ class Device {
   void seal(Cut cut);
   void flush(Lock& lock, Cut cut);
   void launch_oldest(Lock& lock);
+  void move_inputs(Lock& lock);
   void announce_oldest(Lock& lock);
   void launch(const Tape& tape, const Program& program);
   void abandon_oldest(const Error& error, const VerdictPtr& cause);
@@ -101,6 +107,7 @@ class Device {
   void wait(Lock& lock, uint64_t launch);
   // Returns whether that took a cut.
   bool wait_for_array(Lock& lock, const Array& array);
+  VerdictPtr failed(const Error& error);
   void remember(FailurePtr failure);
   void recycle_oldest();
 
@@ -113,6 +120,7 @@ class Device {
   std::mutex mutex_;
   std::unique_ptr<Tape> open_ = std::make_unique<Tape>(), spare_;
   CutPolicy policy_;
+  Bounder bounder_;
   std::atomic<bool> full_ = false;
   std::atomic<int64_t> recently_uploaded_bytes_ = 0;
   std::deque<Sealed> sealed_;

@@ -22,6 +22,9 @@ struct Miss {
   std::vector<int64_t> digests;
   std::vector<std::string> input_types;
   std::vector<Slot> results;
+  // Whether it has sizes that vary under bounds, and the ops that could not take such sizes.
+  bool bounded = false;
+  std::vector<std::string> unbounded;
 };
 
 // These run on the user's thread, with no lock held.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
 #include "hlo/layout.h"
 #include "hlo/library.h"
@@ -37,7 +38,8 @@ hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
 }
 
 // Each result takes over the buffer of its donor, if it has one.
-std::string module_text(hlo::Function function, std::span<const Tape::Output> outputs = {}) {
+std::string module_text(const hlo::Function& program, std::span<const Tape::Output> outputs = {}) {
+  hlo::Function function = hlo::with_cpu_forms(program);
   hlo::follow_convolutions(function);
   hlo::prune(function);
   Names arguments, parameters, types;
@@ -91,7 +93,7 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
   for (const ArrayPtr& input : tape.inputs())
-    inputs.push_back(add_parameter(program, *input->type));
+    inputs.push_back(add_parameter(program, input->stored()));
   if (!words.passed().empty())
     passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
 
@@ -119,7 +121,7 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
     const auto status = [](const hlo::Values& all) { return hlo::Values{hlo::stack(all, 0)}; };
     program.body.results.push_back(inline_formula(program, checks, status)[0]);
   }
-  return module_text(std::move(program), tape.outputs());
+  return module_text(program, tape.outputs());
 }
 
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
@@ -137,7 +139,7 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   }
   program.body.results = inline_call(program, function, arguments, precision);
   program.body.results.resize(fragment.results.size());
-  return module_text(std::move(program));
+  return module_text(program);
 }
 
 }  // namespace systole::graph

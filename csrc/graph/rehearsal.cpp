@@ -85,11 +85,11 @@ void Rehearsal::note_launch(Tape& tape, const Program& program, int64_t tensor_b
   int64_t bystanders = 0;
   std::erase_if(residents_, [&](const auto& entry) {
     const ArrayPtr array = entry.second.array.lock();
-    bystanders += array ? array->type->bytes() : 0;
+    bystanders += array ? array->stored().bytes() : 0;
     return !array;
   });
   for (const ArrayPtr& input : tape.inputs())
-    bystanders -= residents_.contains(input.get()) ? input->type->bytes() : 0;
+    bystanders -= residents_.contains(input.get()) ? input->stored().bytes() : 0;
   log_.launches.push_back(
       {program.number, bystanders, std::max(std::exchange(most_tensor_bytes_, 0), tensor_bytes)});
 
@@ -108,7 +108,7 @@ void Rehearsal::note_launch(Tape& tape, const Program& program, int64_t tensor_b
   recording.arrays.clear();
   for (const auto& [key, resident] : residents_) {
     if (const ArrayPtr array = resident.array.lock()) {
-      const Type& type = *array->type;
+      const Type& type = array->stored();
       ++recording.arrays[{concat(type), resident.op->name, resident.site, type.bytes()}];
     }
   }
@@ -121,7 +121,7 @@ bool Rehearsal::read(const Array& array, void* destination) {
   lock.unlock();
   const Type& type = *array.type;
   const bool ones = setup.on_read(op.name, concat(type));
-  if (!setup.shapes_only || (array.launch == 0 && !skips(type))) return false;
+  if (!is_token(array)) return false;
   if (type.bytes() >= kLargeBytes) return true;
   const std::array<uint64_t, 2> element{ones ? bits_of_one(type.dtype) : 0};
   for (int64_t at = 0; at < type.bytes(); at += item_size(type.dtype))

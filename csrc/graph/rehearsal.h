@@ -66,6 +66,9 @@ class Rehearsal {
   static Rehearsal* current() { return current_; }
   // Whether an upload of this type is left out. Small ones often steer the script, and are kept.
   static bool skips(const Type& type) { return shapes_only() && type.bytes() > 4096; }
+  static bool is_token(const Array& array) {
+    return shapes_only() && (array.launch > 0 || skips(*array.type));
+  }
   static bool shapes_only() { return current_ != nullptr && current_->setup.shapes_only; }
 
   void note_call(const Op& op, const hlo::FragmentPtr& fragment, std::span<const int32_t> words,

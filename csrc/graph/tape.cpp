@@ -65,6 +65,14 @@ void Tape::overwrite(const Array& old, Slot slot) {
   if (input != kNoDonor) results_[slot].overwrites = input;
 }
 
+std::vector<bool> Tape::overwritten_inputs() const {
+  std::vector<bool> overwritten(inputs_.size());
+  for (const Result& result : results_) {
+    if (result.overwrites != kNoDonor) overwritten[result.overwrites] = true;
+  }
+  return overwritten;
+}
+
 int64_t Tape::orphaned_upload_bytes() const {
   int64_t bytes = 0;
   for (const ArrayPtr& input : inputs_) {
@@ -76,7 +84,10 @@ int64_t Tape::orphaned_upload_bytes() const {
 void Tape::seal(int64_t options_id) {
   sealed_ = true;
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
-    if (results_[slot].array.use_count() > 1) outputs_.push_back({slot});
+    if (!is_wanted(slot)) continue;
+    outputs_.push_back({slot});
+    const Result& result = results_[slot];
+    if (result.overwrites != kNoDonor) result.array->origin = inputs_[result.overwrites]->origin;
   }
   if (meeting_) {
     key_.push_back(meeting_->team->hash);
@@ -93,7 +104,7 @@ void Tape::choose_donors() {
   donatable_.clear();
   for (const ArrayPtr& input : inputs_) donatable_.push_back(meeting_ || input.use_count() == 1);
   const auto donate = [&](int input, Output& output) {
-    if (!donatable_[input] || *inputs_[input]->type != *result(output).type) return false;
+    if (!donatable_[input] || inputs_[input]->stored() != result(output).stored()) return false;
     donatable_[input] = false;
     output.donor = input;
     return true;
@@ -104,31 +115,36 @@ void Tape::choose_donors() {
   }
   if (meeting_) return;
   for (int input = 0; input < std::ssize(inputs_); ++input) {
-    if (!donatable_[input] || inputs_[input]->type->bytes() < kLeastUnrelatedDonation) continue;
+    if (!donatable_[input] || inputs_[input]->stored().bytes() < kLeastUnrelatedDonation) continue;
     for (Output& output : outputs_) {
       if (output.donor == kNoDonor && donate(input, output)) break;
     }
   }
 }
 
-std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts) {
+std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
+                                                const Replacements& replacements) {
   std::vector<std::unique_ptr<Tape>> tapes;
   // Where each result has moved to.
   std::vector<std::pair<Tape*, Slot>> homes(results_.size());
   std::vector<Slot> slots;
+  std::vector<int32_t> words;
   for (const Part& part : parts) {
     Tape& tape = *tapes.emplace_back(std::make_unique<Tape>());
     for (int64_t index : part) {
-      Node& node = nodes_[index];
+      const Node& node = nodes_[index];
       slots.clear();
       for (Slot slot : operands(node)) {
         const auto [home, there] = slot < 0 ? std::pair(this, slot) : homes[slot];
         slots.push_back(home == &tape ? there : tape.use(home->array(there)));
       }
       const hlo::Fragment& fragment = *node.fragment;
-      const Slot first = tape.record(
-          *node.op, std::move(node.fragment), slots,
-          std::span(words_).subspan(node.first_word, fragment.word_count), node.precision);
+      const auto own = std::span(words_).subspan(node.first_word, fragment.word_count);
+      words.assign(own.begin(), own.end());
+      const padding::Padded* padded = replacements.empty() ? nullptr : replacements[index].get();
+      if (padded != nullptr) words.insert(words.end(), padded->words.begin(), padded->words.end());
+      const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
+                                     slots, words, node.precision);
       tape.nodes_.back().of_list = node.of_list;
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];

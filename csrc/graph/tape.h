@@ -3,6 +3,7 @@
 #include "graph/array.h"
 #include "graph/meeting.h"
 #include "hlo/printer.h"
+#include "padding/padder.h"
 
 namespace systole::graph {
 
@@ -42,6 +43,8 @@ class Tape {
 
   // Nodes by their index, in an order that they can run in.
   using Part = Dims;
+  // By node: what runs in its place, if anything.
+  using Replacements = std::vector<std::shared_ptr<const padding::Padded>>;
 
   Tape() { clear(); }
   void clear();
@@ -52,8 +55,11 @@ class Tape {
               std::span<const int32_t> words, hlo::Precision precision);
   // A handle to the value in a slot. What has a handle at the cut is what the program returns.
   ArrayPtr array(Slot slot);
+  Array* handle(Slot result) const { return results_[result].array.get(); }
+  bool is_wanted(Slot result) const { return results_[result].array.use_count() > 1; }
   // Notes that `slot` is written over `old`, and so should get its buffer.
   void overwrite(const Array& old, Slot slot);
+  std::vector<bool> overwritten_inputs() const;
   // Bytes of uploads that nothing but this tape keeps alive.
   int64_t orphaned_upload_bytes() const;
 
@@ -64,7 +70,8 @@ class Tape {
   // Ends the recording: settles the outputs, the donations and the key.
   void seal(int64_t options_id);
   // Open tapes that together do what this one did. It is left empty.
-  std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts);
+  std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts,
+                                            const Replacements& replacements = {});
 
   bool sealed() const { return sealed_; }
   bool empty() const { return nodes_.empty(); }

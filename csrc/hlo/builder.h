@@ -46,6 +46,8 @@ class Builder {
   Value parameter(Type type);
   Values append(std::string_view name, const Values& operands, std::vector<Type> types,
                 Attributes attributes = {}, std::vector<Block> regions = {});
+  // Gives the instruction that was just appended another name.
+  void rename_last(std::string_view name) { block_->instructions.back().name = name; }
   Block region(const std::vector<Type>& parameters, const RegionBody& body);
   Function finish(const Values& results);
 

@@ -39,7 +39,9 @@ Value convolve(const Value& x, const Value& kernel, Window window, Groups groups
                 window.input_dilations,
                 window.dilations,
                 {groups.features},
-                {groups.batch}}});
+                {groups.batch},
+                window.low,
+                window.high}});
 }
 
 }  // namespace systole::hlo

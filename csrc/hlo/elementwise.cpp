@@ -1,7 +1,6 @@
 #include "hlo/elementwise.h"
 
 #include <bit>
-#include <charconv>
 #include <cmath>
 
 #include "hlo/movement.h"
@@ -9,16 +8,15 @@
 namespace systole::hlo {
 namespace {
 
-Value constant(DType dtype, const std::string& literal) {
-  const std::string name(info(dtype).mlir_name);
+Value constant(DType dtype, const char* literal, std::vector<Dims> bits) {
+  const std::string type = std::string("> : tensor<").append(info(dtype).mlir_name).append(">");
   return emit("constant", {}, {dtype, {}},
-              {"value = dense<" + literal + "> : tensor<" + name + ">", {}});
+              {std::string("value = dense<").append(literal).append(type), std::move(bits)});
 }
 
-std::string hexadecimal(uint64_t bits) {
-  std::array<char, 16> digits{};
-  char* end = std::to_chars(digits.data(), digits.data() + digits.size(), bits, 16).ptr;
-  return std::string("0x").append(digits.data(), end);
+Value constant(DType dtype, uint64_t bits) {
+  return constant(dtype, is_float(dtype) || dtype == u64 ? "$X" : "$0",
+                  {{static_cast<int64_t>(bits)}});
 }
 
 Values unify(const Operand& a, const Operand& b, const Dims& least = {}) {
@@ -69,17 +67,18 @@ bool is_real_number(DType dtype) { return is_number(dtype) && is_ordered(dtype);
 
 Value Operand::as(DType dtype) const {
   if (!literal) return value;
-  if (dtype == pred) return constant(pred, real != 0 ? "true" : "false");
+  if (dtype == pred) return constant(pred, real != 0 ? "true" : "false", {});
   if (is_complex(dtype)) return complex(as(real_type(dtype)), 0);
-  if (dtype == f64) return constant(f64, hexadecimal(std::bit_cast<uint64_t>(real)));
+  if (dtype == f64) return constant(f64, std::bit_cast<uint64_t>(real));
   if (is_float(dtype)) {
-    return constant(f32, hexadecimal(std::bit_cast<uint32_t>(static_cast<float>(real)))).to(dtype);
+    return constant(f32, std::bit_cast<uint32_t>(static_cast<float>(real))).to(dtype);
   }
   require(exact || (std::abs(real) < 0x1p63 && real == std::trunc(real)), real, " is no integer");
   const int spare = 64 - 8 * item_size(dtype);
   const auto bits = static_cast<uint64_t>(exact ? integer : static_cast<int64_t>(real)) << spare;
-  return constant(dtype, is_unsigned(dtype) ? std::to_string(bits >> spare)
-                                            : std::to_string(static_cast<int64_t>(bits) >> spare));
+  return constant(dtype, is_unsigned(dtype)
+                             ? bits >> spare
+                             : static_cast<uint64_t>(static_cast<int64_t>(bits) >> spare));
 }
 
 Value Value::to(DType target) const {

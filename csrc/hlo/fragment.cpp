@@ -24,6 +24,15 @@ Operand literal(std::span<const int32_t> words, DType dtype) {
   return item_size(dtype) == 8 ? load<int64_t>(words) : words[0];
 }
 
+}  // namespace
+
+int64_t Fragment::checks_hash() const {
+  size_t hash = 0;
+  for (const Check& check : checks)
+    hash = hash * 31 + std::hash<std::string>()(check.message) + static_cast<size_t>(check.kind);
+  return static_cast<int64_t>(hash);
+}
+
 void set_digest(Fragment& fragment) {
   const Function& function = fragment.function;
   std::string text;
@@ -43,8 +52,6 @@ void set_digest(Fragment& fragment) {
                      static_cast<int64_t>(std::hash<std::string>()(text))};
   fragment.has_matmul = printer.text().find("precision_config") != std::string::npos;
 }
-
-}  // namespace
 
 Value decode_scalar(const Value& words, int64_t position, DType dtype) {
   if (is_complex(dtype)) {
@@ -121,6 +128,7 @@ FragmentBuilder::Built FragmentBuilder::finish(Values results) {
     fragment->word_count += word_count(scalars_[i].dtype());
   }
   set_digest(*fragment);
+  fragment->outline = std::make_shared<Outline>(fragment->function);
   return built;
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "hlo/builder.h"
+#include "hlo/outline.h"
 
 namespace systole::hlo {
 
@@ -33,6 +34,9 @@ inline constexpr int64_t kPassed = INT64_MIN;
 
 using TypePtr = std::shared_ptr<const Type>;
 
+// Whether a fragment's sizes vary, and if so, whether it works within bounds or could not.
+enum class Sizing : uint8_t { exact, bounded, refused };
+
 // One op's share of a program. The function takes arrays and then scalars, and returns arrays and
 // then the results of its checks.
 struct Fragment {
@@ -45,7 +49,16 @@ struct Fragment {
   bool has_matmul = false;
   // Equal for fragments that compute the same thing.
   std::array<int64_t, 2> digest{};
+  // Null if it has been padded.
+  std::shared_ptr<const Outline> outline;
+  Sizing sizing = Sizing::exact;
+
+  // The digest leaves out what the checks say.
+  int64_t checks_hash() const;
 };
+
+// Also sets `has_matmul`.
+void set_digest(Fragment& fragment);
 
 using FragmentPtr = std::shared_ptr<const Fragment>;
 

@@ -3,27 +3,12 @@
 #include <algorithm>
 #include <map>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "hlo/inlining.h"
 
 namespace systole::hlo {
 namespace {
-
-bool is_elementwise(std::string_view name) {
-  static const auto& names =
-      *new std::set<std::string_view>{"abs",      "add",         "and",
-                                      "chlo.erf", "compare",     "convert",
-                                      "divide",   "exponential", "log",
-                                      "logistic", "maximum",     "exponential_minus_one",
-                                      "minimum",  "multiply",    "negate",
-                                      "not",      "or",          "log_plus_one",
-                                      "power",    "rsqrt",       "select",
-                                      "sign",     "sqrt",        "subtract",
-                                      "tanh",     "xor",         "optimization_barrier"};
-  return names.contains(name);
-}
 
 // An order lists an array's dimensions as they are stored, outermost first.
 

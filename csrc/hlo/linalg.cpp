@@ -21,10 +21,10 @@ Value precise_matmul(const Value& a, const Value& b) {
           b.type());
   return emit("dot_general", {a, b}, {a.dtype(), with(a.dims(), columns, b.size(-1))},
               {"dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
-               "rhs_batching_dimensions = [$0], lhs_contracting_dimensions = [$1], "
-               "rhs_contracting_dimensions = [$2]>, precision_config = "
+               "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "
+               "rhs_contracting_dimensions = [$3]>, precision_config = "
                "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]",
-               {range(rows), {columns}, {rows}}});
+               {range(rows), range(rows), {columns}, {rows}}});
 }
 
 Value cholesky(const Value& a) { return emit("cholesky", {a}, a.type(), {"lower = true", {}}); }

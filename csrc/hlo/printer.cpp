@@ -1,5 +1,7 @@
 #include "hlo/printer.h"
 
+#include <charconv>
+
 namespace systole::hlo {
 
 std::string type_text(const Type& type) {
@@ -64,6 +66,16 @@ void Printer::print(const Attributes& attributes) {
       text_ += mark;
     } else if (pattern[++i] == 'P') {
       text_ += "$P";
+    } else if (pattern[i] == 'X') {
+      std::array<char, 16> digits{};
+      const auto bits = static_cast<uint64_t>(attributes.lists[0][0]);
+      text_.append("0x").append(digits.begin(),
+                                std::to_chars(digits.begin(), digits.end(), bits, 16).ptr);
+    } else if (pattern[i] == 'W') {
+      const Dims &low = attributes.lists.end()[-2], &high = attributes.lists.back();
+      for (size_t j = 0; j < low.size(); ++j)
+        text_.append(j > 0 ? ", " : "[").append(to_string({low[j], high[j]}));
+      if (!low.empty()) text_ += ']';
     } else {
       const Dims& list = attributes.lists[pattern[i] - '0'];
       if (mark == '@') text_ += list.empty() ? "array<i64" : "array<i64: ";

@@ -91,11 +91,7 @@ Dims Window::resolve(const Dims& dims) {
 }
 
 std::string Window::padding_text() const {
-  std::string rows;
-  for (size_t i = 0; i < low.size(); ++i)
-    rows.append(i > 0 ? ", " : "").append(to_string({low[i], high[i]}));
-  return concat("padding = dense<", low.empty() ? "" : "[" + rows + "]", "> : tensor<", low.size(),
-                "x2xi64>");
+  return concat("padding = dense<$W> : tensor<", low.size(), "x2xi64>");
 }
 
 Values reduce_window(const Values& inputs, const Values& initial, Window window,
@@ -105,7 +101,8 @@ Values reduce_window(const Values& inputs, const Values& initial, Window window,
       "reduce_window", inputs, initial, dims,
       {"window_dimensions = @0, window_strides = @1, window_dilations = @2, base_dilations = @3, " +
            window.padding_text(),
-       {window.sizes, window.strides, window.dilations, window.input_dilations}},
+       {window.sizes, window.strides, window.dilations, window.input_dilations, window.low,
+        window.high}},
       reducer);
 }
 

@@ -30,7 +30,7 @@ struct Window {
 
   // Fills in the defaults, and returns the shape that sliding over `dims` gives.
   Dims resolve(const Dims& dims);
-  // `low` and `high` as an MLIR attribute.
+  // The attribute for `low` and `high`, which must be the instruction's last two lists.
   std::string padding_text() const;
 };
 

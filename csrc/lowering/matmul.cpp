@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "lowering/loops.h"
+#include "hlo/cpu_forms.h"
 #include "lowering/lowering.h"
 
 namespace systole::lowering {
@@ -34,18 +34,15 @@ void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_r
           a.dtype());
 }
 
-// The CPU copies a transposed left operand element by element. For a weight's gradient over many
-// rows, it can be cheaper to do that to the right operand and to the result.
-bool is_faster_transposed(const Tensor& a, const Tensor& b) {
-  return target() == Target::cpu && a.memory_order() == Dims{1, 0} &&
-         b.memory_order() == Dims{0, 1} && a.numel() - b.numel() > 2 * a.size(0) * b.size(1);
-}
-
 template <int kRank>
 Value matrices(const Tensor& a, const Tensor& b) {
   require_ranks(a, kRank, b, kRank);
-  if (is_faster_transposed(a, b)) return transpose(kept(contract(b, a, {{0}, {1}})), {1, 0});
-  return matmul(a, b);
+  Value result = matmul(a, b);
+  if (target() == Target::cpu && a.numel() > 0 && b.numel() > 0 && a.memory_order() == Dims{1, 0} &&
+      b.memory_order() == Dims{0, 1}) {
+    Builder::current().rename_last(kDotOfTransposed);
+  }
+  return result;
 }
 
 Value matrix_vector(const Tensor& a, const Tensor& b) {

@@ -59,6 +59,12 @@ std::map<std::string, int64_t> cut_counts() {
   return counts;
 }
 
+void forget_sizes() {
+  if (Runtime* runtime = Runtime::if_open()) {
+    for (const auto& device : runtime->devices()) graph::Device::Recorder(*device).forget_sizes();
+  }
+}
+
 void shut_down() {
   Runtime* runtime = Runtime::if_open();
   if (runtime == nullptr) return;
@@ -93,6 +99,8 @@ void bind_settings(py::module_& module) {
   bind_setting(module, "check_nan", settings.check_nan);
   bind_setting(module, "fallback", settings.fallback);
   bind_setting(module, "target", settings.target);
+  bind_setting(module, "dynamic_shapes", graph::bound_settings.enabled);
+  bind_setting(module, "poison_padding", graph::bound_settings.poison);
   bind_setting(module, "precision", settings.precision);
   module.def("set_compile_options", released([](const pjrt::Options& options) {
                Runtime::get().programs().set_options(options);
@@ -144,7 +152,14 @@ void bind_runtime(py::module_& module) {
              }));
   module.def("cut_after_optimizer", released([] { aten::flush_all(graph::Cut::optimizer); }));
   module.def("cut_for_settings", released([] { aten::flush_all(graph::Cut::settings); }));
-  module.def("clear_programs", released([] { Runtime::get().programs().clear(); }));
+  module.def("clear_programs", released([] {
+               Runtime::get().programs().clear();
+               forget_sizes();
+             }));
+  module.def("forget_sizes", released([] { forget_sizes(); }));
+  module.def("mark_dynamic", released([](const at::Tensor& tensor, int64_t dim, int64_t bound) {
+               aten::mark_dynamic(tensor, dim, bound);
+             }));
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
   });
@@ -165,6 +180,8 @@ void bind_reports(py::module_& module) {
       .def_readonly("ops", &Miss::ops)
       .def_readonly("digests", &Miss::digests)
       .def_readonly("input_types", &Miss::input_types)
+      .def_readonly("bounded", &Miss::bounded)
+      .def_readonly("unbounded", &Miss::unbounded)
       .def_readonly("results", &Miss::results);
   module.def("observe", [](decltype(graph::Observer::before_compile) before_compile,
                            decltype(graph::Observer::after_cut) after_cut) {

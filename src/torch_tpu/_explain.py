@@ -131,6 +131,11 @@ def before_compile(miss: _C.Miss) -> None:
         kind, reason = "other", "an offset or coefficient changed; from now on it is an operand"
     else:
         kind, reason = _difference(new, earlier)
+    if miss.unbounded:
+        kind = "shape"
+        reason = f"{miss.unbounded[0]} cannot be bounded, so it runs at each exact size"
+    elif miss.bounded:
+        reason += "; the sizes that vary are padded to these bounds, and it serves all below them"
     if _forbidders:
         raise RuntimeError(f"forbid_compiles(): {new.line} needs a new program: {reason}")
     _programs.append(dataclasses.replace(new, reason=reason))

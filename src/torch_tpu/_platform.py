@@ -143,6 +143,7 @@ def _apply_settings(platform: _C.Platform) -> None:
     modes, policies = _C.Mode.__members__, _C.FallbackPolicy.__members__
     _C.set_mode(modes[_choice("TORCH_TPU_EAGER_MODE", modes, mode)])
     _C.set_fallback(policies[_choice("TORCH_TPU_FALLBACK", policies, "warn")])
+    _C.set_dynamic_shapes(_flag("TORCH_TPU_DYNAMIC_SHAPES", True))
     _C.set_check_nan(_flag("TORCH_TPU_CHECK_NAN", True))
     platform.compile_options = _compiler.initial_options(_C.get_target())
     platform.cache_directory = os.fsencode(_systole_cache.folder() or "")

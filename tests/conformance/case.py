@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from torch_tpu import _C
+
 SEED = 42
 
 
@@ -31,6 +33,7 @@ class Case:
         before = torch.tpu.metrics()["fallbacks"]
         status, detail = "native", ""
         torch.manual_seed(SEED)
+        _C.forget_sizes()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:

@@ -13,6 +13,9 @@ import torch.testing._utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
+from tests.support import poisoned_padding
+from torch_tpu import _C
+
 from .canonical import CANONICAL, UNINITIALIZED
 from .case import SEED, Case, NothingToCheck, noting, some
 from .compare import assert_matches, assert_same_types, tolerances
@@ -27,6 +30,7 @@ OTHER_DTYPES = [
 SAMPLES = 8
 TPU_SAMPLES = 2
 COMPILED_SAMPLES = 1
+BOUNDED_SAMPLES = 3
 # Arguments that have to be on the CPU whatever the device, by position.
 HOST_ARGUMENTS = {"tensor_split": 1}
 
@@ -45,12 +49,20 @@ def _copy(op, arguments, device):
     return copy_to(arguments, device, stay)
 
 
+def _mark_every_dimension(tensors):
+    for tensor in tensors:
+        for dim, size in enumerate(tensor.shape if tensor.is_tpu else ()):
+            torch.tpu.mark_dynamic(tensor, dim, max=size + 5)
+
+
 def _compare(op, dtype, samples, program, canonical=True):
     """`program(sample, args, kwargs, device)` runs on copies, which it may write to."""
 
     def run(sample, device, convert=lambda tree: tree):
         args, kwargs = convert(_copy(op, _arguments(sample), device))
         torch.default_generator.manual_seed(SEED)
+        if _C.get_poison_padding():
+            _mark_every_dimension(tensors_in((args, kwargs)))
         return program(sample, args, kwargs, device), tensors_in((args, kwargs))
 
     def read(sample, outcome):
@@ -182,6 +194,15 @@ def for_tpu(op, dtype):
                 gradient(op, dtype, TPU_SAMPLES)
 
 
+def bounded(op, dtype):
+    """Results and gradients where every dimension has padding, full of NaNs."""
+    with poisoned_padding():
+        forward(op, dtype, BOUNDED_SAMPLES)
+        if _has_gradient(op, dtype):
+            with contextlib.suppress(NothingToCheck):
+                gradient(op, dtype, BOUNDED_SAMPLES)
+
+
 def compiled(op, dtype):
     """Results and gradients under torch.compile."""
     torch._dynamo.reset()
@@ -208,6 +229,7 @@ def cases():
             for dtype in dtypes
         ]
         checks.append(("noncontiguous", main, noncontiguous))
+        checks.append(("bounded", main, bounded))
         if op.inplace_variant is not None:
             checks.append(("inplace", main, inplace))
         if op.supports_out:

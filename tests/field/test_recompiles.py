@@ -1,11 +1,57 @@
 """Ordinary loops must not compile on every step."""
 
+import math
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 TOL = {"rtol": 1e-4, "atol": 1e-4}
+in_fused = pytest.mark.parametrize("device", ["fused"], indirect=True)
+
+
+def log_bound(n):
+    """Compiles allowed for sizes 1..n: 16 a doubling (8 ops, 2 size classes)."""
+    return 16 * math.ceil(math.log2(n))
+
+
+@in_fused
+def test_sentences_of_every_length(loop):
+    """Encoding unpadded sentences of 256 lengths compiles O(log n) times.
+
+    pytorch/xla#1509
+    """
+
+    def program(dev):
+        table, weight = torch.randn(50, 8).to(dev), torch.randn(3, 8).to(dev)
+        for length in (torch.randperm(256) + 1).tolist():
+            tokens = torch.randint(50, (length,)).to(dev)
+            yield F.linear(F.embedding(tokens, table).tanh().mean(0), weight)
+
+    got, want, new = loop(program, warmup=0)
+    assert_close(got, want, **TOL)
+    assert new <= log_bound(256)
+
+
+@in_fused
+def test_kv_cache_grown_with_cat(loop):
+    """Decoding with a KV cache that grows by cat compiles O(log n) times.
+
+    huggingface/transformers#18661
+    """
+
+    def program(dev):
+        keys, values = torch.empty(0, 8, device=dev), torch.empty(0, 8, device=dev)
+        for _ in range(256):
+            q, k, v = (torch.randn(1, 8).to(dev) for _ in range(3))
+            keys, values = torch.cat([keys, k]), torch.cat([values, v])
+            yield (q @ keys.T).softmax(-1) @ values
+
+    got, want, new = loop(program, warmup=0)
+    assert_close(got, want, **TOL)
+    assert new <= log_bound(256)
 
 
 def test_assigning_through_a_changing_mask(loop):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,7 +54,25 @@ def compile_graph(
         )(graph, inputs)
     finally:
         _C.note_tracing(-1)
-    return compiled
+    return _with_users_bounds(compiled, inputs)
+
+
+def _with_users_bounds(compiled: Callable[..., Any], inputs: list[Any]) -> Callable[..., Any]:
+    """Passes on what `torch._dynamo.mark_dynamic` said of the inputs."""
+    marks = [
+        (position, marked.dim, marked.max or 0)
+        for position, value in enumerate(inputs)
+        for marked in getattr(value, "_dynamo_dynamic_range", ())
+        if value.device.type == "tpu"
+    ]
+
+    @functools.wraps(compiled)
+    def marking(*arguments: Any) -> Any:
+        for position, dim, bound in marks:
+            _C.mark_dynamic(arguments[position], dim, bound)
+        return compiled(*arguments)
+
+    return marking if marks else compiled
 
 
 def _runner(graph: fx.GraphModule, _inputs: list[Any]) -> Runner:

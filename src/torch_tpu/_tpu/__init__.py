@@ -26,6 +26,7 @@ from ._devices import (
     set_device,
     synchronize,
 )
+from ._dynamic import mark_dynamic, set_dynamic_shapes
 from ._export import StableHLOModule, export_stablehlo
 from ._memory import (
     empty_cache,
@@ -102,6 +103,7 @@ __all__ = [
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "mark_dynamic",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
@@ -116,6 +118,7 @@ __all__ = [
     "seed",
     "seed_all",
     "set_device",
+    "set_dynamic_shapes",
     "set_eager_mode",
     "set_per_process_memory_fraction",
     "set_rng_state",

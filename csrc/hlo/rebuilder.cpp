@@ -1,0 +1,62 @@
+#include "hlo/rebuilder.h"
+
+namespace systole::hlo {
+
+Rebuilder::Rebuilder(const Function& function)
+    : original_(function), values_(function.types.size()) {}
+
+Function Rebuilder::rebuild() {
+  Values parameters;
+  for (Id id : original_.body.parameters) parameters.push_back(builder_.parameter(type_of(id)));
+  return builder_.finish(rewrite_body(parameters));
+}
+
+Values Rebuilder::run(const Block& block, const Values& arguments) {
+  for (size_t i = 0; i < block.parameters.size(); ++i) values_[block.parameters[i]] = arguments[i];
+  for (const Instruction& instruction : block.instructions) {
+    Values results = rewrite(instruction, values_of(instruction.operands));
+    for (size_t i = 0; i < results.size(); ++i)
+      values_[instruction.results[i]] = std::move(results[i]);
+  }
+  return values_of(block.results);
+}
+
+Values Rebuilder::copy(const Instruction& instruction, const Values& operands) {
+  std::vector<Block> regions;
+  for (const Block& region : instruction.regions) {
+    regions.push_back(builder_.region(types_of(region.parameters), [&](const Values& arguments) {
+      return run(region, arguments);
+    }));
+  }
+  return builder_.append(instruction.name, operands, types_of(instruction.results),
+                         instruction.attributes, std::move(regions));
+}
+
+Reducer Rebuilder::reducer_of(const Instruction& instruction) {
+  return [this, &instruction](Values both, const Values& right) {
+    both.insert(both.end(), right.begin(), right.end());
+    return run(instruction.regions[0], both);
+  };
+}
+
+Combiner Rebuilder::combiner_of(const Instruction& instruction) {
+  return [this, &instruction](const Value& a, const Value& b) {
+    return run(instruction.regions[0], {a, b})[0];
+  };
+}
+
+std::vector<Type> Rebuilder::types_of(const std::vector<Id>& ids) const {
+  std::vector<Type> types;
+  types.reserve(ids.size());
+  for (Id id : ids) types.push_back(type_of(id));
+  return types;
+}
+
+Values Rebuilder::values_of(const std::vector<Id>& ids) const {
+  Values values;
+  values.reserve(ids.size());
+  for (Id id : ids) values.push_back(values_[id]);
+  return values;
+}
+
+}  // namespace systole::hlo

@@ -1,0 +1,53 @@
+"""Control over the sizes that vary. Without it, they are found and bounded automatically."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+
+from .. import _C
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int, min: int = 0, max: int | None = None) -> None:
+    """Says that this dimension will vary, so that even its first program serves other sizes.
+
+    With `max`, one program serves all sizes up to it.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"mark_dynamic expects a tensor, not {type(tensor).__name__}")
+    if tensor.device.type != "tpu":
+        raise ValueError(f"The tensor is on {tensor.device}. Mark it after .to('tpu').")
+    size = tensor.size(operator.index(dim))
+    if max is not None and size > operator.index(max):
+        raise ValueError(
+            f"Dimension {dim} has size {size}, past its bound of {max}. Raise max, or leave it "
+            "out for automatic bounds."
+        )
+    if size < operator.index(min):
+        raise ValueError(f"Dimension {dim} has size {size}, below its bound of {min}. Lower min.")
+    if not torch.compiler.is_compiling():
+        _C.mark_dynamic(tensor, dim % tensor.dim(), max or 0)
+
+
+class set_dynamic_shapes:
+    """Switches bounded sizes on or off for all threads: for good, or for a `with` block."""
+
+    def __init__(self, enabled: bool) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"set_dynamic_shapes expects True or False, not {enabled!r}")
+        self._outside = _switch(enabled)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_exception: object) -> None:
+        _switch(self._outside)
+
+
+def _switch(enabled: bool) -> bool:
+    before = _C.get_dynamic_shapes()
+    if enabled != before:
+        _C.cut_for_settings()
+        _C.set_dynamic_shapes(enabled)
+    return before
