@@ -71,6 +71,7 @@ def disk_cache(_rounds: int) -> Iterator[Figure]:
 
 def growth_over_many_programs() -> list[float]:
     """Each program runs twice, so that the cache holds on to it for as long as it can."""
+    tpu.set_dynamic_shapes(False)
     usage: list[float] = []
     for size in range(1, 5001):
         x = torch.ones(size).to("tpu")

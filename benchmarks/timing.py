@@ -15,6 +15,7 @@ import torch
 
 tpu = torch.get_device_module("tpu")
 Work = Callable[[], object]
+WARM_UP_CALLS = 4
 
 
 class Figure(NamedTuple):
@@ -41,7 +42,10 @@ def _seconds_per_call(work: Work, mode: str, calls: int) -> float:
 
 
 def interleaved(
-    rivals: Mapping[str, Work], rounds: int, turn_seconds: float = 0.3, least_calls: int = 4
+    rivals: Mapping[str, Work],
+    rounds: int,
+    turn_seconds: float = 0.3,
+    least_calls: int = WARM_UP_CALLS,
 ) -> dict[str, float]:
     """The median seconds per call of each rival. A name starts with "cpu" or an eager mode."""
     modes = {name: name.split()[0] for name in rivals}

@@ -30,8 +30,15 @@ def seeded_and_settled():
     """A failure on the device that a test leaves unread fails that test."""
     torch.manual_seed(0)
     _C.forget_sizes()
-    yield
+    with torch.tpu.set_dynamic_shapes(True):
+        yield
     torch.tpu.synchronize()
+
+
+@pytest.fixture
+def exact_sizes():
+    with torch.tpu.set_dynamic_shapes(False):
+        yield
 
 
 @pytest.fixture(params=["debug", "strict", "fused"])

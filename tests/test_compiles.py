@@ -90,14 +90,14 @@ def one_off_shapes(sizes):
 
 
 @pytest.mark.slow
-def test_one_off_shapes_take_little_memory():
+def test_one_off_shapes_take_little_memory(exact_sizes):
     one_off_shapes(range(1, 10))
     before = resident_mib()
     one_off_shapes(range(10, 910))
     assert resident_mib() - before < 100
 
 
-def test_a_long_cycle_of_small_programs_is_kept_in_the_end():
+def test_a_long_cycle_of_small_programs_is_kept_in_the_end(exact_sizes):
     inputs = [torch.ones(size, 7, 1).to("tpu") for size in range(1, 281)]
     counts = []
     for _ in range(3):

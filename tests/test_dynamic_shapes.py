@@ -56,6 +56,12 @@ def test_costly_padding_gets_close_bounds(tmp_path):
     assert set(re.findall(r"<(\d+)x524288xf32", texts)) == {"9", "4", "8", "32", "48", "80"}
 
 
+def test_padding_in_many_dimensions_stays_small():
+    for size in (3, 4, 5):
+        assert torch.ones([size] * 6).to("tpu").exp().log().sum().item() == pytest.approx(size**6)
+    assert "f32[8, 8, 8, 8, 8, 8]" in last_reason()
+
+
 def test_tensors_keep_their_sizes_and_padding_stays_on_the_device():
     cache = torch.ones(2, 3, 64).to("tpu")
     for length in range(4, 12):

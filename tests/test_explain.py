@@ -68,7 +68,7 @@ def test_causes_of_cuts():
         assert "cut by: an op in Strict" in latest()
 
 
-def test_a_storm_warns_once():
+def test_a_storm_warns_once(exact_sizes):
     with pytest.warns(UserWarning, match="similar programs .* input 1 was .* Pad") as caught:
         for size in range(1, _explain.OP_STORM_SIZE + 4):
             ones(size).neg().cpu()

@@ -1,21 +1,19 @@
 #include "graph/bounder.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
+
+#include "graph/bound_choice.h"
 
 namespace systole::graph {
 namespace {
 
-using padding::Bounds;
 using padding::LayoutPtr;
 
-// Moving this much takes about as long as launching a few programs.
-constexpr double kFreeBytes = 8 << 20;
+// How many times its own work a tape may take when it is padded.
+constexpr double kUsualWaste = 4, kMostWaste = 16;
 // Less than this may pass through the host at every step.
 constexpr int64_t kLargeCopy = 256 << 10;
-// More sets of bounds than this under one largest show that the sizes vary independently.
-constexpr size_t kMostCombinations = 4;
 
 // Which nodes run now. The others stay on the open tape.
 std::vector<bool> closed_nodes(const Tape& tape, const Division* division) {
@@ -65,20 +63,14 @@ class Attempt {
   Attempt(Tape& tape, Family& family)
       : tape_(tape), family_(family), closed_(closed_nodes(tape, family.division().get())) {}
 
-  // Returns false, with nothing changed, if the padding would not fit.
+  // Returns false, with the tape unchanged, if the padding would not fit or would cost too much.
   bool pad(const std::vector<Mark>& marks, int64_t spare_bytes) {
-    choose_bounds(marks);
-    std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
-    replacements_.resize(closed_.size());
-    for (size_t i = 0; i < closed_.size(); ++i) {
-      const padding::Variation* variation = family_.variation(i);
-      if (variation == nullptr || !closed_[i]) continue;
-      const hlo::Fragment& fragment = *tape_.nodes()[i].fragment;
-      auto& padded = fragment.checks.empty() ? known[variation] : replacements_[i];
-      if (!padded) padded = padding::padded(fragment, *variation, bounds_, bound_settings.poison);
-      replacements_[i] = padded;
-    }
-    return extra_bytes() <= spare_bytes;
+    BoundChoice choice(tape_, family_, marks);
+    // An array with several dimensions that vary multiplies their padding.
+    double bytes = replace_nodes(choice.bounds());
+    while (choice.is_wasteful(bytes, kUsualWaste) && choice.tighten())
+      bytes = replace_nodes(choice.bounds());
+    return !choice.is_wasteful(bytes, kMostWaste) && extra_bytes() <= spare_bytes;
   }
 
   Arrangement finish() {
@@ -119,78 +111,22 @@ class Attempt {
   }
 
  private:
-  void choose_bounds(const std::vector<Mark>& marks) {
-    Family::Habits& habits = family_.habits;
-    std::set<const padding::Variation*> seen;
-    int64_t varying_bytes = 0;
+  // Returns the bytes of the padded work.
+  double replace_nodes(const padding::Bounds& bounds) {
+    std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
+    replacements_.assign(closed_.size(), nullptr);
+    double bytes = 0;
     for (size_t i = 0; i < closed_.size(); ++i) {
       const padding::Variation* variation = family_.variation(i);
-      if (variation == nullptr) continue;
-      varying_bytes += variation->bytes;
-      if (seen.insert(variation).second) bounds_.add(variation->sizes, variation->products);
+      if (variation == nullptr || !closed_[i]) continue;
+      const hlo::Fragment& fragment = *tape_.nodes()[i].fragment;
+      // Fragments that vary alike may still differ in what their checks say.
+      auto& padded = fragment.checks.empty() ? known[variation] : replacements_[i];
+      if (!padded) padded = padding::padded(fragment, *variation, bounds, bound_settings.poison);
+      replacements_[i] = padded;
+      bytes += padded->bytes;
     }
-    for (const ArrayPtr& input : tape_.inputs()) {
-      if (input->layout)
-        bounds_.follow(*input->layout, habits.copying_runs >= 2 && input->launch > 0);
-    }
-    for (const Mark& mark : marks) {
-      if (mark.bound > 0) bounds_.prefer(mark.size, mark.bound, true);
-    }
-    const std::vector<Dims> groups = bounds_.groups();
-    if (groups.size() > habits.least_for_groups) {
-      habits.least = least_bound(groups, varying_bytes);
-      habits.least_for_groups = groups.size();
-    }
-    for (const ArrayPtr& input : tape_.inputs()) {
-      // A TPU pads a matrix's last dimension further than this anyway.
-      const Dims& dims = input->type->dims;
-      if (dims.size() > 1 && dims.back() > 16 && dims.back() <= 32 && habits.least < 48)
-        bounds_.prefer(dims.back(), 48);
-    }
-    if (!habits.highest.empty()) {
-      for_each_result_size([&](int64_t size, int64_t highest) { bounds_.prefer(size, highest); });
-    }
-    const Dims chosen = bounds_.choose(habits.least);
-    if (chosen.size() < 3 && habits.highest.empty()) return;
-    // Otherwise each combination of the experts' loads would be a program.
-    std::set<Dims>& combinations = habits.combinations[chosen.back()];
-    if (habits.highest.empty()) combinations.insert(chosen);
-    if (combinations.size() <= kMostCombinations && habits.highest.empty()) return;
-    for_each_result_size([&](int64_t size, int64_t& highest) {
-      highest = std::max(highest, bounds_.axis(size).size() == 1 ? bounds_.axis(size)[0].bound : 0);
-    });
-  }
-
-  // Calls back with each varying dimension of a result, and the highest bound that it has had.
-  template <class Visit>
-  void for_each_result_size(const Visit& visit) {
-    Dims& highest = family_.habits.highest;
-    size_t position = 0;
-    for (size_t i = 0; i < closed_.size(); ++i) {
-      const padding::Variation* variation = family_.variation(i);
-      for (const hlo::TypePtr& type : tape_.nodes()[i].fragment->results) {
-        highest.resize(std::max(highest.size(), position + type->dims.size()));
-        for (int64_t size : type->dims) {
-          if (variation != nullptr && size > 0 && variation->sizes.contains(size))
-            visit(size, highest[position]);
-          ++position;
-        }
-      }
-    }
-  }
-
-  // Padding is cheap for as long as it adds less work than reading the weights does.
-  int64_t least_bound(const std::vector<Dims>& groups, int64_t varying_bytes) const {
-    double fixed = kFreeBytes;
-    const auto is_varying = [&](int64_t size) { return bounds_.has(size); };
-    for (const ArrayPtr& input : tape_.inputs()) {
-      if (std::ranges::none_of(input->type->dims, is_varying))
-        fixed += static_cast<double>(input->type->bytes());
-    }
-    const double room = std::pow(fixed / static_cast<double>(std::max<int64_t>(varying_bytes, 1)),
-                                 1 / static_cast<double>(groups.size()));
-    const double least = room * static_cast<double>(groups[0].back());
-    return padding::bound_below(static_cast<int64_t>(std::min<double>(least, Bounds::kCoarse)));
+    return bytes;
   }
 
   // Of the arrays that last, and of the largest that does not.
@@ -206,6 +142,7 @@ class Attempt {
         counted[~slot] = true;
         lasting += layout->stored.bytes() - tape_.inputs()[~slot]->type->bytes();
       }
+      passing = std::max(passing, static_cast<int64_t>(replacements_[i]->largest_bytes));
       for (Slot k = 0; const LayoutPtr& layout : replacements_[i]->results) {
         if (layout && tape_.is_wanted(node.first_result + k)) {
           lasting += layout->stored.bytes() - node.fragment->results[k]->bytes();
@@ -242,7 +179,6 @@ class Attempt {
   Tape& tape_;
   Family& family_;
   const std::vector<bool> closed_;
-  Bounds bounds_;
   Tape::Replacements replacements_;
 };
 

@@ -63,6 +63,7 @@ class Padder : public Rebuilder {
   }
 
   Sizes sizes;
+  double bytes = 0, largest_bytes = 0;
 
  protected:
   Type type_of(Id id) const override {
@@ -88,6 +89,11 @@ class Padder : public Rebuilder {
   Values rewrite(const Instruction& instruction, const Values& operands) override {
     if (inside_exact_) return copy(instruction, operands);
     if (instruction.name == "constant") return constant(instruction);
+    if (const Id id = instruction.results[0]; is_padded(id) && !takes_no_work(instruction)) {
+      const auto size = static_cast<double>(type_of(id).bytes());
+      bytes += size;
+      largest_bytes = std::max(largest_bytes, size);
+    }
     const Rule rule = rule_for(instruction.name);
     if (rule == nullptr) return copy(instruction, operands);
 
@@ -199,7 +205,7 @@ Padded make(const Fragment& fragment, const Marks& marks, const std::map<int64_t
   made->checks = fragment.checks;
   made->sizing = axes.empty() ? Sizing::exact : at_exact_size ? Sizing::refused : Sizing::bounded;
 
-  Padded padded{nullptr, padder.sizes.words};
+  Padded padded{nullptr, padder.sizes.words, {}, {}, padder.bytes, padder.largest_bytes};
   const auto layout_of = [&](Id id) -> LayoutPtr {
     Axes all = padder.axes_of(id);
     if (std::ranges::none_of(all, varies)) return nullptr;

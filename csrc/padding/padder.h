@@ -12,6 +12,8 @@ struct Padded {
   // For the scalars that follow the original's.
   std::vector<int32_t> words;
   std::vector<LayoutPtr> arrays, results;
+  // Like the variation's bytes, with the padding; and those of the largest such value.
+  double bytes = 0, largest_bytes = 0;
 };
 
 // With `poison`, all padding holds NaNs and extreme integers, so that a test would see a leak.

@@ -50,11 +50,6 @@ void find_products(const Axis& whole, const Axis& parts, std::map<int64_t, Axis>
   }
 }
 
-bool moves_nothing(std::string_view name) {
-  return name == "broadcast_in_dim" || name == "reshape" || name == "transpose" || name == "iota" ||
-         name == "optimization_barrier";
-}
-
 VariationPtr finish(const hlo::Fragment& fragment, Marks marks, const Dims& changed_scalars,
                     const Variation* earlier) {
   marks.numbers.resize(fragment.outline->numbers.size());
@@ -80,6 +75,12 @@ bool stands_for_size(int64_t bits, DType dtype, const std::set<int64_t>& sizes) 
 
 }  // namespace
 
+bool takes_no_work(const Instruction& instruction) {
+  const std::string_view name = instruction.name;
+  return name == "broadcast_in_dim" || name == "reshape" || name == "transpose" || name == "iota" ||
+         name == "optimization_barrier";
+}
+
 Variation::Variation(const hlo::Fragment& fragment, std::shared_ptr<const Marks> given)
     : marks(std::move(given)) {
   const std::vector<Type>& types = fragment.function.types;
@@ -100,7 +101,7 @@ Variation::Variation(const hlo::Fragment& fragment, std::shared_ptr<const Marks>
     const Id result = instruction.results[0];
     const Axis shape = shape_of(result);
     if (!varies(shape)) return;
-    if (!moves_nothing(instruction.name)) bytes += types[result].bytes();
+    if (!takes_no_work(instruction)) bytes += types[result].bytes();
     if (instruction.name != "reshape" || types[result].numel() == 0) return;
     const Axis before = shape_of(instruction.operands[0]);
     find_products(shape, before, products);

@@ -31,6 +31,9 @@ struct Variation {
 };
 using VariationPtr = std::shared_ptr<const Variation>;
 
+// Whether XLA usually fuses the instruction away.
+bool takes_no_work(const hlo::Instruction& instruction);
+
 // Marks what `earlier` did, the numbers that differ from those of `first`, and the given scalars.
 VariationPtr compare(const hlo::Fragment& fragment, const hlo::Outline& first,
                      const Variation* earlier, const Dims& changed_scalars);

@@ -24,6 +24,6 @@ def surprise(outcome):
     known = reason_for(outcome["id"])
     if outcome["status"] == "crashed" or (outcome["status"] == "failed" and not known):
         return outcome["detail"]
-    if known and outcome["status"] in ("native", "fallback"):
+    if known and not known.startswith("Rounding") and outcome["status"] in ("native", "fallback"):
         return "it passes now: take it out of known_failures.txt"
     return None

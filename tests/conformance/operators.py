@@ -52,7 +52,7 @@ def _copy(op, arguments, device):
 def _mark_every_dimension(tensors):
     for tensor in tensors:
         for dim, size in enumerate(tensor.shape if tensor.is_tpu else ()):
-            torch.tpu.mark_dynamic(tensor, dim, max=size + 5)
+            torch.tpu.mark_dynamic(tensor, dim, max=size + 2 if tensor.dim() < 4 else None)
 
 
 def _compare(op, dtype, samples, program, canonical=True):

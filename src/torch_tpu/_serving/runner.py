@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._tpu import set_dynamic_shapes
 from .attention import Attention, Batch, CacheShape, Chunk, Integers, pack
 from .buckets import Buckets, for_tpu, launch, upload
 from .replay import Replay
@@ -47,6 +48,8 @@ class Runner:
         self, model: Model, cache: CacheShape, pages: int, limits: Limits, sampler: Sampler
     ) -> None:
         self._model, self._sampler, self._page_size = model, sampler, cache.page_size
+        # The buckets are all compiled at start-up, and must not be taken for sizes that vary.
+        set_dynamic_shapes(False)
         if _C.get_target() == _C.Target.cpu:
             _store_transposed(model.module)
         self._caches = cache.allocate(pages)
