@@ -15,7 +15,7 @@ WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup build demo test test-full bench kernels titan lint format
-.PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving
+.PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
 
 setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
@@ -96,6 +96,9 @@ serve-sglang: setup-sglang
 
 test-serving: setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m 'engine and not slow' $(ARGS)
+
+bench-serving: setup-vllm setup-sglang
+	$(BIN)/python -m benchmarks serving_speed serving_step $(ARGS)
 
 test-full: setup titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup

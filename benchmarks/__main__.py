@@ -14,6 +14,7 @@ from .distributed import large_worlds, two_ranks
 from .dynamic_shapes import bounded_steps, growing_cache
 from .eager_modes import memory, row_write, tiny_ops, training_steps
 from .real_models import bytes_moved, compile_by_depth, decoding, six_models, ten_times
+from .serving import serving_speed, serving_step
 from .timing import Figure, tpu
 
 BENCHMARKS = {
@@ -38,18 +39,20 @@ BENCHMARKS = {
         large_worlds,
     )
 }
+# These need the engines' environments, so they run only when they are named.
+NAMED = BENCHMARKS | {"serving_speed": serving_speed, "serving_step": serving_step}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(NAMED))
     parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark {unknown.pop()!r}; there are {', '.join(BENCHMARKS)}")
+    if unknown := set(options.names) - set(NAMED):
+        parser.error(f"no benchmark {unknown.pop()!r}; there are {', '.join(NAMED)}")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     print(f"XLA device: {tpu.get_device_name()}; CPU baseline: {torch.get_num_threads()} threads")
-    figures = [f for name in options.names or BENCHMARKS for f in BENCHMARKS[name](options.rounds)]
+    figures = [f for name in options.names or BENCHMARKS for f in NAMED[name](options.rounds)]
     figures.append(Figure("CPU fallbacks", sum(tpu.metrics()["fallbacks"].values()), at_most=0))
 
     print()

@@ -18,6 +18,7 @@ from typing import Any
 
 import openai
 import psutil
+from huggingface_hub import snapshot_download
 
 PROJECT = Path(__file__).resolve().parents[1]
 ENGINES = ("vllm", "sglang")
@@ -46,6 +47,12 @@ _FLAGS = {
 }
 _PAGE_SIZE = 16
 _START_SECONDS = 600
+
+
+def smollm2() -> str:
+    """Its folder. The servers themselves are kept offline."""
+    files = ["*.json", "*.txt", "model.safetensors"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
 
 
 def python_of(engine: str) -> Path:

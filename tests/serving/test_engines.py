@@ -5,12 +5,11 @@ import random
 import subprocess
 import textwrap
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 
-from benchmarks.servers import environment, python_of, serving
+from benchmarks.servers import environment, python_of, serving, smollm2
 from tests.conformance.libtpu import topology
 from tests.support import PROJECT
 from torch_tpu import _C, _compiler
@@ -173,7 +172,12 @@ def test_two_ranks(engine, tmp_path):
         ("qwen2", {}),
         (
             "gemma2",
-            {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+            {
+                "sliding_window": 20,
+                "attn_logit_softcapping": 2.0,
+                "query_pre_attn_scalar": 16,
+                "hidden_act": "gelu_pytorch_tanh",
+            },
         ),
     ],
 )
@@ -194,7 +198,8 @@ def test_lowered_for_a_tpu(engine, tmp_path, generations):
         "import torch\nfrom torch_tpu import _C\n_C.set_target(_C.Target.tpu)\n"
     )
     variables = {"PYTHONPATH": str(tmp_path), "TORCH_TPU_DUMP_DIR": str(dumps)}
-    with serving(engine, tmp_path, (), variables, dtype="float32", **SMALL) as server:
+    settings = SMALL | {"dtype": "float32", "pool_tokens": 1024}
+    with serving(engine, tmp_path, (), variables, **settings) as server:
         for prompt in random_prompts([3, 40]):
             assert generate(server, prompt, 8) == greedy_on_cpu(model, prompt, 8)
     texts = [path.read_text() for path in dumps.iterdir()]
@@ -206,10 +211,7 @@ def test_lowered_for_a_tpu(engine, tmp_path, generations):
 
 @pytest.mark.slow
 def test_smollm2(engine, tmp_path):
-    folder = huggingface_hub.snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        allow_patterns=["*.json", "*.txt", "model.safetensors"],
-    )
+    folder = smollm2()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     text = transformers.AutoTokenizer.from_pretrained(folder)((PROJECT / "LICENSE").read_text())
     words = [token for token in text.input_ids if token > 400]
@@ -225,3 +227,11 @@ def test_smollm2(engine, tmp_path):
     with serving(engine, folder, (), variables, **settings) as server:
         assert generate(server, prompts[9], 16) == greedy_on_cpu(model, prompts[9], 16)
         assert server.metrics()["compiles"] == 0
+
+
+@pytest.mark.slow
+def test_a_server_names_the_model_that_it_refuses(engine, tmp_path):
+    make_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    refusal = pytest.raises(RuntimeError, match="does not support mixture-of-experts models")
+    with refusal, serving(engine, tmp_path, **SMALL):
+        pass

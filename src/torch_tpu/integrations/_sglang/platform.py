@@ -128,6 +128,12 @@ class TpuPlatform(SRTPlatform):
     def synchronize(self) -> None:
         _tpu.synchronize()
 
+    def get_torch_profiler_activity_str(self) -> str:
+        return "TPU"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.PrivateUse1
+
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
