@@ -18,14 +18,14 @@ def topology(generation):
 
 
 @contextlib.contextmanager
-def compiling_for_tpu(*generations):
+def compiling_for_tpu(*generations, dynamic_shapes=False):
     """Lowers the ops inside for a TPU, runs them here, and then hands each program to libtpu.
 
     Yields a list that is filled with the programs' texts.
     """
     torch.tpu.synchronize()
     target, texts = _C.get_target(), []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, torch.tpu.set_dynamic_shapes(dynamic_shapes):
         _C.clear_programs()
         _C.set_target(_C.Target.tpu)
         _C.set_dump_directory(folder)

@@ -128,11 +128,14 @@ def test_the_experts_loads_stop_compiling():
     assert counts[59] == counts[20]
 
 
-@pytest.mark.libtpu
-@pytest.mark.slow
-def test_bounded_programs_compile_for_tpus():
-    with compiling_for_tpu("v5e", "v6e") as texts:
+@pytest.mark.parametrize(
+    "generations",
+    [pytest.param((), id="here"), pytest.param(("v5e", "v6e"), marks=[pytest.mark.libtpu, slow])],
+)
+def test_bounded_programs_lowered_for_a_tpu(generations):
+    want = train(tiny_llama(), "cpu", [21, 37, 30])
+    with compiling_for_tpu(*generations, dynamic_shapes=True) as texts:
         model = tiny_llama()
-        train(model, "tpu", [21, 37, 30])
+        assert_close(train(model, "tpu", [21, 37, 30]), want, rtol=1e-4, atol=0)
         model.generate(torch.randint(1, 64, (1, 7)).to("tpu"), max_new_tokens=5)
-    assert any("x48x" in text for text in texts) and any("x128x" in text for text in texts)
+    assert any("x128x" in text for text in texts) and not any("x37x" in text for text in texts)

@@ -27,7 +27,9 @@ def run(*arguments, cwd=None, **variables):
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr); "
         "sys.exit(status)"
     )
-    settings = {"TORCH_TPU_PLATFORM": "cpu", "TORCH_TPU_FALLBACK": "silent"} | variables
+    # At exact sizes, a test can tell which programs to expect.
+    settings = {"TORCH_TPU_FALLBACK": "silent", "TORCH_TPU_DYNAMIC_SHAPES": 0}
+    settings |= {"TORCH_TPU_PLATFORM": "cpu"} | variables
     child = subprocess.run(
         [sys.executable, "-c", wrapper, sys.executable, *map(str, arguments)],
         env=os.environ | {name: str(value) for name, value in settings.items()},
