@@ -56,6 +56,14 @@ def test_costly_padding_gets_close_bounds(tmp_path):
     assert set(re.findall(r"<(\d+)x524288xf32", texts)) == {"9", "4", "8", "32", "48", "80"}
 
 
+def test_a_cheap_programs_coarse_bound_does_not_spread_to_a_costly_one():
+    for length in (33, 34, 35, 36, 37):
+        x = torch.ones(length, 4096).to("tpu") + 1
+        torch.tpu.synchronize()
+        assert (x[:, :, None] * torch.ones(64, device="tpu")).amax().item() == 2
+    assert "f32[48, 4096]" in last_reason()
+
+
 def test_padding_in_many_dimensions_stays_small():
     for size in (3, 4, 5):
         assert torch.ones([size] * 6).to("tpu").exp().log().sum().item() == pytest.approx(size**6)

@@ -28,14 +28,15 @@ void Bounds::add(const std::set<int64_t>& sizes, const std::map<int64_t, Axis>& 
   products_.insert(products.begin(), products.end());
 }
 
-void Bounds::follow(const Layout& layout, bool in_all_bounds) {
+void Bounds::follow(const Layout& layout, bool in_lower_bounds) {
   for (const Axis& axis : layout.axes) {
     if (!varies(axis) || !sizes_.contains(size_of(axis))) continue;
     if (axis.size() > 1) products_[size_of(axis)] = axis;
     for (const Factor& factor : axis) {
       if (!factor.varies) continue;
       sizes_.insert(factor.size);
-      if (factor.given || in_all_bounds) prefer(factor.size, factor.bound, factor.given);
+      if (factor.given) prefer(factor.size, factor.bound, true);
+      if (in_lower_bounds) inherited_[factor.size] = factor.bound;
     }
   }
 }
@@ -70,6 +71,11 @@ Dims Bounds::choose(int64_t least) {
     if (best.bound == 0) {
       best.bound = bound_from(least == kCoarse ? (largest + kCoarse - 1) / kCoarse * kCoarse
                                                : std::max(largest, least));
+    }
+    for (int64_t size : group) {
+      const auto found = inherited_.find(size);
+      if (!best.given && found != inherited_.end() && found->second >= largest)
+        best.bound = std::min(best.bound, found->second);
     }
     for (int64_t size : group) chosen_[size] = {size, best.bound, true, best.given};
     bounds.push_back(best.bound);

@@ -20,8 +20,9 @@ class Bounds {
   static constexpr int64_t kCoarse = 128;
 
   void add(const std::set<int64_t>& sizes, const std::map<int64_t, Axis>& products);
-  // Takes over how an input is factored, the bounds that the user gave it, and perhaps the others.
-  void follow(const Layout& layout, bool in_all_bounds);
+  // Takes over how an input is factored, the bounds that the user gave it, and perhaps those that
+  // are lower than ours. A higher one was chosen because the array is cheap, and so is its copy.
+  void follow(const Layout& layout, bool in_lower_bounds);
   // The bound to use for a size, unless it is too small for that size's neighbours.
   void prefer(int64_t size, int64_t bound, bool given = false);
 
@@ -37,6 +38,7 @@ class Bounds {
   std::set<int64_t> sizes_;
   std::map<int64_t, Axis> products_;
   std::map<int64_t, Factor> preferred_, chosen_;
+  std::map<int64_t, int64_t> inherited_;
 };
 
 }  // namespace systole::padding
