@@ -20,6 +20,8 @@ from torch_tpu._serving.sampling import Edit, Sampler, Sampling
 
 WORDS, LENGTH = 50, 64
 CACHE = CacheShape(layers=3, page_size=16, heads=1, features=8, dtype=torch.float32)
+# A runner switches dynamic shapes off, and some here outlive a test.
+pytestmark = pytest.mark.usefixtures("exact_sizes")
 
 
 class Model(nn.Module):
