@@ -90,8 +90,10 @@ setup-sglang: setup .venv-sglang/.installed
 serve-vllm: setup-vllm
 	$(STAY_LOCAL) .venv-vllm/bin/vllm serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
 
+# Its ranks meet in a file, since PyTorch's TCP store would listen on every interface.
 serve-sglang: setup-sglang
-	$(STAY_LOCAL) .venv-sglang/bin/python -m sglang.launch_server --device tpu \
+	SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$$(mktemp) \
+	  $(STAY_LOCAL) .venv-sglang/bin/python -m sglang.launch_server --device tpu \
 	  --model-path '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test-serving: setup-vllm setup-sglang

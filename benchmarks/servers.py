@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,9 @@ def python_of(engine: str) -> Path:
 def environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
     # The development mode adds vLLM's routes for the workers' metrics and to empty its cache.
     merged = os.environ | STAY_LOCAL | {"VLLM_SERVER_DEV_MODE": "1"} | dict(variables or {})
+    # PyTorch's TCP store would listen on every interface.
+    meeting = Path(tempfile.gettempdir(), f"sglang-{uuid.uuid4()}")
+    merged["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = meeting.as_uri()
     # Each of an engine's processes would compile thousands of modules again.
     merged.pop("PYTHONDONTWRITEBYTECODE", None)
     return merged

@@ -7,6 +7,7 @@ import re
 import time
 
 import openai
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -61,6 +62,12 @@ def server(start):
 
 def test_greedy_tokens(server, model):
     check_greedy(server, model, random_prompts([1, 2, 15, 16, 17, 33, *range(20, 130, 8)]), 8)
+
+
+def test_it_listens_on_loopback_only(server):
+    parent = psutil.Process(server.process.pid)
+    sockets = [s for process in [parent, *parent.children(True)] for s in process.net_connections()]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_a_shared_prefix(server, model):
