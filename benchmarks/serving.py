@@ -25,7 +25,7 @@ CONTEXTS = (16, 2048)
 
 class Request(NamedTuple):
     prompt: list[int]
-    count: int
+    new_tokens: int
 
 
 class Times(NamedTuple):
@@ -48,7 +48,7 @@ def _stream(server: Server, request: Request) -> Times:
     for chunk in server.client.completions.create(
         model="model",
         prompt=request.prompt,
-        max_tokens=request.count,
+        max_tokens=request.new_tokens,
         temperature=0,
         stream=True,
         stream_options={"include_usage": True},
@@ -56,8 +56,8 @@ def _stream(server: Server, request: Request) -> Times:
     ):
         arrivals.append(time.perf_counter() - start)
         usage = chunk.usage
-    if usage is None or usage.completion_tokens != request.count:
-        raise RuntimeError(f"{server.engine} made {usage}, not {request.count} tokens")
+    if usage is None or usage.completion_tokens != request.new_tokens:
+        raise RuntimeError(f"{server.engine} made {usage}, not {request.new_tokens} tokens")
     return Times(arrivals[0], arrivals[-1])
 
 
@@ -78,7 +78,7 @@ def _padded_batch(model: Any, batch: Sequence[Request]) -> Times:
     model.generate(
         tokens,
         attention_mask=(tokens != 0).long(),
-        max_new_tokens=max(request.count for request in batch),
+        max_new_tokens=max(request.new_tokens for request in batch),
         do_sample=False,
         eos_token_id=[],
         logits_processor=[note],
@@ -100,7 +100,7 @@ def _compare(rivals: dict[str, Rival], clients: int, rounds: int) -> dict[str, l
             Request(_prompt(choose, choose.randint(16, 256)), choose.randint(16, 128))
             for _ in range(LOADS[clients][0])
         ]
-        tokens = sum(request.count for request in requests)
+        tokens = sum(request.new_tokens for request in requests)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             # Whatever went cold during the others' turns is not counted.
             rivals[name]([Request(list(range(100, 132)), 8)] * 2, 2)
@@ -145,7 +145,7 @@ def _step_seconds(servers: dict[int, Server], rounds: int) -> dict[tuple[int, in
     for _ in range(rounds):
         for pool, length in choose.sample(cases, len(cases)):
             first, last = _stream(servers[pool], requests[length])
-            samples[pool, length].append((last - first) / (requests[length].count - 1))
+            samples[pool, length].append((last - first) / (requests[length].new_tokens - 1))
     return {case: statistics.median(seconds) for case, seconds in samples.items()}
 
 
