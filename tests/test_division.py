@@ -27,20 +27,71 @@ def test_shared_layers_train_as_on_the_cpu(options):
     torch.testing.assert_close(*on_both(lambda device: train(device, 6, **options)))
 
 
+def programs_of(work, folder):
+    """The text of each program that `work` needs."""
+    folder.mkdir(exist_ok=True)
+    torch.tpu.synchronize()
+    _C.clear_programs()
+    _C.set_dump_directory(str(folder))
+    try:
+        work()
+        torch.tpu.synchronize()
+    finally:
+        _C.set_dump_directory("")
+    return [path.read_text() for path in folder.iterdir()]
+
+
 def test_the_text_to_compile_does_not_grow_with_depth(tmp_path):
     def lines(layers):
-        folder = tmp_path / str(layers)
-        folder.mkdir()
-        _C.clear_programs()
-        _C.set_dump_directory(str(folder))
-        try:
-            train("tpu", layers, steps=1)
-            torch.tpu.synchronize()
-        finally:
-            _C.set_dump_directory("")
-        return sum(path.read_text().count("\n") for path in folder.iterdir())
+        texts = programs_of(lambda: train("tpu", layers, steps=1), tmp_path / str(layers))
+        return sum(text.count("\n") for text in texts)
 
     assert lines(24) < 2 * lines(6)
+
+
+def with_gradients(sizes, device):
+    parameters = [torch.randn(size).to(device).requires_grad_() for size in sizes]
+    for parameter in parameters:
+        parameter.grad = torch.randn(parameter.shape).to(device)
+    return parameters
+
+
+@pytest.mark.parametrize("sizes", [range(1, 25), [3, 5] * 40], ids=["unlike", "alike"])
+def test_an_optimizers_first_step_compiles_all_that_the_next_ones_need(sizes):
+    def steps(device):
+        parameters = with_gradients(sizes, device)
+        optimizer, counts = torch.optim.AdamW(parameters), []
+        for _ in range(3):
+            nn.utils.clip_grad_norm_(parameters, 1)
+            optimizer.step()
+            counts.append(compiles())
+        assert counts[0] == counts[2]
+        return parameters
+
+    torch.testing.assert_close(*on_both(steps))
+
+
+def test_an_optimizer_that_overfills_the_tape_runs_short_programs(tmp_path):
+    optimizer = torch.optim.AdamW(with_gradients([3] * 2100, "tpu"))
+    assert max(text.count("\n") for text in programs_of(optimizer.step, tmp_path)) < 3000
+
+
+def test_a_list_shares_its_scalars_until_they_differ(tmp_path):
+    start = [torch.randn(size) for size in (2, 3, 4)]
+    tensors = [tensor.to("tpu") for tensor in start]
+
+    def check(factors):
+        products = [product.cpu() for product in torch._foreach_mul(tensors, factors)]
+        torch.testing.assert_close(products, list(torch._foreach_mul(start, factors)))
+
+    (text,) = programs_of(lambda: check([0.3] * 3), tmp_path)
+    assert "tensor<1xi32>) -> (tensor<2xf32>" in text.splitlines()[0]
+    before = compiles()
+    check([0.7] * 3)
+    assert compiles() == before
+    for factors in ([0.7, 0.7, 0.2], [0.7, 0.2, 0.7], [0.1, 0.2, 0.3], [0.4] * 3):
+        check(factors)
+    assert compiles() == before + 1
 
 
 def test_a_compiled_graph_is_not_compiled_again_with_the_ops_around_it(tmp_path):

@@ -27,9 +27,10 @@ void as_one_op(c10::ArrayRef<c10::IValue> arguments, const Loop& loop) {
     }
   }
   {
+    static std::atomic<uint64_t> last_call = 0;
     const auto restore =
-        c10::make_scope_exit([outside = std::exchange(graph::recording_list(), true)] {
-          graph::recording_list() = outside;
+        c10::make_scope_exit([outside = std::exchange(graph::current_list_call(), ++last_call)] {
+          graph::current_list_call() = outside;
         });
     loop();
   }

@@ -65,7 +65,7 @@ Slot Device::Recorder::record(const Op& op, hlo::FragmentPtr fragment,
     device_.policy_.set_held_bytes(tape().orphaned_upload_bytes());
   }
   // A cut among an optimizer's ops would keep each tensor's from fusing, so they count for little.
-  const bool counts = !recording_list() || tape().nodes().size() % 8 == 0;
+  const bool counts = current_list_call() == 0 || tape().nodes().size() % 8 == 0;
   if (counts && device_.policy_.observe(op.hash, weight))
     device_.full_.store(true, std::memory_order_relaxed);
   timeline::note_node(tape());
@@ -162,7 +162,7 @@ void Device::seal(Cut cut) {
   const int64_t options_id = programs_.options_id();
   auto [division, replacements, moves] = bounder_.arrange(*open_, cut, memory_.available());
   const size_t first = sealed_.size();
-  if (replacements.empty() && (!division || division->parts.size() == 1)) {
+  if (replacements.empty() && (!division || division->changes_nothing())) {
     sealed_.push_back({std::exchange(open_, spare_ ? std::move(spare_) : std::make_unique<Tape>()),
                        cut, options_id});
   } else {

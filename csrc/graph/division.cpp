@@ -12,10 +12,12 @@ namespace {
 // A launch costs about as much as recording twenty nodes, and XLA cannot fuse across its edges. So
 // a short period is taken several times over, and little is left as it is.
 constexpr int64_t kLeastPeriod = 32, kLeastGroup = 96, kLeastRepeats = 3, kLeastSaving = 128;
-// A loop over a few simple ops is quick to compile, and gains the most from fusing.
+// A chain of a few simple ops is quick to compile, and gains the most from fusing.
 constexpr int64_t kLeastInstructions = 48, kLeastPlainGroup = 1200;
 // A node this long is a compiled graph.
 constexpr int64_t kLeastAlone = 1000;
+// Fewer new tensors are no optimizer's state.
+constexpr int64_t kLeastState = 8;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
 
@@ -32,9 +34,26 @@ Dims producers_of(const Tape& tape) {
   return producers;
 }
 
+// Which nodes make an optimizer's state from nothing. With those apart, its first step runs the
+// same programs as the later ones.
+std::vector<bool> new_state(const Tape& tape, const Dims& producers) {
+  std::vector<bool> is_state(tape.nodes().size());
+  for (const Node& node : tape.nodes()) {
+    for (Slot slot : tape.operands(node)) {
+      if (node.list_call == 0 || slot < 0) continue;
+      const Node& producer = tape.nodes()[producers[slot]];
+      if (producer.list_call == 0 && tape.operands(producer).empty())
+        is_state[producers[slot]] = true;
+    }
+  }
+  if (std::ranges::count(is_state, true) < kLeastState) is_state.assign(is_state.size(), false);
+  return is_state;
+}
+
 // An optimizer applies one op to all its tensors, then the next. This puts together the nodes that
-// depend on each other, which makes it apply all its ops to one tensor, then the next.
-Dims tensor_by_tensor(const Tape& tape, const Dims& producers) {
+// depend on each other, which makes it apply all its ops to one tensor, then the next. Its new
+// state comes first.
+Dims tensor_by_tensor(const Tape& tape, const Dims& producers, const std::vector<bool>& is_state) {
   const std::vector<Node>& nodes = tape.nodes();
   Dims order = range(std::ssize(nodes)), leaders = order;
   const auto leader = [&](int64_t node) {
@@ -43,14 +62,15 @@ Dims tensor_by_tensor(const Tape& tape, const Dims& producers) {
   };
   int64_t run = 0;
   for (int64_t i = 0; i < std::ssize(nodes); ++i) {
-    if (!nodes[i].of_list) run = i + 1;
+    if (nodes[i].list_call == 0 && !is_state[i]) run = i + 1;
     for (Slot slot : tape.operands(nodes[i])) {
-      if (slot < 0 || producers[slot] < run) continue;
+      if (slot < 0 || producers[slot] < run || is_state[producers[slot]]) continue;
       const int64_t ours = leader(i), theirs = leader(producers[slot]);
       leaders[std::max(ours, theirs)] = std::min(ours, theirs);
     }
   }
-  std::ranges::stable_sort(order, {}, leader);
+  std::ranges::stable_sort(order, {},
+                           [&](int64_t node) { return is_state[node] ? -1 : leader(node); });
   return order;
 }
 
@@ -67,7 +87,9 @@ class Divider {
  public:
   explicit Divider(const Tape& tape) {
     const Dims producers = producers_of(tape);
-    order = tensor_by_tensor(tape, producers);
+    const std::vector<bool> is_state = new_state(tape, producers);
+    state_count = std::ranges::count(is_state, true);
+    order = tensor_by_tensor(tape, producers, is_state);
     const Dims positions = inverse_permutation(order);
     for (int64_t index : order) {
       const Node& node = tape.nodes()[index];
@@ -96,6 +118,7 @@ class Divider {
   }
 
   Dims order;
+  int64_t state_count = 0;
   std::set<int64_t> cuts;
 
  private:
@@ -108,14 +131,25 @@ class Divider {
     return WordsHash()(std::span(symbols_).subspan(position, kContext));
   }
 
+  // Whether the second period uses what the first makes.
+  bool is_chain(int64_t begin, int64_t period) const {
+    const auto from = [&](int64_t at) {
+      return std::ranges::lower_bound(uses_, at, {}, &Use::used);
+    };
+    return std::any_of(from(begin + period), from(begin + 2 * period), [&](const Use& use) {
+      return use.made >= begin && use.made < begin + period;
+    });
+  }
+
   int64_t group_length(int64_t begin, int64_t period) const {
     std::set<int64_t> seen;
     int64_t instructions = 0;
     for (int64_t i = begin; i < begin + period; ++i)
       instructions += seen.insert(symbols_[i]).second ? lengths_[i] : 0;
-    const int64_t least = instructions < kLeastInstructions ? kLeastPlainGroup
-                          : period < kLeastPeriod           ? kLeastGroup
-                                                            : period;
+    const bool is_plain = instructions < kLeastInstructions && is_chain(begin, period);
+    const int64_t least = is_plain                ? kLeastPlainGroup
+                          : period < kLeastPeriod ? kLeastGroup
+                                                  : period;
     return (least + period - 1) / period * period;
   }
 
@@ -173,7 +207,9 @@ class Divider {
 Division divide(const Tape& tape, Cut cut) {
   const int64_t size = std::ssize(tape.nodes());
   Divider divider(tape);
-  const Repeats last = divider.divide(0, size);
+  divider.divide(0, divider.state_count);
+  divider.cuts.insert(divider.state_count);
+  const Repeats last = divider.divide(divider.state_count, size);
   // The ops around a compiled graph may change, as a growing list of tokens does, and it should not
   // be compiled again with them. But a forward and its backward gain from sharing their layouts.
   for (int64_t i = 0; i < size && cut != Cut::backward; ++i) {

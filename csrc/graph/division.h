@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "graph/metrics.h"
 #include "graph/tape.h"
 
@@ -10,6 +12,8 @@ struct Division {
   // Whether the last part is to stay open. It starts with two repeats, from which the next ones are
   // recognised.
   bool unfinished = false;
+
+  bool changes_nothing() const { return parts.size() == 1 && std::ranges::is_sorted(parts[0]); }
 };
 
 // Cuts an open tape around what repeats on it, such as a model's layers, so that the repeats share

@@ -1,6 +1,7 @@
 #include "graph/program.h"
 
 #include <algorithm>
+#include <map>
 
 #include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
@@ -20,17 +21,16 @@ std::string joined(const Names& names) {
   return text;
 }
 
-// The node's scalars, as constants or read from the vector of words from `position` on.
+// The node's scalars, as constants or read from the vector of words.
 hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
-                       const hlo::Values& passed, int64_t& position) {
+                       const hlo::Values& passed) {
   hlo::Values scalars;
   size_t word = node.first_word;
   for (const hlo::ScalarSlot& slot : node.fragment->scalars) {
     if (plan.baked(word)) {
       scalars.push_back(hlo::constant_scalar(std::span(tape.words()).subspan(word), slot.dtype));
     } else {
-      scalars.push_back(hlo::decode_scalar(passed[0], position, slot.dtype));
-      position += hlo::word_count(slot.dtype);
+      scalars.push_back(hlo::decode_scalar(passed[0], plan.position(word), slot.dtype));
     }
     word += hlo::word_count(slot.dtype);
   }
@@ -61,7 +61,12 @@ std::string module_text(const hlo::Function& program, std::span<const Tape::Outp
 
 }  // namespace
 
-WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.words()) {
+WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier)
+    : may_share_(!tape.meeting() &&
+                 (earlier == nullptr || (earlier->may_share_ && earlier->shares_fit(tape)))),
+      values_(tape.words()) {
+  // By call, op and place in the node: the word that the others are compared with.
+  std::map<std::tuple<uint64_t, const Op*, size_t, DType>, size_t> leaders;
   for (const Node& node : tape.nodes()) {
     // A node's scalars, such as the coordinates of a slice, tend to change together.
     bool steady = true;
@@ -77,8 +82,17 @@ WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.wor
                                     (slot.baking == hlo::Baking::if_round &&
                                      hlo::is_round(std::span(values_).subspan(first), slot.dtype));
       const bool baked = wanted && !tape.meeting();
-      for (int i = 0; i < hlo::word_count(slot.dtype); ++i) {
-        (baked ? constant_ : passed_).push_back(baked_.size());
+      const auto value = std::span(values_).subspan(first, hlo::word_count(slot.dtype));
+      size_t leader = first;
+      if (may_share_ && !baked && node.list_call != 0 && slot.baking != hlo::Baking::always) {
+        const std::tuple place(node.list_call, node.op, first - node.first_word, slot.dtype);
+        leader = leaders.try_emplace(place, first).first->second;
+      }
+      const bool shared =
+          leader != first && std::equal(value.begin(), value.end(), &values_[leader]);
+      for (size_t i = 0; i < value.size(); ++i) {
+        positions_.push_back(shared ? positions_[leader + i] : passed_.size());
+        (baked ? constant_ : shared ? shared_ : passed_).push_back(first + i);
         baked_.push_back(baked);
       }
     }
@@ -86,7 +100,13 @@ WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier) : values_(tape.wor
 }
 
 bool WordPlan::fits(const Tape& tape) const {
-  return std::ranges::all_of(constant_, [&](uint32_t i) { return values_[i] == tape.words()[i]; });
+  return shares_fit(tape) &&
+         std::ranges::all_of(constant_, [&](uint32_t i) { return values_[i] == tape.words()[i]; });
+}
+
+bool WordPlan::shares_fit(const Tape& tape) const {
+  return std::ranges::all_of(
+      shared_, [&](uint32_t i) { return tape.words()[i] == tape.words()[passed_[positions_[i]]]; });
 }
 
 std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
@@ -97,13 +117,12 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
   if (!words.passed().empty())
     passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
 
-  int64_t position = 0;
   for (const Node& node : tape.nodes()) {
     Ids arguments;
     for (Slot slot : tape.operands(node))
       arguments.push_back(slot < 0 ? inputs[~slot] : slots[slot]);
     const auto scalars = [&](const hlo::Values& operands) {
-      return scalars_of(tape, node, words, operands, position);
+      return scalars_of(tape, node, words, operands);
     };
     std::ranges::copy(inline_formula(program, passed, scalars), std::back_inserter(arguments));
     const hlo::Fragment* fragment = node.fragment.get();

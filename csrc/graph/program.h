@@ -11,18 +11,24 @@ namespace systole::graph {
 class WordPlan {
  public:
   // Bakes in what the fragments allow, except what `earlier` passed at run time or had otherwise.
+  // The nodes of one call on lists read equal scalars from one word, unless that failed `earlier`.
   WordPlan(const Tape& tape, const WordPlan* earlier);
 
-  // Whether the tape's scalars equal the baked ones.
+  // Whether the tape's scalars equal the baked ones, and each other where they share a word.
   bool fits(const Tape& tape) const;
   bool baked(size_t word) const { return baked_[word]; }
+  // Where on the device a word is that is not baked.
+  int64_t position(size_t word) const { return positions_[word]; }
   // The words that are uploaded, in their order on the device.
   const std::vector<uint32_t>& passed() const { return passed_; }
 
  private:
+  bool shares_fit(const Tape& tape) const;
+
+  bool may_share_;
   std::vector<bool> baked_;
   std::vector<int32_t> values_;
-  std::vector<uint32_t> passed_, constant_;
+  std::vector<uint32_t> passed_, constant_, shared_, positions_;
 };
 
 // The program takes the tape's inputs and then, if any are passed, the words. It returns the

@@ -37,12 +37,13 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
                   std::span<const int32_t> words, hlo::Precision precision) {
   const auto first = static_cast<Slot>(results_.size());
   for (const hlo::TypePtr& type : fragment->results) results_.push_back({&type, nullptr});
+  if (operands.empty() && fragment->results.size() == 1) results_.back().born_as = first;
   check_count_ += fragment->checks.size();
   key_.push_back(fragment->digest[0]);
   key_.push_back(fragment->digest[1] + static_cast<int64_t>(precision));
   key_.insert(key_.end(), operands.begin(), operands.end());
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
-                    static_cast<uint32_t>(words_.size()), first, recording_list()});
+                    static_cast<uint32_t>(words_.size()), first, current_list_call()});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -63,6 +64,8 @@ void Tape::overwrite(const Array& old, Slot slot) {
   if (old.tape != serial_ || slot < 0) return;
   const int input = old.slot < 0 ? ~old.slot : results_[old.slot].overwrites;
   if (input != kNoDonor) results_[slot].overwrites = input;
+  if (old.slot >= 0 && results_[old.slot].born_as)
+    results_[slot].born_as = results_[old.slot].born_as;
 }
 
 std::vector<bool> Tape::overwritten_inputs() const {
@@ -145,7 +148,7 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
       if (padded != nullptr) words.insert(words.end(), padded->words.begin(), padded->words.end());
       const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
                                      slots, words, node.precision);
-      tape.nodes_.back().of_list = node.of_list;
+      tape.nodes_.back().list_call = node.list_call;
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};
@@ -153,6 +156,13 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
           std::tie(old.array->tape, old.array->slot) = std::pair(tape.serial_, first + i);
         tape.results_[first + i].array = std::move(old.array);
         if (old.overwrites != kNoDonor) tape.overwrite(*inputs_[old.overwrites], first + i);
+        if (!old.born_as) continue;
+        const auto [home, there] = homes[*old.born_as];
+        if (home == &tape) {
+          tape.results_[first + i].born_as = there;
+        } else if (const Array* start = home->handle(there)) {
+          tape.overwrite(*start, first + i);
+        }
       }
     }
   }

@@ -22,14 +22,14 @@ struct Node {
   uint32_t first_operand;
   uint32_t first_word;
   Slot first_result;
-  // Whether it is part of an op on lists of tensors.
-  bool of_list;
+  // The call on lists of tensors that it is part of, or 0.
+  uint64_t list_call;
 };
 
-// Set while the thread records an op on lists of tensors, one tensor at a time.
-inline bool& recording_list() {
-  thread_local bool recording = false;
-  return recording;
+// A number of its own for the op on lists that the thread is recording tensor by tensor, or 0.
+inline uint64_t& current_list_call() {
+  thread_local uint64_t call = 0;
+  return call;
 }
 
 // Ops in the order they were called, which will run as one program.
@@ -98,6 +98,8 @@ class Tape {
     const hlo::TypePtr* type;
     ArrayPtr array;
     int overwrites = kNoDonor;
+    // The result that its tensor started as, if that was made from nothing, as by `zeros`.
+    std::optional<Slot> born_as;
   };
 
   void choose_donors();
