@@ -196,7 +196,9 @@ def for_tpu(op, dtype):
 
 def bounded(op, dtype):
     """Results and gradients where every dimension has padding, full of NaNs."""
-    with poisoned_padding():
+    # XLA's cheap emitters take exponential time on a long chain of masked windows.
+    usual = {"xla_cpu_use_fusion_emitters": True}
+    with torch.tpu.compiler.custom_compiler_options(usual), poisoned_padding():
         forward(op, dtype, BOUNDED_SAMPLES)
         if _has_gradient(op, dtype):
             with contextlib.suppress(NothingToCheck):
