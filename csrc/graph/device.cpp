@@ -11,13 +11,17 @@ namespace {
 
 // The host may run this far ahead. Plugins block at 32, where no signal could reach the wait.
 constexpr size_t kMostLaunchesInFlight = 24;
-constexpr int64_t kMostBytesInFlight = 128 << 20;
 constexpr size_t kMostUnreadFailures = 64;
 
 int64_t capacity_of(const pjrt::Client& client, PJRT_Device* device) {
   if (const Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->setup.capacity;
   const std::optional<pjrt::MemoryStats> stats = client.memory_stats(device);
   return stats ? stats->limit : host_memory_bytes();
+}
+
+// The CPU plugin's results take the host's memory, and it is slow enough for fewer to keep it busy.
+int64_t most_bytes_in_flight(const pjrt::Client& client) {
+  return (client.platform() == "cpu" ? 32 : 128) << 20;
 }
 
 // Marks an array as made, where only shapes matter.
@@ -186,7 +190,7 @@ void Device::flush(Lock& lock, Cut cut) {
     if (in_flight_.size() >= kMostLaunchesInFlight) {
       // Waking once for many launches is cheaper than once for each.
       wait(lock, in_flight_[kMostLaunchesInFlight / 2].number);
-    } else if (in_flight_.size() > 1 && bytes_in_flight_ > kMostBytesInFlight) {
+    } else if (in_flight_.size() > 1 && bytes_in_flight_ > most_bytes_in_flight(client_)) {
       wait(lock, in_flight_.front().number);
     } else if (const ProgramPtr program = sealed_.front().program;
                program && !program->compiled.is_set()) {
