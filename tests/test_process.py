@@ -139,6 +139,8 @@ def test_ctrl_c_interrupts_a_wait(python, wait):
         x = eye = torch.eye(2048).to("tpu")
         for _ in range(16):
             x = x @ eye
+        # A background job starts with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             {wait}

@@ -222,6 +222,8 @@ def interrupted():
         work = dist.all_reduce(x, async_op=True)
         assert not work.is_completed()
         assert "still under way" in attempt(lambda: work.wait(seconds(0.05)))[0]
+        # A background job starts with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             work.wait()
