@@ -36,6 +36,13 @@ def seeded_and_settled():
 
 
 @pytest.fixture
+def users_options():
+    """Without the cheap compile options, which hide some of XLA's rewrites and faults."""
+    with support.users_options():
+        yield
+
+
+@pytest.fixture
 def exact_sizes():
     with torch.tpu.set_dynamic_shapes(False):
         yield

@@ -3,11 +3,12 @@
 import contextlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu import _C
+from torch_tpu import _C, _compiler
 
 PROJECT = Path(__file__).resolve().parents[1]
 
@@ -43,6 +44,26 @@ def poisoned_padding():
         torch.tpu.synchronize()
     finally:
         _C.set_poison_padding(False)
+
+
+@contextlib.contextmanager
+def users_options():
+    """Compiles with XLA's options as users get them, here and in the processes started inside."""
+
+    def start_afresh(options):
+        # `custom_compiler_options` can only add options, and the cheap ones have to go.
+        _compiler._replace(options)
+        _C.clear_programs()
+
+    _C.open()
+    outside = dict(_compiler._options)
+    with mock.patch.dict(os.environ):
+        os.environ.pop("TORCH_TPU_COMPILER_OPTIONS", None)
+        start_afresh(_compiler.default_options(_C.get_target()))
+        try:
+            yield
+        finally:
+            start_afresh(outside)
 
 
 def resident_mib():
