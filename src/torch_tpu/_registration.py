@@ -8,10 +8,9 @@ import sys
 from typing import Any
 
 import torch
-import torch._tensor_str
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _C, _explain, _jax, _platform, _tpu
+from . import _C, _explain, _jax, _platform, _printing, _tpu
 from ._compile import shapes
 from .integrations import _accelerate, _safetensors
 
@@ -47,7 +46,7 @@ def _on_open() -> None:
         # It runs first, so that a rank which has raised waits for no collective.
         atexit.register(groups.leave)
     register_optimizer_step_post_hook(_cut_after_optimizer)
-    _print_from_the_host()
+    _printing.install()
     if notice := _platform.notice():
         print(notice, file=sys.stderr)
 
@@ -55,17 +54,6 @@ def _on_open() -> None:
 def _cut_after_optimizer(*_: Any) -> None:
     if not torch.compiler.is_compiling():
         _C.cut_after_optimizer()
-
-
-def _print_from_the_host() -> None:
-    """Formatting runs dozens of ops whose shapes depend on the data, and each would compile."""
-    format_values = torch._tensor_str._tensor_str
-
-    @functools.wraps(format_values)
-    def from_the_host(self: torch.Tensor, indent: int) -> Any:
-        return format_values(self.detach().cpu() if self.device.type == "tpu" else self, indent)
-
-    torch._tensor_str._tensor_str = from_the_host
 
 
 def _take_tpu_graphs_from_inductor() -> None:
