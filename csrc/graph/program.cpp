@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "hlo/as_written.h"
 #include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
 #include "hlo/layout.h"
@@ -41,6 +42,7 @@ hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
 std::string module_text(const hlo::Function& program, std::span<const Tape::Output> outputs = {}) {
   hlo::Function function = hlo::with_cpu_forms(program);
   hlo::follow_convolutions(function);
+  function = hlo::as_written(function);
   hlo::prune(function);
   Names arguments, parameters, types;
   for (hlo::Id id : function.body.parameters) {
