@@ -18,7 +18,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from .. import _C
-from . import launch
+from . import attempts, launch
 
 NAME = "tpu_dist"
 # The version of what the ranks put in the Store.
@@ -134,14 +134,6 @@ def _serve_cpu_in_bare_groups() -> None:
     c10d.BackendConfig.__init__ = with_cpu  # type: ignore[method-assign]
 
 
-def _for_this_attempt(store: dist.Store, rank: int) -> dist.Store:
-    """torchrun's Store outlives a restart, and Gloo would dial the addresses of the dead."""
-    # Each of torchrun's hosts counts its restarts for itself.
-    one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    prefix = f"{_PROTOCOL}/{os.environ.get('TORCHELASTIC_RESTART_COUNT') if one_host else 0}"
-    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/worlds/{rank}', 1)}", store)
-
-
 def _wrap_group_creation() -> None:
     make = c10d._new_process_group_helper
     kinds = dist.ProcessGroup.BackendType
@@ -150,8 +142,12 @@ def _wrap_group_creation() -> None:
     def with_default(*args: Any, **kwargs: Any) -> Any:
         if len(args) > 4:
             size, rank, members, backend, store, *rest = args
-            if not members and (backend == dist.Backend.UNDEFINED or "tpu" in backend):
-                args = size, rank, members, backend, _for_this_attempt(store, rank), *rest
+            is_ours = backend == dist.Backend.UNDEFINED or "tpu" in backend
+            if is_ours and not members and not _absent_chips:
+                timeout = kwargs.get("timeout") or store.timeout
+                number = attempts.agree(dist.PrefixStore(_PROTOCOL, store), rank, size, timeout)
+                store = dist.PrefixStore(f"{_PROTOCOL}/{number}", store)
+                args = size, rank, members, backend, store, *rest
         group, store = make(*args, **kwargs)
         # Once any outside backend is registered, PyTorch gives a "device:backend" group no default.
         if type(group) is dist.ProcessGroup and (_absent_chips or group.name() == "undefined"):
