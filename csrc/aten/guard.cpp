@@ -3,6 +3,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "aten/common.h"
+#include "aten/pending_writes.h"
 
 namespace systole::aten {
 namespace {
@@ -16,6 +17,7 @@ struct Timestamp {
 
 struct Event {
   c10::DeviceIndex device;
+  PendingWrites earlier_writes = pending_writes(device);
   // Recording an untimed event never cuts, so its launch is unknown until someone asks.
   std::optional<uint64_t> known_launch;
   std::shared_ptr<Timestamp> timestamp;
@@ -71,6 +73,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     const c10::DeviceIndex resolved = resolve({kTpu, index});
     if (idle()) return;
     RECORD_FUNCTION("tpu: synchronize", c10::ArrayRef<const c10::IValue>());
+    for (const auto& write : pending_writes(resolved)) write->deliver();
     with_torch_errors([&] { device_at(resolved).synchronize(); });
   }
 
@@ -116,11 +119,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void block(void* /*handle*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* handle) const override {
     auto* event = static_cast<Event*>(handle);
-    return event == nullptr || idle() || device_at(event->device).finished(event->launch());
+    return event == nullptr || idle() ||
+           (std::ranges::all_of(event->earlier_writes, &PendingWrite::finished) &&
+            device_at(event->device).finished(event->launch()));
   }
   void synchronizeEvent(void* handle) const override {
     auto* event = static_cast<Event*>(handle);
-    if (event != nullptr && !idle()) device_at(event->device).wait(event->launch());
+    if (event == nullptr || idle()) return;
+    for (const auto& write : event->earlier_writes) write->deliver();
+    device_at(event->device).wait(event->launch());
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
     const auto time_of = [](void* handle) {

@@ -122,8 +122,12 @@ class Backend final : public c10d::Backend {
       check_pairs(list, inputs);
       for (size_t i = 0; i < inputs.size(); ++i) by_input[i].push_back(list[i]);
     }
-    return for_each(inputs, inputs,
-                    [&](size_t i) { return all_gather(with(options), by_input[i], inputs[i]); });
+    std::vector<OperationPtr> operations;
+    for (size_t i = 0; i < inputs.size(); ++i)
+      operations.push_back(all_gather(with(options), by_input[i], inputs[i]));
+    for (const Tensors& list : outputs) add_to_batch({}, list);
+    add_to_batch(operations, {});
+    return make_work_by_rank(std::move(operations), outputs);
   }
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
@@ -155,11 +159,14 @@ class Backend final : public c10d::Backend {
 
   Context with(const auto& options) { return {group_, options.timeout}; }
 
+  void add_to_batch(const std::vector<OperationPtr>& operations, const Tensors& outputs) {
+    if (!batch_) return;
+    std::ranges::copy(operations, std::back_inserter(batch_->operations));
+    std::ranges::copy(outputs, std::back_inserter(batch_->outputs));
+  }
+
   WorkPtr work(std::vector<OperationPtr> operations, Tensors outputs) {
-    if (batch_) {
-      std::ranges::copy(operations, std::back_inserter(batch_->operations));
-      std::ranges::copy(outputs, std::back_inserter(batch_->outputs));
-    }
+    add_to_batch(operations, outputs);
     return make_work(std::move(operations), std::move(outputs));
   }
 

@@ -38,6 +38,18 @@ void combine(Reduction reduction, const at::Tensor& result, const at::Tensor& a,
   functions[static_cast<size_t>(reduction)](out, a, b);
 }
 
+// What a rank tells another along with each collective.
+struct Note {
+  // The number of its last send to that rank.
+  int64_t last_send = 0;
+};
+
+Tensors as_tensors(std::vector<Note>& notes) {
+  Tensors tensors;
+  for (Note& note : notes) tensors.push_back(at::from_blob(&note, {sizeof note}, at::kByte));
+  return tensors;
+}
+
 // One collective, on a thread of its own. Its tensors are flat, and lists of them go by member.
 struct Job {
   Gloo gloo;
@@ -45,13 +57,14 @@ struct Job {
   Dims peers;
   int64_t self;
   uint64_t tag;
+  std::vector<Note> told, heard;
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
 
   int64_t size() const { return std::ssize(peers); }
 
   // Skips what is undefined or empty, and this rank itself.
-  void exchange(const Tensors& sends, const Tensors& receives) {
+  void post(const Tensors& sends, const Tensors& receives) {
     const auto round = static_cast<int>(tag++ * 0x9e3779b97f4a7c15 >> 33);
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;
     for (const Tensors* tensors : {&receives, &sends}) {
       for (int64_t i = 0; i < size(); ++i) {
         if (i == self || (*tensors)[i].numel() == 0) continue;
@@ -61,7 +74,12 @@ struct Job {
                                           : gloo->recv(one, peer, round));
       }
     }
-    for (const auto& work : works) work->wait(kForever);
+  }
+
+  // Also waits for what was posted before.
+  void exchange(const Tensors& sends, const Tensors& receives) {
+    post(sends, receives);
+    for (const auto& work : std::exchange(works, {})) work->wait(kForever);
   }
 
   void reduce(Reduction reduction, const Tensors& sends, const at::Tensor& result) {
@@ -80,6 +98,9 @@ struct Job {
 
   void run(const Collective& collective, const at::Tensor& input, const at::Tensor& result) {
     const Tensors everyone(size(), input), nobody(size());
+    // The notes travel beside the first round, and so cost none of their own.
+    heard = told;
+    post(as_tensors(told), as_tensors(heard));
     if (collective.kind == Kind::all_reduce) {
       if (size() == 2 || input.nbytes() <= kMostBytesInOneRound)
         return reduce(collective.reduction, everyone, result);
@@ -134,6 +155,7 @@ class ThroughHost final : public Transport {
             call->arrival.hash()};
     for (int64_t member : members)
       job.peers.push_back(std::ranges::find(membership_.ranks, member) - membership_.ranks.begin());
+    job.told = notes_for(*call);
 
     const at::TensorOptions host = input.options().device(at::kCPU);
     const at::Tensor data = at::empty(input.sizes(), host);
@@ -149,10 +171,15 @@ class ThroughHost final : public Transport {
       try {
         const c10::InferenceMode any_tensor_may_be_written;
         job.run(collective, data, result);
+        for (int64_t i = 0; i < job.size() && !call->channel->is_for_sends(); ++i) {
+          if (job.heard[i].last_send > 0)
+            call->earlier_sends[call->channel->members[i]] = job.heard[i].last_send;
+        }
         // The process may end once the call is done, and this thread must not be what closes Gloo.
         job.gloo.reset();
         watchdog->finish(call);
       } catch (const std::exception& error) {
+        job.works.clear();
         job.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
         watchdog->suspect(call, "Gloo reports: " + gist(error.what()));
       }
@@ -166,8 +193,21 @@ class ThroughHost final : public Transport {
   }
 
  private:
+  std::vector<Note> notes_for(const Call& call) {
+    const Dims& members = call.channel->members;
+    const std::lock_guard lock(mutex_);
+    if (call.channel->is_for_sends() && members[0] == membership_.world_rank())
+      last_sends_[members[1]] = call.arrival.sequence;
+    std::vector<Note> notes;
+    for (int64_t member : members) notes.push_back({last_sends_[member]});
+    return notes;
+  }
+
   const Membership membership_;
   const Gloo gloo_;
+  std::mutex mutex_;
+  // By rank in the world.
+  std::map<int64_t, int64_t> last_sends_;
 };
 
 }  // namespace

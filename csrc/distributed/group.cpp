@@ -1,6 +1,7 @@
 #include "distributed/group.h"
 
-#include <thread>
+#include <ATen/MemoryOverlap.h>
+#include <c10/util/ScopeExit.h>
 
 #include "aten/common.h"
 #include "aten/mode.h"
@@ -21,12 +22,17 @@ void cut(int device) {
 
 [[noreturn]] void raise(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
 
-void raise_if_failed(const Call& call) {
-  if (call.done.is_set() && call.error) raise(call.error->what());
-}
-
 std::string describe(const std::string& name, const at::Tensor& input) {
   return concat(name, " of ", c10::getDtypeNames(input.scalar_type()).first, input.sizes());
+}
+
+std::vector<OperationPtr> undelivered() {
+  std::vector<OperationPtr> operations;
+  for (const auto& write : aten::pending_writes()) {
+    if (OperationPtr operation = std::dynamic_pointer_cast<Operation>(write))
+      operations.push_back(std::move(operation));
+  }
+  return operations;
 }
 
 }  // namespace
@@ -48,24 +54,79 @@ void cut_if_in_spmd_region(c10::Device device) {
   if (in_spmd_region(device)) cut(device.index());
 }
 
-Operation::Operation(CallPtr call, at::Tensor result, c10::Device device, Deliver deliver)
+Operation::Operation(CallPtr call, at::Tensor result, c10::Device device, Destination destination)
     : call_(std::move(call)),
       device_(device),
       through_host_(!aten::on_tpu(result)),
       result_(std::move(result)),
-      deliver_(std::move(deliver)) {
-  if (!through_host_) this->deliver();
-}
+      destination_(std::move(destination)) {}
 
 void Operation::deliver() {
   if (through_host_) call_->done.wait();
-  raise_if_failed(*call_);
+  if (call_->done.is_set() && call_->error) {
+    // Later synchronisations have nothing to do with it.
+    aten::remove_pending_write(*this);
+    raise(call_->error->what());
+  }
+  if (through_host_) deliver_earlier_receives();
+  write_once();
+}
+
+// To wait for a message that has not been sent yet could be a deadlock.
+void Operation::deliver_earlier_receives() const {
+  if (call_->earlier_sends.empty()) return;
+  for (const OperationPtr& other : undelivered()) {
+    const Channel& channel = *other->call_->channel;
+    if (channel.group != call_->channel->group || !channel.is_for_sends()) continue;
+    const auto last = call_->earlier_sends.find(channel.members[0]);
+    if (last != call_->earlier_sends.end() && other->call_->arrival.sequence <= last->second)
+      other->deliver();
+  }
+}
+
+// Writing may wait for the device, or for the GIL, so it holds no lock. If it throws, as at Ctrl-C,
+// the next caller tries again.
+void Operation::write_once() {
   std::unique_lock lock(mutex_);
-  const Deliver deliver = std::exchange(deliver_, nullptr);
-  const at::Tensor result = std::exchange(result_, {});
+  while (const std::shared_ptr<Turn> turn = turn_) {
+    // A signal's handler may come here in the middle of the write.
+    if (turn->thread == std::this_thread::get_id()) return;
+    lock.unlock();
+    turn->over.wait();
+    lock.lock();
+  }
+  // These two are released after the lock, since releasing a tensor may take the GIL.
+  const Destination destination = destination_;
+  const at::Tensor result = result_;
+  turn_ = std::make_shared<Turn>();
   lock.unlock();
+  bool written = false;
+  const auto end_turn = c10::make_scope_exit([&] {
+    const std::lock_guard relock(mutex_);
+    if (written) {
+      destination_ = {};
+      result_.reset();
+    }
+    std::exchange(turn_, nullptr)->over.set();
+  });
   const BareOps bare;
-  if (deliver) deliver(result.to(device_));
+  if (destination.write) destination.write(result.to(device_));
+  written = true;
+  if (through_host_) aten::remove_pending_write(*this);
+}
+
+bool Operation::will_write(const at::Tensor& tensor) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(destination_.outputs, [&](const at::Tensor& output) {
+    const at::MemOverlapStatus overlap = at::get_overlap_status(output, tensor);
+    return overlap == at::MemOverlapStatus::Full || overlap == at::MemOverlapStatus::Partial;
+  });
+}
+
+void deliver_writes_to(const at::Tensor& tensor) {
+  for (const OperationPtr& operation : undelivered()) {
+    if (operation->will_write(tensor)) operation->deliver();
+  }
 }
 
 void Operation::launch() {
@@ -150,10 +211,11 @@ OperationPtr Group::start(Line& line, Request request) {
   at::Tensor input = at::atleast_1d(request.input), result;
   const CallPtr call = next_call(line, describe(request.name, input), request.timeout);
   const int64_t ranks = std::ssize(line.channel->members);
-  Deliver deliver = std::move(request.deliver);
+  Destination destination = std::move(request.destination);
   const bool fuse = request.symmetric && in_spmd_region(device);
-  if (deliver && !request.symmetric) {
-    deliver = [write = std::move(deliver), device](const at::Tensor& value) {
+  const bool receives = destination.write != nullptr;
+  if (receives && !request.symmetric) {
+    destination.write = [write = std::move(destination.write), device](const at::Tensor& value) {
       write(value);
       cut_if_in_spmd_region(device);
     };
@@ -178,7 +240,13 @@ OperationPtr Group::start(Line& line, Request request) {
                known != nullptr ? known->what_without_backtrace() : error.what()));
     throw;
   }
-  return std::make_shared<Operation>(call, result, device, std::move(deliver));
+  auto operation = std::make_shared<Operation>(call, result, device, std::move(destination));
+  if (result.device() == device) {
+    operation->deliver();
+  } else if (receives) {
+    aten::add_pending_write(device.index(), operation);
+  }
+  return operation;
 }
 
 OperationPtr Group::barrier(Duration timeout) {
@@ -191,12 +259,15 @@ OperationPtr Group::barrier(Duration timeout) {
   }
   const CallPtr call = next_call(all_, "barrier", timeout);
   membership_.ranks.size() == 1 ? call->done.set() : transport_->meet(call);
-  return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, nullptr);
+  return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, Destination());
 }
 
 void Group::drain() {
   membership_.watchdog->drain(membership_.group);
-  if (!failure()) deliver_previous();
+  for (const OperationPtr& operation : undelivered()) {
+    if (operation->call().channel->group != membership_.group) continue;
+    failure() ? aten::remove_pending_write(*operation) : operation->deliver();
+  }
 }
 
 void Group::fail(const std::string& message) {

@@ -1,38 +1,60 @@
 #pragma once
 
+#include <thread>
+
+#include "aten/pending_writes.h"
 #include "distributed/transport.h"
 
 namespace systole::distributed {
 
 using Tensors = std::vector<at::Tensor>;
-// Writes a collective's result, which is on the input's device, to the caller's tensors.
-using Deliver = std::function<void(const at::Tensor& result)>;
+
+// Where a collective's result goes, if this rank takes it.
+struct Destination {
+  Tensors outputs;
+  // The result is on the input's device.
+  std::function<void(const at::Tensor& result)> write;
+};
 
 // A collective that has been started.
-class Operation {
+class Operation final : public aten::PendingWrite {
  public:
-  Operation(CallPtr call, at::Tensor result, c10::Device device, Deliver deliver);
+  Operation(CallPtr call, at::Tensor result, c10::Device device, Destination destination);
 
   // After this, later ops see the result. That waits only if it comes through the host.
-  void deliver();
+  void deliver() override;
   // These two are about the collective itself, wherever it runs.
-  bool finished();
+  bool finished() override;
   void wait(Duration timeout);
 
   const Call& call() const { return *call_; }
+  // Whether it is sure to overwrite some of the tensor, and has yet to.
+  bool will_write(const at::Tensor& tensor);
 
  private:
+  // One thread's turn at writing the result.
+  struct Turn {
+    std::thread::id thread = std::this_thread::get_id();
+    graph::Signal over;
+  };
+
   // A fused collective may not have been launched yet.
   void launch();
+  void deliver_earlier_receives() const;
+  void write_once();
 
   const CallPtr call_;
   const c10::Device device_;
   const bool through_host_;
   std::mutex mutex_;
   at::Tensor result_;
-  Deliver deliver_;
+  Destination destination_;
+  std::shared_ptr<Turn> turn_;
 };
 using OperationPtr = std::shared_ptr<Operation>;
+
+// Call this before a collective reads a tensor: one that nobody has waited for may write it.
+void deliver_writes_to(const at::Tensor& tensor);
 
 // Numbers a group's collectives, and hands them to its transport.
 class Group {
@@ -42,7 +64,7 @@ class Group {
     std::string name;
     Collective collective;
     at::Tensor input;
-    Deliver deliver;
+    Destination destination;
     // Negative for the group's.
     Duration timeout;
     // Whether the ops before and after it are the same on all ranks.
@@ -51,7 +73,7 @@ class Group {
 
   Group(Membership membership, std::unique_ptr<Transport> transport, Duration timeout);
 
-  // Call this before reading a collective's inputs: the one before it may write them.
+  // Call this before each collective, so that their results are written in order.
   void deliver_previous();
   OperationPtr start(Request request);
   // Between the members at these positions.

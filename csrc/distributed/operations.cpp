@@ -26,14 +26,16 @@ class Preparation {
                        other.scalar_type());
     }
     context.group.deliver_previous();
+    deliver_writes_to(first);
+    for (const at::Tensor& other : others) deliver_writes_to(other);
     if (!symmetric) cut_if_in_spmd_region(first.device());
   }
 
   // `detail` is all else that the ranks must agree on.
   OperationPtr start(const std::string& detail, Collective collective, at::Tensor input,
-                     Deliver deliver) const {
+                     Destination destination) const {
     return context_.group.start({detail.empty() ? name_ : name_ + "(" + detail + ")", collective,
-                                 std::move(input), std::move(deliver), context_.timeout,
+                                 std::move(input), std::move(destination), context_.timeout,
                                  symmetric_});
   }
 
@@ -60,8 +62,12 @@ class Preparation {
   const bool symmetric_;
 };
 
-Deliver into(const at::Tensor& output) {
-  return [output](const at::Tensor& result) { output.copy_(result.reshape(output.sizes())); };
+void fill_from(const at::Tensor& output, const at::Tensor& result) {
+  output.copy_(result.reshape(output.sizes()));
+}
+
+Destination into(const at::Tensor& output) {
+  return {{output}, [output](const at::Tensor& result) { fill_from(output, result); }};
 }
 
 // A ReduceOp as one of a transport's, with ops before and after it. It follows NCCL.
@@ -101,13 +107,14 @@ struct Reducer {
   }
 
   // Takes as much of the result as the output has room for.
-  Deliver into(const at::Tensor& output) const {
-    return [output, divisor = divisor](const at::Tensor& result) {
+  Destination into(const at::Tensor& output) const {
+    const auto write = [output, divisor = divisor](const at::Tensor& result) {
       at::Tensor value = divisor == 1 ? result : at::div(result, divisor, "trunc");
       if (output.is_complex()) value = at::view_as_complex(value);
       if (value.numel() > output.numel()) value = value.narrow(0, 0, output.numel());
-      output.copy_(value.reshape(output.sizes()));
+      fill_from(output, value);
     };
+    return {{output}, write};
   }
 
   std::string name;
@@ -135,14 +142,15 @@ at::Tensor padded(const Tensors& parts, int64_t length) {
   return at::cat(pieces);
 }
 
-Deliver into_each(const Tensors& outputs) {
-  return [outputs](const at::Tensor& result) {
+Destination into_each(const Tensors& outputs) {
+  const auto write = [outputs](const at::Tensor& result) {
     const Tensors parts = result.tensor_split(std::ssize(outputs));
     for (size_t i = 0; i < outputs.size(); ++i) {
       const int64_t length = outputs[i].numel();
-      into(outputs[i])(parts[i].numel() == length ? parts[i] : parts[i].narrow(0, 0, length));
+      fill_from(outputs[i], parts[i].numel() == length ? parts[i] : parts[i].narrow(0, 0, length));
     }
   };
+  return {outputs, write};
 }
 
 Dims joined_sizes(const at::Tensor& part, int64_t ranks) {
@@ -169,7 +177,7 @@ OperationPtr reduce(Context context, const at::Tensor& tensor, const Op& op, int
   const Preparation call(context, "reduce", tensor, {}, /*symmetric=*/false);
   const Reducer reducer(op, tensor, context.size());
   return call.start(reducer.name + ", " + call.root(root), {Kind::all_reduce, reducer.reduction},
-                    reducer.input, context.rank() == root ? reducer.into(tensor) : nullptr);
+                    reducer.input, context.rank() == root ? reducer.into(tensor) : Destination());
 }
 
 OperationPtr broadcast(Context context, const at::Tensor& tensor, int64_t root) {
@@ -271,7 +279,7 @@ OperationPtr gather(Context context, const Tensors& outputs, const at::Tensor& i
   if (is_root) call.check_list(outputs);
   for (const at::Tensor& output : outputs) call.check_size(output, input, 1);
   return call.start(call.root(root), {Kind::all_gather}, input,
-                    is_root ? into_each(outputs) : nullptr);
+                    is_root ? into_each(outputs) : Destination());
 }
 
 OperationPtr scatter(Context context, const at::Tensor& output, const Tensors& inputs,
@@ -281,10 +289,12 @@ OperationPtr scatter(Context context, const at::Tensor& output, const Tensors& i
   if (is_root) call.check_list(inputs);
   for (const at::Tensor& input : inputs) call.check_size(input, output, 1);
   const int64_t length = output.numel();
-  return call.start(
-      call.root(root), {Kind::all_to_all},
-      is_root ? padded(inputs, length) : output.new_zeros({context.size() * length}),
-      [=](const at::Tensor& result) { into(output)(result.narrow(0, root * length, length)); });
+  const auto write = [=](const at::Tensor& result) {
+    fill_from(output, result.narrow(0, root * length, length));
+  };
+  return call.start(call.root(root), {Kind::all_to_all},
+                    is_root ? padded(inputs, length) : output.new_zeros({context.size() * length}),
+                    {{output}, write});
 }
 
 }  // namespace systole::distributed

@@ -19,6 +19,8 @@ struct Channel {
   std::string key, title;
   // Their ranks in the world.
   Dims members;
+
+  bool is_for_sends() const { return key != group; }
 };
 
 // A rank's arrival at a collective.

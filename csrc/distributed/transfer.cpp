@@ -25,6 +25,7 @@ std::vector<OperationPtr> transfer(Context context, std::vector<Message> message
     TORCH_CHECK_VALUE(message.peer >= 0 && message.peer < context.size(),
                       "tpu_dist: there is no rank ", message.peer, " in a group of ",
                       context.size());
+    if (message.outgoing) deliver_writes_to(message.tensor);
     cut_if_in_spmd_region(message.tensor.device());
   }
   copy_to_self(messages, rank);
@@ -37,15 +38,16 @@ std::vector<OperationPtr> transfer(Context context, std::vector<Message> message
   std::vector<OperationPtr> operations;
   for (const auto& [tensor, peer, tag, outgoing] : messages) {
     if (peer == rank) continue;
-    const Deliver receive = [to = tensor](const at::Tensor& result) {
+    const auto receive = [to = tensor](const at::Tensor& result) {
       to.copy_(result.view(to.sizes()));
     };
+    const bool receives = !outgoing && context.group.has_peers();
     operations.push_back(
         context.group.transfer(outgoing ? rank : peer, outgoing ? peer : rank,
                                {concat("send/recv(tag ", tag, ")"),
                                 {Collective::Kind::transfer},
                                 tensor,
-                                outgoing || !context.group.has_peers() ? nullptr : receive,
+                                receives ? Destination{{tensor}, receive} : Destination(),
                                 context.timeout,
                                 /*symmetric=*/false}));
   }

@@ -20,6 +20,9 @@ struct Call {
   // `error` is final once this is set.
   graph::Signal done;
   std::optional<Error> error;
+  // If it has gone through the host: by rank in the world, the number of that rank's last send to
+  // this one before it.
+  std::map<int64_t, int64_t> earlier_sends;
 
   // Waits, and throws the error.
   void wait();

@@ -158,7 +158,7 @@ class OnDevice : public Transport {
     lock.unlock();
     std::string list;
     Dims ids = chips_for(call, device);
-    if (call.channel->key == call.channel->group)
+    if (!call.channel->is_for_sends())
       ids = with_rest_of_slice(ids, membership_.watchdog->world_size());
     for (int64_t id : ids) list += concat(list.empty() ? "" : ",", id);
     const auto link = std::make_shared<Link>(list, !has_peers());

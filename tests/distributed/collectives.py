@@ -173,7 +173,8 @@ def coalesced(w):
         dist.reduce_scatter_single(parts[0], mine)
         dist.reduce_scatter_single(parts[1], mine[:, 0])
     lists = [[w.empty(3)] for _ in every]
-    dist.group.WORLD.allgather_coalesced(lists, [mine[0]]).wait()
+    future = dist.group.WORLD.allgather_coalesced(lists, [mine[0]]).get_future()
+    w.expect([part for (part,) in future.wait()], list(every[:, 0]))
     total = every.sum(0)
     w.expect(sums + joined, [total, total[0] * 2, every, every[:, 0]])
     w.expect(parts, [total[w.rank], total[w.rank, :1]])
