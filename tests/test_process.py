@@ -149,3 +149,24 @@ def test_ctrl_c_interrupts_a_wait(python, wait):
         print(x.sum().item())
         """
     assert python(textwrap.dedent(program)) == "finished: False\n2048.0\n"
+
+
+def test_an_integration_that_fails_harms_no_other(python):
+    output = python(
+        """
+        import sys, types
+        sys.modules["safetensors"] = types.ModuleType("safetensors")
+        class PartialState:
+            num_processes, device = 1, types.SimpleNamespace(type="tpu")
+            def _reset_state(self): ...
+        sys.modules["accelerate.state"] = types.SimpleNamespace(PartialState=PartialState)
+        import os, torch
+        assert torch.ones(1, device="tpu").item() == 1
+        assert "tpu_dist" in torch.distributed.Backend.backend_list
+        os.environ["WORLD_SIZE"] = "2"
+        PartialState()
+        """,
+        status=1,
+    )
+    assert "could not adapt safetensors" in output and "is not available" not in output
+    assert "would not synchronise gradients" in output

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_TORCH = "torch==2.13.0"
-OTHER_DEPENDENCIES = ["xla-cpu-pjrt==0.0.1"]
+OTHER_DEPENDENCIES = ["wrapt>=2", "xla-cpu-pjrt==0.0.1"]
 _LOCATE = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 
 

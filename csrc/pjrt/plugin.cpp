@@ -49,7 +49,9 @@ void Plugin::check(PJRT_Error* error) const {
   // The CPU plugin wraps a failed allocation in an error of another code.
   const bool exhausted = code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
                          message.find("Out of memory") != std::string::npos;
-  throw Error(exhausted ? ErrorKind::out_of_memory : ErrorKind::runtime, message);
+  // Libraries that retry with a smaller batch look for these words.
+  if (exhausted) throw Error(ErrorKind::out_of_memory, "TPU out of memory. " + message);
+  throw Error(ErrorKind::runtime, message);
 }
 
 void Plugin::discard(PJRT_Error* error) const {

@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _C, _explain, _jax, _platform, _printing, _tpu
 from ._compile import shapes
-from .integrations import _accelerate, _safetensors
+from ._patching import apart
+from .integrations import _accelerate, _safetensors, _transformers
 
 
 def register() -> None:
@@ -23,14 +24,17 @@ def register() -> None:
     configure_platform()
     _C.observe(_explain.before_compile, _explain.after_cut)
     _C.set_jax_lowerer(_jax.lower)
-    _take_tpu_graphs_from_inductor()
-    shapes.register()
+    _accelerate.install()
     _safetensors.install()
+    with apart("torch.compile"):
+        _take_tpu_graphs_from_inductor()
+    with apart("fake tensors"):
+        shapes.register()
     if torch.distributed.is_available():
-        from ._distributed import groups
+        with apart("torch.distributed"):
+            from ._distributed import groups
 
-        groups.register()
-        _accelerate.install()
+            groups.register()
 
 
 def configure_platform() -> None:
@@ -47,6 +51,7 @@ def _on_open() -> None:
         atexit.register(groups.leave)
     register_optimizer_step_post_hook(_cut_after_optimizer)
     _printing.install()
+    _transformers.install()
     if notice := _platform.notice():
         print(notice, file=sys.stderr)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, init_empty_weights, load_checkpoint_and_dispatch
+from accelerate.utils import GradScalerKwargs
 from diffusers import (
     AutoencoderKL,
     DDPMPipeline,
@@ -18,6 +19,8 @@ from diffusers import (
 )
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from nbclient import NotebookClient
 from safetensors.torch import save_file
@@ -26,7 +29,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.models.support import on_each
-from tests.support import PROJECT
+from tests.support import PROJECT, to_cpu
 from torch_tpu.integrations.lightning import TPUAccelerator
 
 slow = pytest.mark.slow
@@ -73,6 +76,51 @@ def test_accelerate_trains_and_restores(tmp_path, precision, tolerance):
     got, want = on_each(run)
     assert sum(got[4:]) < 0.8 * sum(got[:4])
     assert_close(got, want, rtol=tolerance, atol=0)
+
+
+def test_accelerate_scales_float16():
+    scaling = GradScalerKwargs(init_scale=2.0**30, backoff_factor=2.0**-20)
+    accelerator = Accelerator(mixed_precision="fp16", kwargs_handlers=[scaling])
+    (model, data), (want, _) = regression(), regression()
+    x, y = next(iter(data))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    skipped = []
+    for _ in range(2):
+        optimizer.zero_grad()
+        accelerator.backward(F.mse_loss(model(x.tpu()), y.tpu()))
+        optimizer.step()
+        skipped.append(accelerator.optimizer_step_was_skipped)
+    assert (skipped, accelerator.scaler.get_scale()) == ([True, False], 2**10)
+    assert accelerator.mixed_precision == "fp16" and Accelerator().scaler.is_enabled()
+    F.mse_loss(want(x), y).backward()
+    torch.optim.SGD(want.parameters(), lr=0.1).step()
+    assert_close(to_cpu(model.state_dict()), want.state_dict(), rtol=0, atol=2**-10)
+
+
+@slow
+@pytest.mark.parametrize("first", ["accelerate", "torch"])
+def test_accelerate_takes_float16_whichever_is_imported_first(python, first):
+    program = f"import {first}, accelerate; a = accelerate.Accelerator(mixed_precision='fp16')"
+    assert python(f"{program}; print(a.device, a.scaler.get_scale())") == "tpu 65536.0\n"
+
+
+@slow
+def test_accelerate_knows_when_the_plugin_is_out_of_memory(python):
+    program = """
+        import psutil, resource, torch
+        from accelerate.utils.memory import should_reduce_batch_size
+        from torch_tpu import _C
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**32, -1))
+        x = torch.ones(2**16, device="tpu")
+        x.cpu()
+        _C.set_memory_limit(0, 2**62)
+        try:
+            kept = x[:, None] * x
+            torch.tpu.synchronize()
+        except torch.OutOfMemoryError as error:
+            print(should_reduce_batch_size(error), "device allows" in str(error))
+    """
+    assert python(program) == "True False\n"
 
 
 @pytest.mark.parametrize(
@@ -195,6 +243,33 @@ def test_lightning_resumes_on_the_device_that_it_is_given(tmp_path):
         _, second = fit(TPUAccelerator(), tmp_path, resume=checkpoint, devices=[last])
     assert second.kinds == {(f"tpu:{last}", torch.float32)}
     assert_close(first.losses + second.losses, fit("cpu", tmp_path)[1].losses, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("device", ["tpu", "cpu"])
+def test_lightning_keeps_the_users_scaler(tmp_path, device):
+    scaler = torch.amp.GradScaler(device, init_scale=4)
+    plugin = MixedPrecision("16-mixed", "cuda", scaler)
+    trainer, module = fit(TPUAccelerator(), tmp_path, epochs=1, plugins=[plugin])
+    assert trainer.precision_plugin.scaler is scaler and scaler.get_scale() == 4
+    assert module.kinds == {("tpu:0", torch.float16)}
+
+
+def test_lightning_finds_the_batch_size_that_fits(tmp_path):
+    class Hungry(Regression):
+        batch_size, validation_step = 2, None
+
+        def train_dataloader(self):
+            return DataLoader(self.data.dataset, self.batch_size)
+
+        def training_step(self, batch, index):
+            if len(batch[0]) > 4:
+                torch.ones(2**45, device="tpu").cpu()
+            return super().training_step(batch, index)
+
+    trainer = lightning.Trainer(
+        accelerator=TPUAccelerator(), default_root_dir=tmp_path, logger=False
+    )
+    assert Tuner(trainer).scale_batch_size(Hungry(), steps_per_trial=1) == 4
 
 
 @pytest.mark.parametrize("devices", [2, [0, 1], [99], "all"])

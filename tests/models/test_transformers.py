@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from tests.models.support import on_each, tiny_llama
-from tests.support import compiles
+from tests.support import compiles, to_cpu
 
 PROMPTS = torch.tensor([[0, 0, 5, 9], [3, 8, 21, 34]])
 ROWS = (torch.arange(1, 33)[:, None] + 3 * torch.arange(8)) % 64
@@ -129,13 +129,13 @@ def test_device_map_places_the_model(saved, tmp_path, device_map, places):
         assert_close(model(PROMPTS.to(model.device)).logits.cpu(), want)
 
 
-def fit(model, device, folder, resume=None, **options):
+def fit(model, device, folder, resume=None, save_steps=4, **options):
     """Returns the loss of each step."""
     arguments = TrainingArguments(
         folder / device,
         use_cpu=device == "cpu",
         max_steps=8,
-        save_steps=4,
+        save_steps=save_steps,
         logging_steps=1,
         learning_rate=1e-2,
         disable_tqdm=True,
@@ -163,6 +163,35 @@ def test_trainer_follows_the_cpu_and_resumes(tmp_path, bf16, tolerance):
     whole, dtypes[:] = len(dtypes) // 2, []
     assert_close(run("tpu", str(tmp_path / "tpu/checkpoint-4")), got, rtol=1e-5, atol=0)
     assert len(dtypes) == whole // 2
+
+
+@pytest.mark.parametrize("checkpoint", [4, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_resumed_trainer_draws_the_same_dropout(tmp_path, checkpoint):
+    def weights(resume=None):
+        model = tiny_llama(attention_dropout=0.5)
+        fit(model, "tpu", tmp_path, resume, save_steps=checkpoint)
+        return to_cpu(model.state_dict())
+
+    want, folder = weights(), tmp_path / f"tpu/checkpoint-{checkpoint}"
+    assert_close(weights(str(folder)), want, rtol=0, atol=1e-6)
+    # A checkpoint from another device has no such file.
+    (folder / "tpu_rng_state_0.pth").unlink()
+    assert not torch.equal(weights(str(folder))["lm_head.weight"], want["lm_head.weight"])
+
+
+@pytest.mark.slow
+def test_trainer_in_float16(tmp_path):
+    dtypes = []
+
+    def run(device):
+        model = tiny_llama()
+        model.lm_head.register_forward_hook(lambda _, __, logits: dtypes.append(logits.dtype))
+        return fit(model, device, tmp_path, fp16=device == "tpu")
+
+    got, want = on_each(run)
+    assert (dtypes[0], dtypes[-1]) == (torch.float16, torch.float32)
+    assert_close(got, want, rtol=4 * 2**-10, atol=0)
+    assert torch.load(tmp_path / "tpu/checkpoint-4/scaler.pt")["scale"] > 1
 
 
 def test_lora_trains_saves_and_merges(tmp_path):

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .._patching import after_import
+
 
 class _Moved:
     """A file or a slice that was opened on the CPU, and whose tensors go to the device."""
@@ -43,10 +45,10 @@ class _Moved:
 
 
 def install() -> None:
-    try:
-        import safetensors
-    except ImportError:
-        return
+    after_import("safetensors", _patch)
+
+
+def _patch(safetensors: Any) -> None:
     native = safetensors.safe_open
 
     class safe_open(abc.ABC):  # noqa: B024

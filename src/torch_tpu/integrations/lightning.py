@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,11 +10,35 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import memory
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .. import _tpu
+from .._patching import wrap
 
 __all__ = ["TPUAccelerator"]
+
+
+def _is_out_of_memory(original: Any, exception: BaseException) -> bool:
+    return isinstance(exception, torch.OutOfMemoryError) or bool(original(exception))
+
+
+# The batch size finder knows this error only by the word CUDA in it.
+wrap(memory, "is_cuda_out_of_memory", _is_out_of_memory)
+
+
+def _for_tpu(scaler: torch.amp.GradScaler, is_users: bool) -> torch.amp.GradScaler:
+    if scaler.is_enabled() or scaler._device != "cuda":
+        scaler._device = "tpu"
+        return scaler
+    # Without CUDA, a scaler for it switches itself off, and keeps none of its settings.
+    if is_users:
+        warnings.warn(
+            "The precision plugin's scaler is for CUDA and is switched off, so a default one takes "
+            'its place. To choose its settings, pass scaler=torch.amp.GradScaler("tpu", ...).',
+            stacklevel=1,
+        )
+    return torch.amp.GradScaler("tpu")
 
 
 class TPUAccelerator(Accelerator):
@@ -31,10 +56,11 @@ class TPUAccelerator(Accelerator):
             (chosen,) = trainer._accelerator_connector._parallel_devices
             strategy._root_device = torch.device(chosen)
         self.setup_device(strategy.root_device)
-        if isinstance(precision, MixedPrecision) and precision.device != "tpu":
+        if isinstance(precision, MixedPrecision):
             precision.device = "tpu"
             if precision.scaler is not None:
-                precision.scaler = torch.amp.GradScaler("tpu")
+                is_users = precision is trainer._accelerator_connector._precision_plugin_flag
+                precision.scaler = _for_tpu(precision.scaler, is_users)
 
     def setup_device(self, device: torch.device) -> None:
         if device.type == "tpu" and device.index is not None:

@@ -10,6 +10,7 @@ import importlib
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,18 +48,23 @@ def _masked_attention(
     return output, flex.AuxOutput()
 
 
+def _adapt_to_torch_2_13() -> None:
+    """TorchTitan needs 2.14 for `set_timeout`, and for the FSDP of its default backend."""
+    vars(dist)["set_timeout"] = _set_timeout
+    if not any("spmd-backend" in argument.replace("_", "-") for argument in sys.argv):
+        sys.argv += ["--parallelism.spmd-backend", "partial_dtensor"]
+
+
 def _main() -> None:
-    # torch 2.13 has none.
-    vars(dist).setdefault("set_timeout", _set_timeout)
+    if torch.__version__.startswith("2.13."):
+        _adapt_to_torch_2_13()
     try:
         attention: Any = importlib.import_module("torchtitan.models.common.attention")
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}. Run `pip install torchtitan==0.3.0 triton`.")
     attention._compiled_create_block_mask = flex.create_block_mask
-    attention.FlexAttention._compiled_flex_attn = staticmethod(_masked_attention)
-    # Its default needs an FSDP that is newer than torch 2.13's.
-    if not any("spmd-backend" in argument.replace("_", "-") for argument in sys.argv):
-        sys.argv += ["--parallelism.spmd-backend", "partial_dtensor"]
+    # Deterministic mode assigns `_compiled_flex_attn` anew, so its caller is what is replaced.
+    attention.FlexAttention.compiled_flex_attn = staticmethod(_masked_attention)
     importlib.import_module("torchtitan.train").main()
 
 

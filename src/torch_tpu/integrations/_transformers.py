@@ -1,0 +1,36 @@
+"""Keeps the tpu's random state in a Trainer's checkpoint. transformers lists devices by name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _tpu
+from .._patching import after_import, wrap
+
+
+def install() -> None:
+    after_import("transformers.trainer", _patch)
+
+
+def _patch(module: Any) -> None:
+    wrap(module.Trainer, "_save_rng_state", _save)
+    wrap(module.Trainer, "_load_rng_state", _load)
+
+
+def _file(trainer: Any, folder: str) -> Path:
+    return Path(folder, f"tpu_rng_state_{trainer.args.process_index}.pth")
+
+
+def _save(original: Any, trainer: Any, output_dir: str) -> None:
+    original(trainer, output_dir)
+    if trainer.args.device.type == "tpu":
+        torch.save(_tpu.get_rng_state_all(), _file(trainer, output_dir))
+
+
+def _load(original: Any, trainer: Any, checkpoint: str | None) -> None:
+    original(trainer, checkpoint)
+    if checkpoint is not None and (file := _file(trainer, checkpoint)).is_file():
+        _tpu.set_rng_state_all(torch.load(file, weights_only=True)[: _tpu.device_count()])
