@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from tests import jax_kernels
 from tests.conformance.libtpu import compiling_for_tpu
 from tests.jax_kernels import CASES, matmul, normalize, signed_square
 from tests.support import compiles, to_cpu, total
+from torch_tpu import _C, _jax
 
 
 def with_gradients(function, shapes, device):
@@ -157,14 +159,80 @@ def test_linear_algebra_and_constants():
     assert_close(solve(a.to("tpu")).cpu(), torch.linalg.solve(a, torch.arange(9.0).view(3, 3)))
 
 
-def test_int64_is_narrowed_but_never_wrapped():
-    @jax_op("tests::successor")
-    def successor(x: jax.Array) -> jax.Array:
-        return x + 1
+@pytest.mark.parametrize("wrap", [lambda op: op, torch.compile], ids=["eager", "compiled"])
+def test_int64_keeps_its_bits_and_brings_no_float64(wrap):
+    @jax_op("tests::square")
+    def square(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return x * x, y * x / jnp.full(2, 2.0, float)
 
-    assert successor(torch.tensor([-5, 7], device="tpu")).tolist() == [-4, 8]
-    with pytest.raises(RuntimeError, match="integer 4294967296 does not fit"):
-        successor(torch.tensor([1, 2**32], device="tpu")).cpu()
+    x, y = torch.tensor([100_000, -(2**31) - 1]), ones(2).requires_grad_()
+    squares, halves = wrap(lambda x, y: square(x, y))(x.to("tpu"), y)
+    halves.sum().backward()
+    assert_close(to_cpu([squares, halves, y.grad]), [x * x, x / 2, x / 2])
+    torch.compiler.reset()
+
+
+def test_64_bits_that_no_operand_has():
+    @jax_op("tests::cast")
+    def cast(x: jax.Array, factor: int, dtype: torch.dtype = torch.float64) -> jax.Array:
+        return jax.lax.convert_element_type(x, dtype) * factor
+
+    @jax_op("tests::widen")
+    def widen(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.int64) ** 2
+
+    x = torch.tensor([100_001], dtype=torch.int32)
+    assert_close(cast(x.tpu(), 100_001).cpu(), x.double() ** 2, rtol=0, atol=0)
+    assert_close(cast(x.tpu(), 100_001, torch.int64).cpu(), x.long() ** 2)
+    assert_close(cast(x.tpu(), 2**40, torch.float32).cpu(), x.float() * 2**40)
+    assert_close(widen(x.tpu()).cpu(), x.long() ** 2)
+    cast(y := ones(1).requires_grad_(), 3).backward()
+    assert y.grad.item() == 3
+
+
+@pytest.mark.parametrize("target", [contextlib.nullcontext, compiling_for_tpu])
+def test_what_enters_a_kernel_is_narrowed_but_never_wrapped(target):
+    @jax.jit
+    def shift(x, by):
+        return jax_kernels.elementwise(lambda x, by: x + by + jnp.zeros(x.shape), x, by)
+
+    @jax_op("tests::shifted")
+    def shifted(x: jax.Array, by: jax.Array) -> jax.Array:
+        return jax.lax.fori_loop(0, 2, lambda _, x: shift(x, by * by), x)
+
+    x, by = ones(8, 128), ones(8, 128, dtype=torch.int64)
+    with target():
+        assert_close(shifted(x, by * 3).cpu(), torch.full((8, 128), 19.0))
+        with pytest.raises(RuntimeError, match="must fit in the 32 bits"):
+            shifted(x, by * 100_000).cpu()
+
+
+def test_a_kernel_of_int64_is_right_or_raises():
+    x = ones(8, 128, dtype=torch.int64) * 100_000
+    assert signed_square(x)[0, 0].item() == 10**10
+    with compiling_for_tpu(), pytest.raises(TypeError, match="Give it int32"):
+        signed_square(x)
+
+
+@pytest.mark.parametrize(
+    ("held", "asked", "left"),
+    [
+        ("cpu", None, None),
+        ("tpu", None, "cpu"),
+        ("tpu", "tpu,cuda", "cuda"),
+        ("cuda", "gpu", "cpu"),
+    ],
+)
+def test_jax_loses_only_the_platform_that_we_hold(monkeypatch, held, asked, left):
+    monkeypatch.setattr(_C, "get_target", lambda: _C.Target.__members__[held])
+    monkeypatch.setattr(_jax, "tpus_on_bus", list)
+    before = jax.config.jax_platforms
+    jax.config.update("jax_platforms", asked)
+    try:
+        _jax.load.__wrapped__()
+        assert jax.config.jax_platforms == left
+    finally:
+        jax.config.update("jax_platforms", before)
 
 
 def test_defining_an_op_again_replaces_it():
@@ -295,4 +363,4 @@ def test_jax_is_optional_and_never_opens_the_tpu(python):
         JAX_FORCE_TPU_INIT="1",
         PYTHONPATH=os.pathsep.join(sys.path),
     )
-    assert "pip install 'torch-systole[pallas]'" in printed
+    assert "pip install jax==0.10.2" in printed

@@ -5,16 +5,6 @@
 namespace systole::lowering {
 namespace {
 
-Value narrowed(const Value& x, DType dtype) {
-  if (x.dtype() == dtype) return x;
-  const Value narrow = x.to(dtype);
-  raise_if(narrow.to(x.dtype()) != x, ErrorKind::runtime,
-           "the integer {} does not fit in the 32 bits that JAX computes with. Set "
-           "JAX_ENABLE_X64=1 to keep 64",
-           x.to(i64));
-  return narrow;
-}
-
 Values call_by_name(const Tensors& operands, const std::string& function) {
   std::optional<Values> results = call_jax(function, {}, {operands.begin(), operands.end()});
   if (!results) fail("JAX has no function ", function);
@@ -38,9 +28,15 @@ std::optional<Values> call_jax(std::string function, std::vector<double> constan
   for (const Value& operand : operands) request.operands.push_back(operand.type());
   std::optional<JaxFunction> lowered = jax_lowerer()(request);
   if (!lowered) return std::nullopt;
-  for (size_t i = 0; i < operands.size(); ++i)
-    operands[i] = narrowed(operands[i], lowered->parameters.at(i).dtype);
-  return library::call(std::move(lowered->definition), operands, std::move(lowered->results));
+  Values results =
+      library::call(std::move(lowered->definition), operands, std::move(lowered->results));
+  if (lowered->is_checked) {
+    raise_if(results.back(), ErrorKind::runtime,
+             "a check in a jax_op failed. An integer that enters a Pallas kernel must fit in the "
+             "32 bits that the kernel computes with");
+    results.pop_back();
+  }
+  return results;
 }
 
 }  // namespace systole::lowering

@@ -15,8 +15,9 @@ struct JaxRequest {
 
 struct JaxFunction {
   library::Definition definition;
-  // JAX may take an integer in fewer bits than it was offered.
-  std::vector<Type> parameters, results;
+  std::vector<Type> results;
+  // The last result then says whether an integer was too large for a Pallas kernel.
+  bool is_checked = false;
 };
 
 // The bindings set this. It gives nothing for a function of ours where JAX is not installed.

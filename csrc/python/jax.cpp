@@ -31,10 +31,10 @@ void bind_jax(py::module_& module) {
       .def_readonly("target", &JaxRequest::target);
   py::class_<JaxFunction>(module, "JaxFunction", py::module_local())
       .def(py::init([](std::string symbol, std::string text, std::function<std::string()> stand_in,
-                       std::vector<Type> parameters, std::vector<Type> results) {
+                       std::vector<Type> results, bool is_checked) {
         return JaxFunction{{std::move(symbol), std::move(text), std::move(stand_in)},
-                           std::move(parameters),
-                           std::move(results)};
+                           std::move(results),
+                           is_checked};
       }));
   module.def("set_jax_lowerer",
              [](lowering::JaxLowerer lowerer) { lowering::jax_lowerer() = std::move(lowerer); });

@@ -177,8 +177,8 @@ class JaxFunction:
         symbol: str,
         text: str,
         make_stand_in: Callable[[], str] | None,
-        parameters: list[ArrayType],
         results: list[ArrayType],
+        is_checked: bool,
     ) -> None: ...
 
 def set_jax_lowerer(lower: Callable[[JaxRequest], JaxFunction | None]) -> None: ...

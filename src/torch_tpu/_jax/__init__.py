@@ -6,17 +6,32 @@ import functools
 import importlib.metadata
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
+
+from _systole_autoload import tpus_on_bus
 
 from .. import _C
 
 # From arrays to arrays.
 Function = Callable[..., Sequence[Any]]
 
+
+@dataclass(frozen=True)
+class WithStatics:
+    """A jax_op's function of its arrays alone. `dtypes` are those of its other arguments."""
+
+    function: Function
+    dtypes: Sequence[object]
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        return self.function(*arrays)
+
+
 # What `systole::jax` can call, by the name that it is given.
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, WithStatics] = {}
 # The ops that are nothing but such a call, so that a compiled graph can hold them.
 OPS = {"systole::jax"}
 
@@ -32,27 +47,41 @@ def _problem() -> str | None:
     return None if version.startswith(_SERIES) else f"JAX {_SERIES}x, but {version} is installed"
 
 
+def _no_tpu() -> NoReturn:
+    raise RuntimeError("The PCI bus shows no TPU.")
+
+
 @functools.cache
 def load() -> None:
-    """Imports JAX, and keeps it off the accelerator, which has one owner."""
+    """Imports JAX, and keeps it off the accelerator that we hold, which has one owner."""
     if problem := _problem():
-        raise ImportError(f"jax_op needs {problem}. Run `pip install 'torch-systole[pallas]'`.")
+        raise ImportError(f"jax_op needs {problem}. Run `pip install jax==0.10.2`.")
     before = set(os.environ)
     flags = os.environ.get("LIBTPU_INIT_ARGS")
     import jax
+    from jax._src import xla_bridge
 
+    held = _C.get_target()
+    if held == _C.Target.cpu and tpus_on_bus():
+        return
+    # A TPU that is absent is left out too, or libtpu would ask the cloud's metadata server for it.
+    barred = {"tpu", "cuda", "gpu"} if held == _C.Target.cuda else {"tpu"}
+    if (asked := jax.config.values["jax_platforms"]) or held != _C.Target.cpu:
+        others = [name for name in (asked or "cpu").split(",") if name not in barred]
+        jax.config.update("jax_platforms", ",".join(others) or "cpu")
+    elif not xla_bridge.backends_are_initialized():
+        xla_bridge.register_backend_factory("tpu", _no_tpu, fail_quietly=True)
     # The import sets libtpu up for JAX's own use, telemetry included.
     for name in set(os.environ) - before:
         del os.environ[name]
     if flags is not None:
         os.environ["LIBTPU_INIT_ARGS"] = flags
-    jax.config.update("jax_platforms", "cpu")
 
 
 @torch._disable_dynamo
 def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
     """Answers `lowering::call_jax`."""
-    function = FUNCTIONS.get(request.function)
+    function: Function | None = FUNCTIONS.get(request.function)
     if function is None and _problem():
         return None
     load()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from . import FUNCTIONS, Function, lowering
+from . import FUNCTIONS, Function, WithStatics, lowering
 
 
 def call(operands: Sequence[Tensor], function: str) -> list[Tensor]:
@@ -65,7 +65,9 @@ def gradients(ctx: Any, by_results: Sequence[Tensor]) -> list[Tensor | None]:
     """One for each operand."""
     function = f"the gradient for {ctx.wanted} of {ctx.function}"
     if function not in FUNCTIONS:
-        FUNCTIONS[function] = functools.partial(_pullback, FUNCTIONS[ctx.function], ctx.wanted)
+        forward = FUNCTIONS[ctx.function]
+        pullback = functools.partial(_pullback, forward, ctx.wanted)
+        FUNCTIONS[function] = WithStatics(pullback, forward.dtypes)
     given = [gradient for gradient, used in zip(by_results, ctx.inexact, strict=True) if used]
     operands = ctx.saved_tensors
     results = iter(call([*operands, *given], function))

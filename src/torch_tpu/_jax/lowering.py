@@ -17,7 +17,8 @@ from jax._src.lax import linalg
 from jax.extend.mlir import ir
 
 from .. import _C
-from . import Function
+from . import Function, WithStatics, widths
+from .widths import Wide
 
 # Pallas asks about the chip even in its interpreter.
 _STAND_IN_CHIP = "TPU v5 lite"
@@ -50,11 +51,12 @@ def _array_type(array: Any) -> _C.ArrayType:
 
 
 @contextlib.contextmanager
-def _traced(function: Function, operands: Sequence[_C.ArrayType], portable: bool) -> Iterator[Any]:
+def _traced(
+    function: Function, operands: Sequence[_C.ArrayType], portable: bool, wide: Wide
+) -> Iterator[Any]:
     chip = torch.get_device_module("tpu").get_device_name()
     chip = chip if chip.startswith("TPU") else _STAND_IN_CHIP
     device = jax.sharding.AbstractDevice(chip, 2 if chip in _CHIPS_WITH_TWO_CORES else 1, "tpu")
-    has_doubles = any(x.dtype in (torch.float64, torch.complex128) for x in operands)
 
     def main(*arrays: Any) -> list[Any]:
         return list(function(*arrays))
@@ -63,7 +65,7 @@ def _traced(function: Function, operands: Sequence[_C.ArrayType], portable: bool
     previous = interpret.swap_local(portable or None)
     try:
         with (
-            jax.enable_x64(has_doubles or config.enable_x64.value),
+            widths.tracing(wide, for_mosaic=not portable),
             jax.sharding.use_abstract_mesh(
                 jax.sharding.AbstractMesh((), (), abstract_device=device)
             ),
@@ -77,17 +79,30 @@ def _traced(function: Function, operands: Sequence[_C.ArrayType], portable: bool
         interpret.set_local(previous)
 
 
+def _inspect(function: Function, operands: Sequence[_C.ArrayType]) -> tuple[Wide, Any]:
+    """What the function needs 64 bits for, and its jaxpr."""
+    statics = function.dtypes if isinstance(function, WithStatics) else ()
+    wide = widths.needed_by([*statics, *(x.dtype for x in operands)])
+    try:
+        with _traced(function, operands, True, wide) as traced:
+            return wide, traced.jaxpr
+    except ValueError as error:
+        if (asked := widths.asked_for_in(error)) <= wide:
+            raise
+    with _traced(function, operands, True, asked) as traced:
+        return asked, traced.jaxpr
+
+
 def result_types(function: Function, operands: Sequence[_C.ArrayType]) -> list[_C.ArrayType]:
-    with _traced(function, operands, portable=False) as traced:
-        return [_array_type(array) for array in traced.jaxpr.out_avals]
+    return [_array_type(array) for array in _inspect(function, operands)[1].out_avals]
 
 
 def _module(
-    function: Function, operands: Sequence[_C.ArrayType], portable: bool
+    function: Function, operands: Sequence[_C.ArrayType], portable: bool, wide: Wide
 ) -> tuple[Any, Any]:
     """The MLIR module, and the jaxpr."""
-    with _traced(function, operands, portable) as traced:
-        rules: Any = tuple((primitive, _refuse_callback) for primitive in _CALLBACKS)
+    with _traced(function, operands, portable, wide) as traced:
+        rules: Any = (widths.KERNEL_RULE, *((call, _refuse_callback) for call in _CALLBACKS))
         settings = mlir.LoweringParameters(rules + _PORTABLE_RULES if portable else rules)
         lowered = traced.lower(lowering_platforms=("tpu",), _private_parameters=settings)
         return lowered.compiler_ir("stablehlo"), traced.jaxpr
@@ -107,22 +122,24 @@ def _definitions(module: Any, symbol: str) -> str:
         return "".join(f"{part.get_asm(use_local_scope=True)}\n" for part in parts)
 
 
-def _stand_in(function: Function, operands: Sequence[_C.ArrayType], symbol: str) -> str:
-    return _definitions(_module(function, operands, portable=True)[0], symbol)
+def _stand_in(function: Function, operands: Sequence[_C.ArrayType], wide: Wide, symbol: str) -> str:
+    return _definitions(_module(function, operands, True, wide)[0], symbol)
 
 
 def lower(
     function: Function, operands: Sequence[_C.ArrayType], target: _C.Target
 ) -> _C.JaxFunction:
     for_tpu = target == _C.Target.tpu
-    module, jaxpr = _module(function, operands, portable=not for_tpu)
+    wide, jaxpr = _inspect(function, operands)
+    if is_checked := widths.has_checks(jaxpr):
+        function = widths.with_outcome(function)
+    module, jaxpr = _module(function, operands, not for_tpu, wide)
     symbol = f"spliced_{hashlib.sha256(module.operation.get_asm().encode()).hexdigest()[:32]}"
-    parameters = [_array_type(array) for array in jaxpr.in_avals]
     copies = [_C.ArrayType(x.dtype, x.shape) for x in operands]
     return _C.JaxFunction(
         symbol,
         _definitions(module, symbol),
-        functools.partial(_stand_in, function, copies, symbol) if for_tpu else None,
-        parameters,
+        functools.partial(_stand_in, function, copies, wide, symbol) if for_tpu else None,
         [_array_type(array) for array in jaxpr.out_avals],
+        is_checked,
     )

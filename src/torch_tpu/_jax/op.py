@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 from .. import _C
-from . import FUNCTIONS, OPS, calls, lowering
+from . import FUNCTIONS, OPS, WithStatics, calls, lowering, widths
 
 # An op that is defined again must not find the programs of its old self.
 _serials = itertools.count()
@@ -80,6 +80,11 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return tensors
 
 
+def _dtype_of(static: Any) -> object:
+    """A static argument may be a dtype or its name, or an integer that needs 64 bits."""
+    return torch.int64 if isinstance(static, int) and not -(2**31) <= static < 2**31 else static
+
+
 class _JaxOp(CustomOpDef):
     def __init__(self, name: str, function: Callable[..., Any], donated: Sequence[int]) -> None:
         namespace, _, opname = name.partition("::")
@@ -129,10 +134,21 @@ class _JaxOp(CustomOpDef):
         # By repr, because 1, 1.0 and True are equal, as are the two zeros.
         function = f"{self._qualname}#{self._serial}{statics!r}"
         if function not in FUNCTIONS:
-            FUNCTIONS[function] = functools.partial(self._in_jax, statics)
+            bound = self._with_defaults(statics)
+            dtypes = [_dtype_of(x) for x in jax.tree.leaves(list(bound.arguments.values()))]
+            FUNCTIONS[function] = WithStatics(functools.partial(self._in_jax, bound), dtypes)
         return tensors, function
 
-    def _in_jax(self, statics: Any, *arrays: Any) -> list[Any]:
+    def _with_defaults(self, statics: Any) -> inspect.BoundArguments:
+        bound = inspect.signature(self._function).bind(*statics[0], **dict(statics[1]))
+        bound.apply_defaults()
+        for name, parameter in bound.signature.parameters.items():
+            # Autograd fills in a default dtype as its number.
+            if isinstance(parameter.default, torch.dtype) and type(bound.arguments[name]) is int:
+                bound.arguments[name] = parameter.default
+        return bound
+
+    def _in_jax(self, bound: inspect.BoundArguments, *arrays: Any) -> list[Any]:
         remaining = iter(arrays)
 
         def filled(value: Any) -> Any:
@@ -142,12 +158,6 @@ class _JaxOp(CustomOpDef):
                 return lowering.jax_dtype(value)
             return next(remaining) if isinstance(value, _Operand) else value
 
-        bound = inspect.signature(self._function).bind(*statics[0], **dict(statics[1]))
-        bound.apply_defaults()
-        for name, parameter in bound.signature.parameters.items():
-            # Autograd fills in a default dtype as its number.
-            if isinstance(parameter.default, torch.dtype) and type(bound.arguments[name]) is int:
-                bound.arguments[name] = parameter.default
         args = filled(bound.args)
         returned = self._function(*args, **{k: filled(v) for k, v in bound.kwargs.items()})
         is_many = isinstance(returned, list | tuple)
@@ -158,7 +168,7 @@ class _JaxOp(CustomOpDef):
                 f"The jax_op {self._qualname} returned {returned}, which does not fit its "
                 f"annotation: {self._schema}"
             )
-        return results
+        return [widths.as_result(result) for result in results]
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         tensors, function = self._bind(args, kwargs)
