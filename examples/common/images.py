@@ -10,8 +10,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from .errors import attempt, fail
+from .folders import files_under
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+PALE = 224
+# Pillow also knows these by their suffixes, but they hold data, video or documents.
+NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PDF", "WMF"}
+SUFFIXES = {
+    suffix for suffix, name in Image.registered_extensions().items() if name not in NOT_PICTURES
+}
 
 
 class Shapes:
@@ -41,17 +47,8 @@ class Folder:
     """The images under a folder. One's class is the name of the subfolder that it is under."""
 
     def __init__(self, root: Path, side: int, hold_out: bool = False) -> None:
-        with attempt(f"read the folder {root}"):
-            next(root.iterdir(), None)
-        files = [
-            file
-            for top in sorted(root.iterdir())
-            for file in (sorted(top.rglob("*")) if top.is_dir() else [top])
-            if file.suffix.lower() in SUFFIXES
-            and not any(part.startswith(".") for part in file.relative_to(root).parts)
-        ]
-        if not files:
-            fail(f"{root} has no images ({', '.join(sorted(SUFFIXES))}).")
+        if not (files := files_under(root, SUFFIXES)):
+            fail(f"{root} has no images, such as .png or .jpg files.")
         for file in files:
             # This reads only the header.
             with attempt(f"read the image {file}"):
@@ -78,11 +75,32 @@ class Folder:
 
 
 def read_image(path: Path, side: int) -> Tensor:
-    """Upright, in RGB, and cropped to its central square."""
+    """Upright, in RGB, opaque, and cropped to its central square."""
     with attempt(f"read the image {path}"), Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):
-            # convert() would clip these at 255.
-            image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+        image = in_8_bits(ImageOps.exif_transpose(file), file.format)
+        if image.has_transparency_data:
+            image = on_a_ground(image.convert("RGBA"))
         pixels = np.array(ImageOps.fit(image.convert("RGB"), (side, side)))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+
+
+def on_a_ground(image: Image.Image) -> Image.Image:
+    """White, unless all that shows is so pale that it would vanish there."""
+    shown = np.array(image.convert("L"))[np.array(image.getchannel("A")) > 0]
+    ground = "black" if shown.size and shown.min() >= PALE else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
+
+
+def in_8_bits(image: Image.Image, file_format: str | None) -> Image.Image:
+    """convert() would clip deeper values at 255, and round floats to whole numbers."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format == "PPM"):
+        return Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+    if image.mode not in ("I", "F"):
+        return image
+    values = np.array(image)
+    if image.mode == "F" and values.min() >= 0 and values.max() <= 1:
+        return Image.fromarray((values * 255).round().astype(np.uint8))
+    raise ValueError(
+        f"its pixels are {values.dtype} from {values.min()} to {values.max()}, and nothing says "
+        "which value is white. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1"
+    )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from tqdm import tqdm, trange
 
 from .checkpoint import Checkpoint
@@ -79,6 +80,7 @@ def train(
             tqdm.write(f"step {done}: loss {loss.item():.6f}")
         if checkpoint and (done % options.save_every == 0 or done == options.steps):
             finite(loss)
+            require_finite(all_finite(model, optimizer))
             checkpoint.save(done)
 
     end_time, compiles = settle(options.device)
@@ -94,6 +96,25 @@ def finite(loss: Tensor) -> float:
     if not math.isfinite(value := loss.item()):
         fail(f"the loss is {value}. Try a lower --lr.")
     return value
+
+
+def all_finite(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
+    """A finite loss does not show this, since it is from before the update."""
+    state = [value for entry in optimizer.state.values() for value in entry.values()]
+    tensors = [*model.parameters(), *state]
+    # Of a tensor that is spread over ranks, each checks its own part.
+    parts = [x.to_local() if isinstance(x, DTensor) else x for x in tensors]
+    # A buffer may hold infinities on purpose, as a mask does.
+    flags = [x.isfinite().all() for x in parts] + [~x.isnan().any() for x in model.buffers()]
+    return all(map(bool, flags))
+
+
+def require_finite(is_finite: bool) -> None:
+    if not is_finite:
+        fail(
+            "the weights or the optimizer's state are no longer finite, so they were not saved. "
+            "Try a lower --lr."
+        )
 
 
 def settle(device: torch.device) -> tuple[float, int]:

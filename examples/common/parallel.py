@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from .errors import fail
-from .loop import WARM_UP_STEPS, finite, settle
+from .loop import WARM_UP_STEPS, all_finite, finite, require_finite, settle
 
 # Ranks may hold different parameters, so each one's settings are stored by its name.
 BY_NAME = states.StateDictOptions(flatten_optimizer_state_dict=True)
@@ -109,6 +109,9 @@ def train(
             say(f"step {done}: loss {mean(loss):.6f}")
         if options.checkpoint and (done % options.save_every == 0 or done == options.steps):
             mean(loss)
+            healthy = torch.tensor(int(all_finite(model, optimizer)), dtype=torch.int32)
+            dist.all_reduce(healthy := healthy.to(options.device), dist.ReduceOp.MIN)
+            require_finite(bool(healthy))
             save(state_of(model, optimizer), checkpoint_id=options.checkpoint / f"step.{done}")
             for old in saved_steps(options.checkpoint)[:-1] if dist.get_rank() == 0 else ():
                 shutil.rmtree(options.checkpoint / f"step.{old}")

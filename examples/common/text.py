@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .errors import attempt, fail
 from .flags import Flags, positive
+from .folders import files_under
 
 PROJECT = Path(__file__).resolve().parents[2]
 PROMPT_TOKENS = 16
@@ -48,7 +49,7 @@ def read_text(path: Path | None) -> str:
         patterns = ("README.md", "docs/*.md", "csrc/*/*", "src/**/*.py", "examples/**/*.py")
         files = [file for pattern in patterns for file in sorted(PROJECT.glob(pattern))]
     else:
-        files = sorted(path.rglob("[!.]*.txt")) if path.is_dir() else [path]
+        files = files_under(path, [".txt"]) if path.is_dir() else [path]
     if not files:
         fail(f"{path} has no .txt files.")
     text = "\n".join(map(read_file, files))

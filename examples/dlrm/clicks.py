@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import math
 import re
+import unicodedata
 import zlib
 from array import array
 from pathlib import Path
@@ -17,8 +18,10 @@ from examples.common.text import open_text
 
 DENSE_FEATURES, CRITEO_TABLES = 13, 26
 FIELDS = 1 + DENSE_FEATURES + CRITEO_TABLES
-# pandas writes 7 as 7.0 in a column with gaps. 7.000 could be seven thousand.
-COUNT = re.compile(r"([-+]?\d{1,30}(\.0)?)?")
+# pandas writes 7 as 7.0 in a column with gaps, and a spreadsheet as 7,00 or 7E+00. With three
+# digits after its mark, 7.000 could be seven thousand.
+NUMBER = re.compile(r"[-+]?\d{1,30}([.,](?!\d{3}$)\d{1,30})?([eE][-+]?\d{1,2})?")
+LARGEST_COUNT = 1e30
 
 
 class Simulated:
@@ -48,11 +51,11 @@ class Criteo:
         numbers, ids = array("f"), array("i")
         with open_text(path) as file:
             for line_number, line in enumerate(file, 1):
-                (row,) = csv.reader([line], delimiter="\t" if "\t" in line else ",")
-                fields = [field.strip() for field in row]
+                fields = fields_of(line)
                 if not any(fields[FIELDS:]):
                     del fields[FIELDS:]
-                if not any(fields) or (not numbers and fields[0].lower() == "label"):
+                # Excel may name its delimiter above the header.
+                if not any(fields) or (not numbers and fields[0].lower() in ("label", "sep=")):
                     continue
                 try:
                     numbers.extend(click_and_counts(fields))
@@ -77,16 +80,32 @@ class Criteo:
         return dense, self.ids[chosen].long(), self.numbers[chosen, 0]
 
 
+def fields_of(line: str) -> list[str]:
+    """Accents and spaces get one form, so that a category is the same whatever wrote it."""
+    line = unicodedata.normalize("NFC", line).replace("\N{NO-BREAK SPACE}", " ")
+    # Commas come last, since they may also be decimal marks.
+    delimiter = max("\t;,", key=lambda mark: min(line.count(mark), FIELDS - 1))
+    (row,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [field.strip() for field in row]
+
+
+def whole_number(field: str) -> float | None:
+    number = float(field.replace(",", ".")) if NUMBER.fullmatch(field) else math.nan
+    return number if number.is_integer() and abs(number) <= LARGEST_COUNT else None
+
+
 def click_and_counts(fields: list[str]) -> list[float]:
     if len(fields) != FIELDS:
         raise ValueError(
             f"found {len(fields)} fields, where a record has a label, {DENSE_FEATURES} counts and "
-            f"{CRITEO_TABLES} categories, with tabs or commas between them"
+            f"{CRITEO_TABLES} categories, with tabs, commas or semicolons between them"
         )
     label, *counts = fields[: 1 + DENSE_FEATURES]
-    if label not in ("0", "1", "0.0", "1.0"):
+    if (click := whole_number(label)) is None or click not in (0, 1):
         raise ValueError(f"the label is {label!r}, and must be 0 or 1")
+    numbers = [click]
     for count in counts:
-        if not COUNT.fullmatch(count):
+        if (number := whole_number(count or "0")) is None:
             raise ValueError(f"a count is {count!r}, and must be a plain whole number, or empty")
-    return [float(field or 0) for field in (label, *counts)]
+        numbers.append(number)
+    return numbers

@@ -35,13 +35,14 @@ TEST_RECORDS = 4096
 
 def read_weights(name: str) -> tuple[Size, dict[str, Tensor]]:
     """From a safetensors file, or from the model.safetensors of a folder or a Hub repository."""
-    from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
+    from transformers.utils import cached_file
 
     with attempt(f"load the model {name}"):
-        path = Path(name, "model.safetensors") if Path(name).is_dir() else Path(name)
-        local = Path(name).exists() or path.is_absolute() or path.suffix == ".safetensors"
-        weights = load_file(path if local else hf_hub_download(name, "model.safetensors"))
+        path = name if Path(name).is_file() else cached_file(name, "model.safetensors")
+        if path is None:
+            raise FileNotFoundError("it has no model.safetensors")
+        weights = load_file(path)
 
     def heights(part: str, stride: int) -> tuple[int, ...]:
         keys = (f"{part}.{stride * i}.weight" for i in range(len(weights)))

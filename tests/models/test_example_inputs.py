@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from PIL import Image
 from torch.testing import assert_close
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
-from examples.common import images, loop, text
+from examples.common import images, loop, parallel, text
 from examples.dlrm.clicks import Criteo
+from tests.distributed.ranks import results
 from tests.models.support import losses
 
 RUN = "dlrm --steps=6 --log-every=1"
@@ -82,6 +84,49 @@ def test_dropout_goes_on_where_it_stopped(tmp_path, capsys):
         return losses(capsys.readouterr().out)
 
     assert run(2, tmp_path / "run.pt") + run(4, tmp_path / "run.pt") == run(4, None)
+
+
+@pytest.mark.parametrize("spoiled", ["weight", "state", "buffer"])
+def test_what_is_not_finite_never_replaces_a_checkpoint(tmp_path, monkeypatch, spoiled):
+    model, path, saved = torch.nn.Linear(2, 1), tmp_path / "run.pt", []
+    model.register_buffer("mean", torch.tensor([-torch.inf]))
+    # A clipped gradient cannot overflow the optimizer's squares.
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)
+
+    def loss():
+        if not path.exists():
+            return model.weight.sum()
+        saved.append(path.read_bytes())
+        if spoiled == "buffer":
+            model.mean.mul_(0)
+        total = model.weight.sum()
+        return {"weight": (total * 0).abs().sqrt(), "state": total * 1e30}.get(spoiled, total)
+
+    settings = {"compile": False, "dtype": "float32", "batch": 1, "lr": 0.1, "log_every": 0}
+    saving = {"checkpoint": path, "save_every": 1, "example": "", "size": ""}
+    options = Namespace(device=torch.device("tpu"), steps=2, **settings, **saving)
+    with pytest.raises(SystemExit, match="no longer finite"):
+        loop.train(model, loss, lambda _: [], options)
+    assert [path.read_bytes()] == saved
+
+
+def spoil_one_rank(folder):
+    model, steps = torch.nn.Linear(2, 1).to("tpu"), iter(range(2))
+
+    def loss():
+        total = model.weight.sum() + model.bias.sum()
+        return (total * 0).abs().sqrt() if next(steps) and dist.get_rank() else total
+
+    saving = {"checkpoint": folder, "save_every": 1, "log_every": 1, "seed": 0}
+    options = Namespace(device=torch.device("tpu"), steps=2, batch=1, lr=0.1, **saving)
+    with parallel.process_group(), pytest.raises(SystemExit, match="no longer finite"):
+        parallel.train(model, loss, lambda _: [], options)
+
+
+@pytest.mark.slow
+def test_one_ranks_nan_stops_every_rank_from_saving(tmp_path):
+    results(spoil_one_rank, 2, tmp_path)
+    assert os.listdir(tmp_path) == ["step.1"]
 
 
 def flip_a_weight(path):
@@ -198,6 +243,28 @@ def test_a_log_reads_the_same_from_a_spreadsheet(tmp_path):
     assert_close((sheet.numbers, sheet.ids), (plain.numbers, plain.ids))
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "label", "count"),
+    [(";", "1,0", "1200,00"), (",", "1E+00", "1.20E+03"), ("\t", "1.00", "1,2E+03")],
+)
+def test_a_log_reads_the_same_in_any_notation(tmp_path, delimiter, label, count):
+    def read(text):
+        (tmp_path / "log").write_text(text, "utf-8")
+        log = Criteo(tmp_path / "log", rows=10**6)
+        return log.numbers, log.ids
+
+    plain = record(count="1200").replace("68fd1e64", "S\xe3o Paulo")
+    row = record(label, count).replace("\t", delimiter).replace("68fd1e64", "Sa\u0303o\xa0Paulo")
+    assert_close(read(f"sep={delimiter}\n{row * 2}"), read(plain * 2))
+
+
+def test_a_folder_gives_its_texts_and_no_hidden_copy(tmp_path):
+    for name in ("a.txt", "B.TXT", "in.txt/c.txt", ".ipynb_checkpoints/a.txt", "._a.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert text.read_text(tmp_path).split() == ["B.TXT", "a.txt", "in.txt/c.txt"]
+
+
 def test_dlrm_learns_a_criteo_log(example):
     Path("log.tsv").write_text((record() + record("0", "")) * 20)
     assert "accuracy 100.0%" in example("dlrm log.tsv --steps=30 --batch=8 --device=cpu")
@@ -211,6 +278,9 @@ def test_dlrm_learns_a_criteo_log(example):
         (record(""), "the label is ''"),
         (record(count="many"), "a count is 'many'"),
         (record(count="1.000"), "a count is '1.000'"),
+        (record(count="1,000"), "a count is '1,000'"),
+        (record(count="1.5"), "a count is '1.5'"),
+        (record(count="1E+99"), "a count is '1E.99'"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, line, message):
@@ -237,3 +307,30 @@ def test_images_read_the_same_in_any_mode(tmp_path, mode):
     deep = Image.fromarray(np.array(grey, np.uint16) * 257)
     (deep if mode == "I;16" else grey.convert(mode)).save(tmp_path / "a.png")
     assert_close(images.read_image(tmp_path / "a.png", 4), torch.full((3, 4, 4), 0.2))
+
+
+@pytest.mark.parametrize(
+    ("name", "pixel"),
+    [("a.pgm", np.uint16(51 * 257)), ("a.tif", np.float32(0.2)), ("a.jfif", np.uint8(51))],
+)
+def test_deep_images_and_rarer_suffixes(tmp_path, name, pixel):
+    Image.fromarray(np.full((8, 8), pixel)).save(tmp_path / name)
+    (tmp_path / "labels.h5").touch()
+    assert_close(images.Folder(tmp_path, 4).batch(2)[0], torch.full((2, 3, 4, 4), 0.2))
+
+
+@pytest.mark.parametrize("pixel", [np.int32(70_000), np.float32(255), np.float32("nan")])
+def test_an_image_of_unknown_scale_is_named(tmp_path, pixel):
+    Image.fromarray(np.full((8, 8), pixel)).save(tmp_path / "a.tif")
+    with pytest.raises(SystemExit, match=r"a\.tif: .*which value is white"):
+        images.read_image(tmp_path / "a.tif", 4)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_an_icon_shows_on_its_transparent_ground(tmp_path, mode, ink):
+    icon = Image.new("RGBA", (2, 2), (ink, ink, ink, 0))
+    icon.putpixel((0, 0), (ink, ink, ink, 255))
+    icon.convert(mode).save(tmp_path / "a.png")
+    want = torch.tensor([[ink, 255 - ink], [255 - ink] * 2]) / 255
+    assert_close(images.read_image(tmp_path / "a.png", 2), want.expand(3, 2, 2))
