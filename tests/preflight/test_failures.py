@@ -75,8 +75,6 @@ def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path
     assert re.search(r"got placeholders:\n(.*\n)*.*f32\[\] +train\.py:10 ", done.out)
     assert "left as they were: model.pt" in done.out
     assert done.peak_mib < 2048
-    if "no Landlock" in done.out:
-        (tmp_path / "native").unlink()
     assert contents(tmp_path) == before
 
 
@@ -142,7 +140,7 @@ def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys)
     assert "--html takes the name of a file" in message(html=tmp_path / "train.py")
     assert "not a folder" in message(bundle=tmp_path / "absent" / "bundle")
     monkeypatch.setitem(_platform._PACKAGES, "tpu", (["absent"], "libtpu.so", ""))
-    assert "pip install 'torch-systole[tpu]'" in message()
+    assert "pip install 'libtpu>=0.0.42'" in message()
 
 
 def test_libtpu_has_every_target():

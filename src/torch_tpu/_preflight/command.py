@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from .. import _C
-from . import bundle, page, report, targets, wording
+from . import bundle, files, page, report, targets, wording
 from .compiling import Libtpu, Outcome
 from .targets import Target
 from .trace import Job, Trace
@@ -54,7 +55,17 @@ def _rehearse(job: Job, output: IO[str]) -> Trace:
     # A script that uses JAX itself must not look for a TPU either.
     environment = {"JAX_PLATFORMS": "cpu"} | os.environ
     command = [sys.executable, "-P", "-c", _REHEARSE, str(job_file)]
-    status = subprocess.run(command, env=environment, stdout=output).returncode
+    confine = None if job.has_real_values else functools.partial(files.make_read_only, job.scratch)
+    try:
+        status = subprocess.run(
+            command, env=environment, stdout=output, preexec_fn=confine
+        ).returncode
+    except subprocess.SubprocessError:
+        raise ValueError(
+            "The script would get placeholder values, and this system cannot keep it from saving "
+            "them over your files: it allows neither Landlock (Linux 5.13) nor a mount namespace. "
+            "Use a system that does, or a target of one chip without --shapes-only."
+        ) from None
     if job.trace_file.exists():
         trace: Trace = pickle.loads(job.trace_file.read_bytes())
         return trace

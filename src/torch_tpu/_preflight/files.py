@@ -6,12 +6,12 @@ import builtins
 import contextlib
 import errno
 import functools
-import importlib
-import importlib.util
 import io
 import os
 import shutil
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,14 @@ import torch
 
 import _systole_cache
 
-from . import landlock
+from .._patching import after_import
+from . import landlock, mounts
 from .hollow import LARGE_BYTES
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _lstat, _open = os.lstat, io.open
 _MOST_LISTED = 5
+_DOWNLOADERS = {"huggingface_hub.file_download", "huggingface_hub._snapshot_download", "torch.hub"}
 
 
 def _exists(path: str) -> bool:
@@ -35,12 +37,32 @@ def _exists(path: str) -> bool:
 
 
 def _caches() -> list[str]:
-    """Where downloads and compiled programs go. No value of the script's gets there."""
+    """Where downloads and compiled programs go."""
     variables = os.environ
     base = variables.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     hub = variables.get("HF_HOME") or f"{base}/huggingface"
     folders = [variables.get("HF_HUB_CACHE") or f"{hub}/hub", f"{hub}/xet", torch.hub.get_dir()]
     return [os.path.abspath(folder) for folder in (*folders, _systole_cache.folder()) if folder]
+
+
+def _is_downloading() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in _DOWNLOADERS for frame, _ in frames)
+
+
+def _is_under(path: str, folders: list[str]) -> bool:
+    return any(path == folder or path.startswith(folder + "/") for folder in folders)
+
+
+def make_read_only(scratch: Path) -> None:
+    """Has the kernel refuse writes to the user's files. It runs between fork and exec."""
+    for folder in _caches():
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, 0o700, exist_ok=True)
+    # Data loaders share their batches through /dev/shm.
+    free = [str(scratch), "/proc", "/dev", *_caches()]
+    if not (landlock.write_only_under(free) or mounts.write_only_under(free)):
+        raise PermissionError
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -57,19 +79,14 @@ class Overlay:
 
     def __init__(self, scratch: Path) -> None:
         self.mirror, self.temporary = str(scratch / "files"), scratch / "tmp"
-        self.free = [str(scratch), "/proc", *_caches()]
+        self.free = [str(scratch), "/proc"]
         self.free += [str(path) for path in Path("/dev").iterdir() if path.name != "shm"]
         self.spared: dict[str, None] = {}
-        self.enforced = False
+        self.caches = _caches()
 
     def install(self) -> None:
         self.temporary.mkdir()
         os.environ["TMPDIR"] = tempfile.tempdir = str(self.temporary)
-        for folder in _caches():
-            with contextlib.suppress(OSError):
-                os.makedirs(folder, 0o700, exist_ok=True)
-        # Data loaders share their batches through /dev/shm.
-        self.enforced = landlock.write_only_under([*self.free[:2], *_caches(), "/dev"])
 
         _wrap(io, "open", self._open)
         builtins.open = io.open
@@ -85,21 +102,15 @@ class Overlay:
             _wrap(os, name, self._link)
         _wrap(torch.serialization, "save", self._save)
         torch.save = torch.serialization.save
-        if importlib.util.find_spec("safetensors"):
-            _wrap(importlib.import_module("safetensors").safe_open, "__new__", self._open_tensors)
-            _wrap(importlib.import_module("safetensors.torch"), "save_file", self._save_safetensors)
+        after_import("safetensors", lambda x: _wrap(x.safe_open, "__new__", self._open_tensors))
+        after_import("safetensors.torch", lambda x: _wrap(x, "save_file", self._save_safetensors))
 
     def notes(self) -> list[str]:
-        paths, notes = [path.removeprefix(os.getcwd() + "/") for path in self.spared], []
-        if paths:
-            more = len(paths) - _MOST_LISTED
-            listed = ", ".join(paths[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
-            notes.append(
-                f"Values here may be placeholders, so these were left as they were: {listed}."
-            )
-        if not self.enforced:
-            notes.append("This kernel has no Landlock, so only writes from Python were held back.")
-        return notes
+        paths = [path.removeprefix(os.getcwd() + "/") for path in self.spared]
+        more = len(paths) - _MOST_LISTED
+        listed = ", ".join(paths[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+        note = f"Values here may be placeholders, so these were left as they were: {listed}."
+        return [note] if paths else []
 
     def _twin(self, path: Any, dir_fd: int | None = None) -> str | None:
         """The path in the mirror, or None for what may be written."""
@@ -107,7 +118,8 @@ class Overlay:
             return None
         folder = "" if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
         whole = os.path.abspath(os.path.join(folder, os.fsdecode(path)))
-        if any(whole == free or whole.startswith(free + "/") for free in self.free):
+        # A script may save over a model that it has downloaded.
+        if _is_under(whole, self.free) or (_is_under(whole, self.caches) and _is_downloading()):
             return None
         return self.mirror + whole
 

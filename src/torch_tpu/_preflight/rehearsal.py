@@ -13,8 +13,10 @@ import torch
 
 from .. import _C, _compiler
 from .._distributed import groups
-from . import files, hollow
+from . import hollow
+from .files import Overlay
 from .trace import Job
+from .uploads import Uploads
 from .watcher import EnoughSteps, Watcher
 
 
@@ -72,10 +74,11 @@ def _ran_out_of_memory(error: BaseException | None) -> bool:
 
 def main(job_file: str) -> None:
     job: Job = pickle.loads(Path(job_file).read_bytes())
-    # Without its peers, a rank's values are no more real than placeholders are.
-    overlay = files.Overlay(job.scratch) if job.shapes_only or job.target.chips > 1 else None
-    if overlay:
-        overlay.install()
+    guards: list[Overlay | Uploads] = (
+        [] if job.has_real_values else [Overlay(job.scratch), Uploads()]
+    )
+    for guard in guards:
+        guard.install()
     if job.shapes_only:
         hollow.install()
     if job.target.chips > 1:
@@ -90,5 +93,5 @@ def main(job_file: str) -> None:
         sys.exit(1 if error else 0)
     trace = watcher.trace()
     trace.error, trace.out_of_memory = failure, _ran_out_of_memory(error)
-    trace.notes += overlay.notes() if overlay else []
+    trace.notes += [note for guard in guards for note in guard.notes()]
     job.trace_file.write_bytes(pickle.dumps(trace))

@@ -88,7 +88,7 @@ def library() -> str:
         return _platform.library_of("tpu")
     except ValueError:
         raise ValueError(
-            "Compiling for a TPU needs libtpu. Run `pip install 'torch-systole[tpu]'`."
+            "Compiling for a TPU needs libtpu. Run `pip install 'libtpu>=0.0.42'`."
         ) from None
 
 

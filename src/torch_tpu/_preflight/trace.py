@@ -24,6 +24,11 @@ class Job:
     scratch: Path
 
     @property
+    def has_real_values(self) -> bool:
+        """Without its peers, a rank's values are no more real than placeholders are."""
+        return not self.shapes_only and self.target.chips == 1
+
+    @property
     def trace_file(self) -> Path:
         return self.scratch / "trace"
 
