@@ -20,8 +20,8 @@ def _load() -> None:
     if _torch.__version__.partition("+")[0] != TORCH_VERSION:
         raise ImportError(
             f"Systole was built for torch {TORCH_VERSION}, but torch {_torch.__version__} is "
-            "installed. Rebuild it with `pip install --force-reinstall --no-deps --no-cache-dir` "
-            f"from its source, or install torch=={TORCH_VERSION}."
+            "installed. Rebuild it with `pip install --force-reinstall --no-deps --no-cache-dir .` "
+            f"in its source folder, or install torch=={TORCH_VERSION}."
         )
     if (owner := _torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise ImportError(

@@ -22,12 +22,12 @@ OFFLINE_LIBTPU = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _PACKAGES = {
-    "cpu": (["xla_plugins.xla_cpu_pjrt"], "xla_cpu_pjrt.so", "xla-cpu-pjrt"),
-    "tpu": (["libtpu"], "libtpu.so", "'torch-systole[tpu]'"),
+    "cpu": (["xla_plugins.xla_cpu_pjrt"], "xla_cpu_pjrt.so", "xla-cpu-pjrt==0.0.1"),
+    "tpu": (["libtpu"], "libtpu.so", "'libtpu>=0.0.42'"),
     "cuda": (
         ["jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"],
         "xla_cuda_plugin.so",
-        "'torch-systole[cuda]'",
+        "'jax-cuda12-plugin[with-cuda]==0.10.2'",
     ),
 }
 _CHOICES = "TORCH_TPU_PLATFORM can be tpu, cpu, cuda, none, or the path of a PJRT plugin."
