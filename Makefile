@@ -105,7 +105,7 @@ bench-serving: setup-vllm setup-sglang
 test-full: setup titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
-	  --resume $(BUILD)/conformance.jsonl $(ARGS)
+	  --output $(BUILD)/conformance.jsonl $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

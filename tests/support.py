@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -47,23 +48,43 @@ def poisoned_padding():
 
 
 @contextlib.contextmanager
-def users_options():
-    """Compiles with XLA's options as users get them, here and in the processes started inside."""
-
-    def start_afresh(options):
-        # `custom_compiler_options` can only add options, and the cheap ones have to go.
-        _compiler._replace(options)
-        _C.clear_programs()
-
+def compile_options(options):
+    """Replaces XLA's options. `custom_compiler_options` can only add to them."""
     _C.open()
     outside = dict(_compiler._options)
-    with mock.patch.dict(os.environ):
+    _compiler._replace(options)
+    try:
+        yield
+    finally:
+        _compiler._replace(outside)
+
+
+@contextlib.contextmanager
+def users_options():
+    """Compiles with XLA's options as users get them, here and in the processes started inside."""
+    with mock.patch.dict(os.environ), compile_options(_compiler.default_options(_C.get_target())):
         os.environ.pop("TORCH_TPU_COMPILER_OPTIONS", None)
-        start_afresh(_compiler.default_options(_C.get_target()))
+        _C.clear_programs()
         try:
             yield
         finally:
-            start_afresh(outside)
+            _C.clear_programs()
+
+
+@contextlib.contextmanager
+def dumped_programs():
+    """Yields a list that is filled, at the end, with the text of each program that ran inside."""
+    torch.tpu.synchronize()
+    texts = []
+    with tempfile.TemporaryDirectory() as folder:
+        _C.clear_programs()
+        _C.set_dump_directory(folder)
+        try:
+            yield texts
+            torch.tpu.synchronize()
+        finally:
+            _C.set_dump_directory("")
+        texts += [path.read_text() for path in sorted(Path(folder).iterdir())]
 
 
 def resident_mib():

@@ -5,23 +5,33 @@ import torch
 
 from tests.conformance.case import some
 from tests.conformance.cases import all_cases
-from tests.conformance.known_failures import surprise
+from tests.conformance.expected import surprise
 from torch_tpu import _C
 
-CASES_PER_SUITE = {"forward": 120, "gradient": 40, "tpu": 6}
 EVERY_CASE = all_cases()
-SLICE = [
-    case
-    for suite in dict.fromkeys(case.suite for case in EVERY_CASE)
-    for _, case in some([c for c in EVERY_CASE if c.suite == suite], CASES_PER_SUITE.get(suite, 12))
-]
+SUITES = dict.fromkeys(case.suite for case in EVERY_CASE)
+
+
+def some_of_each(counts):
+    return [
+        pytest.param(case, id=case.id)
+        for suite, count in counts.items()
+        for _, case in some([c for c in EVERY_CASE if c.suite == suite], count)
+    ]
+
+
+@pytest.mark.parametrize(
+    "case", some_of_each(dict.fromkeys(SUITES, 12) | {"forward": 120, "gradient": 40})
+)
+def test_case(case, fallback_allowed):
+    assert surprise(case.run()) is None
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, id=c.id, marks=pytest.mark.libtpu if c.suite == "tpu" else ()) for c in SLICE],
+    some_of_each({"forward": 16, "gradient": 6, "bounded": 2, "module": 2, "optimizer": 1}),
 )
-def test_case(case, fallback_allowed):
+def test_case_with_users_options(case, fallback_allowed, users_options):
     assert surprise(case.run()) is None
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import json
 import os
 import re
 import sys
@@ -14,8 +13,10 @@ os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "none")
 
+from .build import describe_build
 from .cases import all_cases
-from .known_failures import surprise
+from .expected import surprise
+from .outcomes import latest_outcomes, resumable_outcomes, writing_run
 from .pool import run_all
 
 
@@ -24,48 +25,73 @@ def parse_arguments():
     parser.add_argument("patterns", nargs="*", help="regular expressions, each for a whole id")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shard", default="1/1", help="run only the i-th of n parts")
-    parser.add_argument("--resume", type=Path, help="keep outcomes here, and skip those it has")
-    parser.add_argument("--fallbacks", action="store_true", help="list the cases that fall back")
-    return parser.parse_args()
+    parser.add_argument("--timeout", type=float, default=600, help="seconds that one case may take")
+    parser.add_argument("--output", type=Path, help="write the outcomes to this file")
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="go on with an interrupted run of this build: skip the outcomes in --output",
+    )
+    parser.add_argument(
+        "--surprises-of",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="run only the cases whose outcomes in that run the tables do not expect",
+    )
+    arguments = parser.parse_args()
+    if arguments.resume and not arguments.output:
+        parser.error("--resume needs --output")
+    if arguments.output in (arguments.surprises_of or ()):
+        parser.error("--output would overwrite the run that --surprises-of reads")
+    return arguments
 
 
-def selected_cases(arguments):
+def selected_cases(cases, arguments):
     pattern = re.compile("|".join(f"(?:{p})" for p in arguments.patterns) or ".*")
-    cases = [case for case in all_cases() if pattern.fullmatch(case.id)]
-    if not HAS_LIBTPU and any(case.suite == "tpu" for case in cases):
-        print("SKIPPED the tpu suite: libtpu is not installed")
-        cases = [case for case in cases if case.suite != "tpu"]
+    cases = [case for case in cases if pattern.fullmatch(case.id)]
+    if arguments.surprises_of:
+        earlier = latest_outcomes(arguments.surprises_of)
+        cases = [case for case in cases if case.id in earlier and surprise(earlier[case.id])]
     shard, shards = map(int, arguments.shard.split("/"))
     return cases[shard - 1 :: shards]
 
 
+def print_summary(outcomes):
+    by_suite = collections.defaultdict(list)
+    for outcome in outcomes:
+        by_suite[outcome["id"].partition("/")[0]].append(outcome)
+    for suite, members in by_suite.items():
+        statuses = collections.Counter(outcome["status"] for outcome in members)
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
+        print(f"{suite}: {counts} ({sum(o['cpu_seconds'] for o in members):.1f} CPU-seconds)")
+    if "tpu" in by_suite and not HAS_LIBTPU:
+        print(
+            "libtpu is not installed: the tpu suite checked values, and compiled nothing for a TPU"
+        )
+
+
 def main():
-    arguments = parse_arguments()
-    cases = selected_cases(arguments)
+    arguments, every_case = parse_arguments(), all_cases()
+    cases = selected_cases(every_case, arguments)
     if not cases:
         sys.exit("no case matches")
-    outcomes = {}
-    if arguments.resume and arguments.resume.exists():
-        earlier = map(json.loads, arguments.resume.read_text().splitlines())
-        outcomes = {outcome["id"]: outcome for outcome in earlier}
-    # What went wrong last time runs again.
+    build = describe_build(len(every_case))
+    outcomes = resumable_outcomes(arguments.output, build) if arguments.resume else {}
+    # What went wrong before the interruption runs again.
     to_run = [case for case in cases if case.id not in outcomes or surprise(outcomes[case.id])]
-    with open(arguments.resume or os.devnull, "a") as log:
-        for outcome in run_all(to_run, arguments.jobs):
+    with writing_run(arguments.output or os.devnull, build, outcomes.values()) as write:
+        for outcome in run_all(to_run, arguments.jobs, arguments.timeout):
             outcomes[outcome["id"]] = outcome
-            print(json.dumps(outcome), file=log, flush=True)
+            write(outcome)
             if problem := surprise(outcome):
-                print("FAILED", outcome["id"], " ".join(problem.split()), flush=True)
-            elif arguments.fallbacks and outcome["status"] == "fallback":
-                print("fallback", outcome["id"], *outcome["fallbacks"], flush=True)
+                print("FAILED", outcome["id"], problem, flush=True)
 
     outcomes = [outcomes[case.id] for case in cases]
-    by_suite = collections.defaultdict(collections.Counter)
-    for outcome in outcomes:
-        by_suite[outcome["id"].partition("/")[0]][outcome["status"]] += 1
-    for suite, counts in by_suite.items():
-        print(f"{suite}:", ", ".join(f"{count} {status}" for status, count in counts.items()))
-    sys.exit(1 if any(map(surprise, outcomes)) else 0)
+    print_summary(outcomes)
+    surprises = sum(surprise(outcome) is not None for outcome in outcomes)
+    print(f"{len(to_run)} of {len(cases)} cases were run; {surprises} were not as expected")
+    sys.exit(1 if surprises else 0)
 
 
 main()

@@ -1,33 +1,44 @@
-"""When two results count as equal: by PyTorch's tolerances and its rule for rounding."""
+"""How far a result is from the CPU's, by PyTorch's tolerances and its rule for rounding."""
+
+import functools
+import math
 
 import torch
 from torch.testing._comparison import default_tolerances
-from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves
 
+from .case import miss_of
 
-def tolerances(info, dtype):
-    """The widest (rtol, atol) that an OpInfo, ModuleInfo or OptimizerInfo declares for `dtype`."""
-    rtol = atol = 0.0
-    for entry in getattr(info, "decorators", ()):
-        for decorator in getattr(entry, "decorators", [entry]):
-            if isinstance(decorator, precisionOverride) and dtype in decorator.d:
-                atol = max(atol, decorator.d[dtype])
-            if isinstance(decorator, toleranceOverride) and dtype in decorator.d:
-                rtol = max(rtol, decorator.d[dtype].rtol)
-                atol = max(atol, decorator.d[dtype].atol)
-    return rtol, atol
+_ROUNDED = (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
 
 
-def _assert_close(got, want, declared):
-    if not isinstance(want, torch.Tensor | float | complex):
-        assert got == want, f"{got!r} != {want!r}"
-        return
-    dtype = torch.as_tensor(want).dtype
-    rtol, atol = default_tolerances(dtype)
+def _wrong_values(ours, theirs, declared):
+    """None if they agree. The error is in tolerances; for integers, it is the difference."""
+    dtype = theirs.dtype
+    ours, theirs = (x.to_dense().resolve_conj().resolve_neg() for x in (ours, theirs))
     if dtype.is_floating_point or dtype.is_complex:
-        rtol, atol = max(rtol, declared[0]), max(atol, declared[1])
-    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+        rtol, atol = map(max, default_tolerances(dtype), declared)
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        ours, theirs = ours.to(wide), theirs.to(wide)
+        wrong = ~torch.isclose(ours, theirs, rtol, atol, equal_nan=True)
+    else:
+        rtol, atol, wrong = 0, 1, ours != theirs
+        wide = torch.float64
+    if not wrong.any():
+        return None
+    ours, theirs = ours[wrong], theirs[wrong]
+    errors = (ours.to(wide) - theirs.to(wide)).abs() / (atol + rtol * theirs.to(wide).abs())
+    errors = errors.nan_to_num(math.inf, math.inf).clamp(min=1)
+    worst = errors.argmax()
+    return {
+        "error": _rounded_up(errors[worst].item()),
+        "elements": len(errors),
+        "text": f"{ours[worst].item()!r} should be {theirs[worst].item()!r}",
+    }
+
+
+def _rounded_up(error):
+    return math.ceil(error * 100) / 100 if error < 1e15 else error
 
 
 def _distance(result, exact):
@@ -36,39 +47,63 @@ def _distance(result, exact):
     return torch.where(same, 0, (result - exact).abs()).nan_to_num(torch.inf, torch.inf).sum()
 
 
-def assert_matches(got, want, declared=(0, 0), in_double=None):
+def _after_rounding(miss, ours, theirs, precise, declared):
+    """What is left of a miss once the result in double precision has had its say."""
+    if precise is None or precise.shape != theirs.shape:
+        return miss
+    distance = _distance(ours, precise)
+    if distance.isfinite() and distance <= _distance(theirs, precise):
+        return None
+    other = _wrong_values(ours, precise.to(theirs.dtype), declared)
+    return other and min(miss, other, key=lambda either: either["error"])
+
+
+def _misses_of_one(ours, theirs, declared, precise):
+    if isinstance(theirs, float | complex) and type(ours) is type(theirs):
+        dtype = torch.as_tensor(theirs).dtype
+        declared = tuple(map(max, default_tolerances(dtype), declared))
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        yield _wrong_values(*(torch.tensor(x, dtype=wide) for x in (ours, theirs)), declared)
+    elif not isinstance(theirs, torch.Tensor):
+        assert not isinstance(ours, torch.Tensor) and ours == theirs, f"{ours!r} != {theirs!r}"
+    else:
+        assert isinstance(ours, torch.Tensor), f"{ours!r} is not a tensor"
+        for name in ("shape", "layout", "device"):
+            mine, wanted = getattr(ours, name), getattr(theirs, name)
+            assert mine == wanted, f"the {name} is {mine}, and on the CPU {wanted}"
+        if ours.dtype != theirs.dtype:
+            yield miss_of(TypeError(f"the dtype is {ours.dtype}, and on the CPU {theirs.dtype}"))
+            ours = ours.to(theirs.dtype)
+        miss = None if theirs.is_meta else _wrong_values(ours, theirs, declared)
+        if miss and theirs.dtype in _ROUNDED:
+            miss = _after_rounding(miss, ours, theirs, precise(), declared)
+        yield miss
+
+
+def misses_of(got, want, declared=(0, 0), in_double=None):
     """Both are on the host. `in_double()` computes `want` again, in double precision.
 
     A float result that misses the CPU's passes if it is within tolerance of the double one, or no
     further from it than the CPU's is. PyTorch judges its own decompositions by that rule.
     """
-    got, want, exact = tree_leaves(got), tree_leaves(want), None
+    got, want = tree_leaves(got), tree_leaves(want)
     assert len(got) == len(want), f"{len(got)} results, but the CPU has {len(want)}"
+
+    @functools.cache
+    def exact():
+        try:
+            return dict(enumerate(tree_leaves(in_double()))) if in_double else {}
+        except Exception:
+            return {}
+
+    misses = []
     for position, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         try:
-            _assert_close(ours, theirs, declared)
-        except AssertionError as mismatch:
-            mismatch.add_note(f"[result {position}]")
-            if in_double is None or not _is_rounded(ours, theirs):
-                raise
-            try:
-                exact = exact or tree_leaves(in_double())
-            except Exception:
-                raise mismatch from None
-            precise = exact[position]
-            if precise.shape != theirs.shape:
-                raise
-            distance = _distance(ours, precise)
-            if distance.isinf() or distance > _distance(theirs, precise):
-                _assert_close(ours, precise.to(theirs.dtype), declared)
-
-
-def _is_rounded(ours, theirs):
-    return (
-        isinstance(ours, torch.Tensor)
-        and (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        and ours.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
-    )
+            found = [*_misses_of_one(ours, theirs, declared, lambda p=position: exact().get(p))]
+        except AssertionError as error:
+            found = [miss_of(error)]
+        misses += [m | {"text": f"result {position}: {m['text']}"} for m in found if m]
+    return misses
 
 
 def assert_same_types(got, want):

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import os
-import tempfile
-from pathlib import Path
 
 import torch
 
+from tests.support import dumped_programs
 from torch_tpu import _C, _compiler, _platform
 
 
@@ -17,25 +16,36 @@ def topology(generation):
     return _C.Topology(_platform.library_of("tpu"), f"{generation}:2x2")
 
 
+class RefusedByLibtpu(RuntimeError):
+    """A program ran here, and does not compile for a TPU."""
+
+
+@contextlib.contextmanager
+def lowering_for_tpu(dynamic_shapes=False):
+    """Lowers the ops inside for a TPU, and runs them here. This needs no libtpu."""
+    torch.tpu.synchronize()
+    target = _C.get_target()
+    with torch.tpu.set_dynamic_shapes(dynamic_shapes):
+        _C.set_target(_C.Target.tpu)
+        try:
+            yield
+            torch.tpu.synchronize()
+        finally:
+            _C.set_target(target)
+
+
 @contextlib.contextmanager
 def compiling_for_tpu(*generations, dynamic_shapes=False):
-    """Lowers the ops inside for a TPU, runs them here, and then hands each program to libtpu.
+    """Also hands each program to libtpu, once for each of the generations, if any.
 
     Yields a list that is filled with the programs' texts.
     """
-    torch.tpu.synchronize()
-    target, texts = _C.get_target(), []
-    with tempfile.TemporaryDirectory() as folder, torch.tpu.set_dynamic_shapes(dynamic_shapes):
-        _C.clear_programs()
-        _C.set_target(_C.Target.tpu)
-        _C.set_dump_directory(folder)
-        try:
-            yield texts
-            torch.tpu.synchronize()
-        finally:
-            _C.set_dump_directory("")
-            _C.set_target(target)
-        texts += [path.read_text() for path in sorted(Path(folder).iterdir())]
+    with dumped_programs() as texts, lowering_for_tpu(dynamic_shapes):
+        yield texts
     for generation in generations:
         for text in texts:
-            topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
+            chips = topology(generation)
+            try:
+                chips.compile(text, _compiler.default_options(_C.Target.tpu))
+            except Exception as error:
+                raise RefusedByLibtpu(error) from error

@@ -9,13 +9,14 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .case import SEED, Case, NothingToCheck, noting, some
-from .compare import assert_matches, assert_same_types, tolerances
+from . import tolerances
+from .case import SEED, Case, some
+from .compare import assert_same_types, misses_of
+from .seeding import drew_random_numbers
 from .transfer import copy_to, in_double, tensors_in, to_host
 
 DTYPE = torch.float32
 SAMPLES = 4
-_UNUSED_GENERATOR = torch.Generator().manual_seed(SEED).get_state()
 
 
 def _built(info, sample, training):
@@ -76,7 +77,7 @@ def _run(module, arguments, with_grad, device, double=False):
 
 
 def _variants(info):
-    """Yields a description, whether to check memory formats, and `_run` less its device."""
+    """Yields a description, whether to check formats, tolerances, and `_run` less its device."""
     for training in (True, False):
         samples = info.module_inputs_func(
             info, device="cpu", dtype=DTYPE, requires_grad=True, training=training
@@ -89,9 +90,11 @@ def _variants(info):
             # Without autograd, evaluation may take a fast path.
             modes = (True,) if training else (True, False)
             for channels_last, with_grad in itertools.product(forms, modes):
+                tests = tolerances.CHANNELS_LAST if channels_last else tolerances.MODULE
                 yield (
-                    f"[sample {number} {sample.desc}: {training=}, {with_grad=}, {channels_last=}]",
+                    f"sample {number} {sample.desc}: {training=}, {with_grad=}, {channels_last=}",
                     channels_last,
+                    tolerances.declared(info, tests, DTYPE, training=training),
                     functools.partial(_run, *forms[channels_last], with_grad),
                 )
 
@@ -100,31 +103,30 @@ def _formats(outputs):
     return [y.is_contiguous(memory_format=torch.channels_last) for y in tensors_in(outputs)]
 
 
-def check(info):
+def check(info, findings):
     pending = []
-    for description, channels_last, run in _variants(info):
+    for description, channels_last, declared, run in _variants(info):
         try:
             want = run("cpu")
         except Exception:
             continue
-        is_random = not torch.equal(torch.get_rng_state(), _UNUSED_GENERATOR)
-        with noting(description.__str__):
-            pending.append((description, channels_last, run, run("tpu"), want, is_random))
-    if not pending:
-        raise NothingToCheck
-    for description, channels_last, run, got, want, is_random in pending:
-        with noting(description.__str__):
-            if channels_last:
-                assert _formats(got[0]) == _formats(want[0]), "the memory formats differ"
+        is_random = drew_random_numbers()
+        findings.samples += 1
+        with findings.at(description.__str__):
+            pending.append((description, channels_last, declared, run, run("tpu"), want, is_random))
+    for description, channels_last, declared, run, got, want, is_random in pending:
+        with findings.at(description.__str__) as misses:
             if is_random:
                 assert_same_types(to_host(got), want)
-                continue
-            assert_matches(
-                to_host(got),
-                to_host(want),
-                tolerances(info, DTYPE),
-                lambda run=run: to_host(run("cpu", double=True)),
-            )
+            else:
+                misses += misses_of(
+                    to_host(got),
+                    to_host(want),
+                    declared,
+                    lambda run=run: to_host(run("cpu", double=True)),
+                )
+            if channels_last:
+                assert _formats(got[0]) == _formats(want[0]), "the memory formats differ"
 
 
 def cases():

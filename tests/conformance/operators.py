@@ -3,23 +3,24 @@
 Each check records all its samples before it reads any, so that they compile as one program.
 """
 
-import contextlib
 import copy
 import functools
 import zlib
 
 import torch
-import torch.testing._utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
-from tests.support import poisoned_padding
-from torch_tpu import _C
+from tests.environment import HAS_LIBTPU
+from tests.support import compile_options, poisoned_padding
+from torch_tpu import _C, _compiler
 
+from . import tolerances
 from .canonical import CANONICAL, UNINITIALIZED
-from .case import SEED, Case, NothingToCheck, noting, some
-from .compare import assert_matches, assert_same_types, tolerances
-from .libtpu import compiling_for_tpu
+from .case import SEED, Case, some
+from .compare import assert_same_types, misses_of
+from .libtpu import compiling_for_tpu, lowering_for_tpu
+from .seeding import drew_random_numbers
 from .transfer import copy_to, in_double, tensors_in, to_host
 
 OTHER_DTYPES = [
@@ -33,10 +34,8 @@ COMPILED_SAMPLES = 1
 BOUNDED_SAMPLES = 3
 # Arguments that have to be on the CPU whatever the device, by position.
 HOST_ARGUMENTS = {"tensor_split": 1}
-
-# OpInfos hide their use of the generator, which is how a random sample is recognised here.
-torch.testing._utils.freeze_rng_state = contextlib.nullcontext
-_UNUSED_GENERATOR = torch.Generator().manual_seed(SEED).get_state()
+# With all five dimensions of the kernel padded as well, one sample would run for minutes.
+FIXED_KERNEL = {"nn.functional.conv_transpose3d"}
 
 
 def _arguments(sample):
@@ -55,14 +54,16 @@ def _mark_every_dimension(tensors):
             torch.tpu.mark_dynamic(tensor, dim, max=size + 2 if tensor.dim() < 4 else None)
 
 
-def _compare(op, dtype, samples, program, canonical=True):
+def _compare(op, findings, samples, program, declared, canonical=True):
     """`program(sample, args, kwargs, device)` runs on copies, which it may write to."""
 
     def run(sample, device, convert=lambda tree: tree):
         args, kwargs = convert(_copy(op, _arguments(sample), device))
         torch.default_generator.manual_seed(SEED)
         if _C.get_poison_padding():
-            _mark_every_dimension(tensors_in((args, kwargs)))
+            _mark_every_dimension(
+                tensors_in(args[0] if op.name in FIXED_KERNEL else (args, kwargs))
+            )
         return program(sample, args, kwargs, device), tensors_in((args, kwargs))
 
     def read(sample, outcome):
@@ -73,7 +74,7 @@ def _compare(op, dtype, samples, program, canonical=True):
         return result, operands
 
     def describe(number, sample):
-        return lambda: f"[sample {number}: {sample.summary()[:400]}]"
+        return lambda: f"sample {number}: {sample.summary()[:400]}"
 
     pending = []
     for number, sample in samples:
@@ -81,20 +82,19 @@ def _compare(op, dtype, samples, program, canonical=True):
             want = run(sample, "cpu")
         except Exception:
             continue
-        is_random = not torch.equal(torch.get_rng_state(), _UNUSED_GENERATOR)
-        with noting(describe(number, sample)):
+        is_random = drew_random_numbers()
+        findings.samples += 1
+        with findings.at(describe(number, sample)):
             pending.append((number, sample, run(sample, "tpu"), want, is_random))
-    if not pending:
-        raise NothingToCheck
     for number, sample, got, want, is_random in pending:
-        with noting(describe(number, sample)):
+        with findings.at(describe(number, sample)) as misses:
             if is_random or op.name in UNINITIALIZED:
                 assert_same_types(to_host(got), want)
                 continue
-            assert_matches(
+            misses += misses_of(
                 read(sample, got),
                 read(sample, want),
-                tolerances(op, dtype),
+                declared,
                 lambda sample=sample: read(sample, run(sample, "cpu", in_double)),
             )
 
@@ -115,43 +115,51 @@ def _call(op):
     return program
 
 
-def forward(op, dtype, count=SAMPLES):
-    _compare(op, dtype, _samples(op, dtype, count), _call(op))
+def forward(op, dtype, findings, count=SAMPLES):
+    declared = tolerances.declared(op, tolerances.VALUES, dtype)
+    _compare(op, findings, _samples(op, dtype, count), _call(op), declared)
 
 
-def noncontiguous(op, dtype):
+def noncontiguous(op, dtype, findings):
     samples = [(number, sample.noncontiguous()) for number, sample in _samples(op, dtype)]
-    _compare(op, dtype, samples, _call(op))
+    declared = tolerances.declared(op, tolerances.NONCONTIGUOUS, dtype)
+    _compare(op, findings, samples, _call(op), declared)
 
 
-def inplace(op, dtype):
+def inplace(op, dtype, findings):
     def program(_sample, args, kwargs, _device):
         result = op.inplace_variant(*args, **kwargs)
         assert result is args[0]
         return result
 
     samples = [pair for pair in _samples(op, dtype) if not pair[1].broadcasts_input]
-    _compare(op, dtype, samples, program)
+    _compare(op, findings, samples, program, tolerances.declared(op, tolerances.INPLACE, dtype))
 
 
-def out(op, dtype):
+def out(op, dtype, findings):
     def program(sample, args, kwargs, device):
         def destination(like):
             # An empty one has to be resized, and a strided one written through.
             if like.numel() % 2 == 1:
                 return torch.empty(0, dtype=like.dtype, device=device)
+            # Some of the CPU's kernels ignore the strides of `out`, and so could be no oracle.
+            if device == "cpu":
+                return torch.ones(like.shape, dtype=like.dtype)
             return torch.ones(*like.shape, 2, dtype=like.dtype).to(device)[..., 0]
 
-        cpu_args, cpu_kwargs = _copy(op, (to_host(args), to_host(kwargs)), "cpu")
+        # Reading the device's operands back would cut the program.
+        on_host = to_host((args, kwargs)) if device == "cpu" else _arguments(sample)
+        cpu_args, cpu_kwargs = _copy(op, on_host, "cpu")
         outs = tree_map_only(torch.Tensor, destination, op(*cpu_args, **cpu_kwargs))
         outs = tuple(outs) if isinstance(outs, tuple) else outs
         op(*args, **kwargs, out=outs)
         return outs
 
-    _compare(op, dtype, _samples(op, dtype), program)
+    declared = tolerances.declared(op, tolerances.OUT, dtype)
+    _compare(op, findings, _samples(op, dtype), program, declared)
 
 
-def gradient(op, dtype, count=SAMPLES):
+def gradient(op, dtype, findings, count=SAMPLES):
     def program(sample, args, kwargs, device):
         leaves = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
         result = sample.output_process_fn_grad(op(*args, **kwargs))
@@ -162,10 +170,12 @@ def gradient(op, dtype, count=SAMPLES):
         seeds = [seed.to(y.dtype).to(y.device) for seed, y in zip(seeds, outputs, strict=True)]
         return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
 
-    _compare(op, dtype, _samples(op, dtype, count, requires_grad=True), program, canonical=False)
+    samples = _samples(op, dtype, count, requires_grad=True)
+    declared = tolerances.declared(op, tolerances.GRADIENT, dtype)
+    _compare(op, findings, samples, program, declared, canonical=False)
 
 
-def errors(op, _dtype):
+def errors(op, _dtype, findings):
     def raised(sample, device):
         args, kwargs = _copy(op, _arguments(sample), device)
         try:
@@ -175,45 +185,43 @@ def errors(op, _dtype):
             return error
         return None
 
-    expected = [(entry.sample_input, entry.error_type) for entry in op.error_inputs("cpu")]
-    expected = [(sample, raised(sample, "cpu"), kind) for sample, kind in expected]
-    expected = [(sample, want) for sample, want, kind in expected if isinstance(want, kind)]
-    if not expected:
-        raise NothingToCheck
-    for sample, want in expected:
-        got = raised(sample, "tpu")
-        assert isinstance(got, type(want)), f"{got!r}, but the CPU raises {want!r}"
+    for number, entry in enumerate(op.error_inputs("cpu")):
+        want = raised(entry.sample_input, "cpu")
+        if isinstance(want, entry.error_type):
+            findings.samples += 1
+            with findings.at(lambda number=number: f"error input {number}"):
+                got = raised(entry.sample_input, "tpu")
+                assert isinstance(got, type(want)), f"{got!r}, but the CPU raises {want!r}"
 
 
-def for_tpu(op, dtype):
-    """The lowerings for a TPU give the right values here, and libtpu compiles them."""
-    with compiling_for_tpu("v6e"):
-        forward(op, dtype, TPU_SAMPLES)
+def for_tpu(op, dtype, findings):
+    """The lowerings for a TPU give the right values here, and libtpu, if there, compiles them."""
+    with compiling_for_tpu("v6e") if HAS_LIBTPU else lowering_for_tpu():
+        forward(op, dtype, findings, TPU_SAMPLES)
         if dtype == torch.float32 and _has_gradient(op, dtype):
-            with contextlib.suppress(NothingToCheck):
-                gradient(op, dtype, TPU_SAMPLES)
+            gradient(op, dtype, findings, TPU_SAMPLES)
 
 
-def bounded(op, dtype):
+def bounded(op, dtype, findings):
     """Results and gradients where every dimension has padding, full of NaNs."""
     # XLA's cheap emitters take exponential time on a long chain of masked windows.
-    usual = {"xla_cpu_use_fusion_emitters": True}
-    with torch.tpu.compiler.custom_compiler_options(usual), poisoned_padding():
-        forward(op, dtype, BOUNDED_SAMPLES)
+    usual = _compiler._options | {"xla_cpu_use_fusion_emitters": True}
+    with compile_options(usual), poisoned_padding():
+        forward(op, dtype, findings, BOUNDED_SAMPLES)
         if _has_gradient(op, dtype):
-            with contextlib.suppress(NothingToCheck):
-                gradient(op, dtype, BOUNDED_SAMPLES)
+            gradient(op, dtype, findings, BOUNDED_SAMPLES)
 
 
-def compiled(op, dtype):
+def compiled(op, dtype, findings):
     """Results and gradients under torch.compile."""
     torch._dynamo.reset()
     variant, function = copy.copy(op), torch.compile(lambda *args, **kwargs: op.op(*args, **kwargs))
     variant.op = lambda *args, **kwargs: (
         function if any(x.is_tpu for x in tensors_in(args)) else op.op
     )(*args, **kwargs)
-    (gradient if _has_gradient(op, dtype) else forward)(variant, dtype, COMPILED_SAMPLES)
-    forward(variant, dtype, 1)
+    if _has_gradient(op, dtype):
+        gradient(variant, dtype, findings, COMPILED_SAMPLES)
+    forward(variant, dtype, findings, COMPILED_SAMPLES)
 
 
 def _has_gradient(op, dtype):

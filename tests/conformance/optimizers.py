@@ -7,9 +7,9 @@ import torch
 from torch.testing._internal import common_methods_invocations as op_infos
 from torch.testing._internal.common_optimizers import optim_db
 
-from . import operators
-from .case import SEED, Case, noting
-from .compare import assert_matches, tolerances
+from . import operators, tolerances
+from .case import SEED, Case
+from .compare import misses_of
 from .transfer import to_host
 
 FOREACH_FAMILIES = ("unary", "binary", "pointwise", "reduce", "other")
@@ -41,8 +41,10 @@ def _trained(info, options, device, dtype):
     return parameters
 
 
-def steps(info, implementation, dtype):
+def steps(info, implementation, dtype, findings):
     """Each configuration that PyTorch lists for CUDA, against the plain loop on the CPU."""
+    form = next((name for name, chosen in implementation.items() if chosen), None)
+    tests = tolerances.OPTIMIZER.get(form, tolerances.PLAIN_OPTIMIZER)
     for entry in info.optim_inputs_func(device="cuda", dtype=dtype):
         options = entry.kwargs | implementation
         plain = entry.kwargs | dict.fromkeys(options.keys() & {"capturable", "foreach"}, False)
@@ -53,11 +55,12 @@ def steps(info, implementation, dtype):
         # PyTorch refuses this on CUDA too.
         if has_tensors and options.get("foreach") and not options.get("capturable"):
             continue
-        with noting(lambda options=options: f"[{options}]"):
-            assert_matches(
+        findings.samples += 1
+        with findings.at(options.__str__) as misses:
+            misses += misses_of(
                 to_host(_trained(info, options, "tpu", dtype)),
                 to_host(_trained(info, plain, "cpu", dtype)),
-                tolerances(info, dtype),
+                tolerances.declared(info, tests, dtype),
                 lambda plain=plain: to_host(_trained(info, plain, "cpu", torch.float64)),
             )
 
@@ -75,8 +78,8 @@ def cases():
                 yield Case("foreach", op.name, dtype, functools.partial(_foreach, op, dtype))
 
 
-def _foreach(op, dtype):
+def _foreach(op, dtype, findings):
     variant = copy.copy(op)
     variant.op = op.method_variant or op.inplace_variant
     variant.sample_inputs = functools.partial(op.sample_inputs, num_input_tensors=[2])
-    operators.forward(variant, dtype, count=4)
+    operators.forward(variant, dtype, findings, count=4)

@@ -1,13 +1,14 @@
 """Runs cases in forked workers, so that an abort or a hang is a result like any other."""
 
 import collections
+import gc
 import multiprocessing
 import multiprocessing.connection
 import time
 
 import torch
 
-TIMEOUT_S = 600
+from .case import outcome_of
 
 
 class _Worker:
@@ -33,10 +34,12 @@ class _Worker:
         self.process.join()
 
 
-def run_all(cases, jobs):
+def run_all(cases, jobs, timeout):
     """Yields outcomes as they come. The calling process must not have used the device."""
     waiting = collections.deque(range(len(cases)))
     idle, busy = [], []
+    # The databases are many objects, which each full collection in a worker would walk and copy.
+    gc.freeze()
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
@@ -45,25 +48,23 @@ def run_all(cases, jobs):
             ready = multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=5)
             for worker in list(busy):
                 seconds = time.monotonic() - worker.start
-                if worker.pipe not in ready and seconds < TIMEOUT_S:
+                if worker.pipe not in ready and seconds < timeout:
                     continue
                 busy.remove(worker)
                 try:
                     if worker.pipe not in ready:
-                        raise TimeoutError(f"no result after {TIMEOUT_S} s")
+                        raise TimeoutError(f"no result after {timeout:g} s")
                     outcome = worker.pipe.recv()
                     idle.append(worker)
                 except (EOFError, OSError) as error:
                     worker.stop()
-                    detail = f"{error!r}, exit status {worker.process.exitcode}"
-                    case = cases[worker.number]
-                    outcome = {
-                        "id": case.id,
-                        "status": "crashed",
-                        "detail": detail,
-                        "fallbacks": [],
+                    miss = {
+                        "exception": type(error).__name__,
+                        "text": f"{error} (exit status {worker.process.exitcode})",
+                        "where": "in the worker",
                     }
-                yield outcome | {"seconds": round(seconds, 2)}
+                    outcome = outcome_of(cases[worker.number].id, "crashed", [miss])
+                yield outcome
     finally:
         for worker in idle + busy:
             worker.stop()

@@ -1,22 +1,50 @@
-"""Writes the support page from the outcomes of a full run."""
+"""Writes the support page from a full run's file, or from several, of which the last counts."""
 
 import collections
-import json
 import sys
 from pathlib import Path
 
-import torch
-
-from .known_failures import reason_for
+from .expected import reason_for
+from .outcomes import latest_outcomes, read_run
 
 INTRODUCTION = """\
 # Supported ops
 
-Generated from a run of the [conformance cases](testing.md#conformance) with torch {version} on
-XLA's CPU plugin. **Native** is right and done by XLA. A **fallback** is right, but ran on the CPU
-for at least one sample. A case **fails** if any one sample raises or is out of tolerance. Cases
-that the CPU itself rejects are left out. Every op that is not listed below is native.
+Generated from a run of the [conformance cases](testing.md#conformance) at commit {commit}, with
+torch {torch} on {plugin}.{again}
+
+**Native** is right and done by XLA. A **fallback** is right, but ran on the CPU for at least one
+sample. A case **fails** if any one sample raises or is out of tolerance. The {empty} cases
+for which the CPU itself takes no sample are left out. Every op that is not listed below is native.
+
+The row `forward, float32` ran with the compile options that users get. {libtpu}
 """
+WITH_LIBTPU = """\
+In the row `tpu`, the
+lowerings for a TPU gave their values on that plugin, and libtpu compiled them for v6e."""
+WITHOUT_LIBTPU = """\
+In the row `tpu`, the
+lowerings for a TPU gave their values on that plugin. libtpu was not installed, so **nothing was
+compiled for a TPU**, and the cases that only libtpu refuses count as right."""
+
+
+def introduction(paths, outcomes):
+    runs = [read_run(path) for path in paths]
+    first = runs[0][0]
+    if len(outcomes) < first["cases"]:
+        sys.exit(f"Only {len(outcomes)} of {first['cases']} cases have an outcome. Use --resume.")
+    later = [(build, cases) for build, cases in runs if build["digest"] != first["digest"]]
+    count = len({case for _, cases in later for case in cases})
+    commits = " and ".join(dict.fromkeys(build["commit"] for build, _ in later))
+    platform = first["platform"]
+    return INTRODUCTION.format(
+        commit=first["commit"],
+        torch=first["torch"],
+        plugin="XLA's CPU plugin" if platform == "cpu" else f"the platform {platform}",
+        again=f" {count} cases were run again at {commits}." if later else "",
+        empty=sum(outcome["status"] == "empty" for outcome in outcomes),
+        libtpu=WITH_LIBTPU if all(build["libtpu"] for build, _ in runs) else WITHOUT_LIBTPU,
+    )
 
 
 def group_of(outcome):
@@ -51,24 +79,24 @@ def listing(outcomes, explanation):
         yield *(", ".join(sorted(column)) for column in (names, suites, dtypes)), text
 
 
-def main(path):
-    latest = {entry["id"]: entry for entry in map(json.loads, path.read_text().splitlines())}
-    outcomes = [outcome for outcome in latest.values() if outcome["status"] != "empty"]
+def main(paths):
+    everything = list(latest_outcomes(paths).values())
+    outcomes = [outcome for outcome in everything if outcome["status"] != "empty"]
     fallbacks = [outcome for outcome in outcomes if outcome["status"] == "fallback"]
     failures = [outcome for outcome in outcomes if outcome["status"] in ("failed", "crashed")]
     columns = ["Ops", "Suites", "Dtypes"]
     sections = [
-        INTRODUCTION.format(version=torch.__version__.partition("+")[0]),
+        introduction(paths, everything),
         table(
             ["Suite", "Cases", "Native", "Fallback", "Fail", "Right", "Native"], summary(outcomes)
         ),
         "\n## Fallbacks\n",
         table([*columns, "On the CPU"], listing(fallbacks, lambda o: ", ".join(o["fallbacks"]))),
         "\n## Unsupported or different\n",
-        table([*columns, "Reason"], listing(failures, lambda o: reason_for(o["id"]) or "unknown")),
+        table([*columns, "Reason"], listing(failures, lambda o: reason_for(o) or "unknown")),
     ]
     print("\n".join(sections))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main([Path(name) for name in sys.argv[1:]])
