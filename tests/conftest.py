@@ -42,6 +42,17 @@ def users_options():
         yield
 
 
+@pytest.fixture(
+    params=[
+        pytest.param((), id="here"),
+        pytest.param(("v5e", "v6e"), id="libtpu", marks=pytest.mark.libtpu),
+    ]
+)
+def generations(request):
+    """The TPUs to compile for. With none, a test still checks the values of their lowerings."""
+    return request.param
+
+
 @pytest.fixture
 def exact_sizes():
     with torch.tpu.set_dynamic_shapes(False):

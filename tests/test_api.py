@@ -124,8 +124,20 @@ def test_a_bad_compiler_option_is_refused_at_once(options):
     assert torch.ones(1, device="tpu").neg().item() == -1
 
 
-def test_excess_precision_is_off_until_it_is_allowed():
-    assert not torch.tpu.allow_excess_precision
+def test_excess_precision_is_off_until_it_is_allowed(tmp_path):
+    """XLA need not use the permission, so this reads its own record of what it was given."""
+    x = torch.ones(4, dtype=torch.bfloat16).to("tpu")
+
+    def xla_was_forbidden(folder):
+        with torch.tpu.compiler.custom_compiler_options({"xla_dump_to": str(folder)}):
+            assert (x * x + x).tolist() == [2] * 4
+        records = {path.read_text() for path in folder.glob("*.debug_options")}
+        assert records
+        return all("xla_allow_excess_precision: false" in record for record in records)
+
+    assert not torch.tpu.allow_excess_precision and xla_was_forbidden(tmp_path / "off")
     torch.tpu.allow_excess_precision = True
-    assert torch.tpu.allow_excess_precision
-    torch.tpu.allow_excess_precision = False
+    try:
+        assert torch.tpu.allow_excess_precision and not xla_was_forbidden(tmp_path / "on")
+    finally:
+        torch.tpu.allow_excess_precision = False

@@ -1,5 +1,7 @@
 """What makes programs compile and launch, and what must not."""
 
+import time
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -67,14 +69,21 @@ def test_each_mode_launches_as_it_says(mode):
 
 
 def test_a_launch_returns_before_its_work_is_done():
-    with torch.tpu.set_eager_mode("strict"):
-        x, factor = torch.eye(1536).to("tpu"), torch.eye(1536).to("tpu")
-        for _ in range(2):
-            torch.tpu.synchronize()
-            for _ in range(6):
-                x.copy_(x @ factor).neg_()
-        assert not torch.tpu.current_stream().query()
-    assert x[5, 5].item() == 1
+    """The work grows until it outlasts its launch, however fast the device is."""
+    size, finished, seconds = 256, True, 0
+    # If launches did wait, it would grow for ever.
+    while finished and seconds < 10:
+        size *= 2
+        x, factor = torch.eye(size).to("tpu"), torch.eye(size).to("tpu")
+        with torch.tpu.set_eager_mode("strict"):
+            for _ in range(2):
+                torch.tpu.synchronize()
+                start = time.monotonic()
+                for _ in range(6):
+                    x.copy_(x @ factor).neg_()
+            finished, seconds = torch.tpu.current_stream().query(), time.monotonic() - start
+        assert x[5, 5].item() == 1
+    assert not finished
 
 
 def test_an_unreachable_result_is_never_computed():

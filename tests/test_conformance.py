@@ -10,11 +10,13 @@ from torch_tpu import _C
 
 EVERY_CASE = all_cases()
 SUITES = dict.fromkeys(case.suite for case in EVERY_CASE)
+# Its many loops take 20 seconds to compile with users' options.
+SLOW = {"forward/svd/float32"}
 
 
 def some_of_each(counts):
     return [
-        pytest.param(case, id=case.id)
+        pytest.param(case, id=case.id, marks=pytest.mark.slow if case.id in SLOW else ())
         for suite, count in counts.items()
         for _, case in some([c for c in EVERY_CASE if c.suite == suite], count)
     ]

@@ -1,32 +1,57 @@
 """The forms that only arrays of some size take on the CPU plugin."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import on_both
+from tests.support import dumped_programs, on_both
+from torch_tpu import _C
+
+pytestmark = pytest.mark.skipif(_C.get_target() != _C.Target.cpu, reason="they are the CPU's")
+
+
+def count_of(instruction, texts):
+    return len(re.findall(rf"stablehlo\.{instruction}\b", "\n".join(texts)))
+
+
+def results_of(instruction, texts):
+    """The type of each such instruction's result, as in "2x3xf32"."""
+    return re.findall(
+        rf"stablehlo\.{instruction}\b.*tensor<(\w+)>\)$", "\n".join(texts), re.MULTILINE
+    )
 
 
 def assert_same_with_gradients(function, *shapes):
+    """Returns the programs' texts."""
+
     def program(device):
         inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
         result = function(*inputs)
         return result, torch.autograd.grad(result, inputs, torch.randn(result.shape).to(device))
 
-    torch.testing.assert_close(*on_both(program), rtol=1e-4, atol=1e-4)
+    with dumped_programs() as texts:
+        torch.testing.assert_close(*on_both(program), rtol=1e-4, atol=1e-4)
+    return texts
 
 
 @pytest.mark.parametrize("dims", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
 @pytest.mark.parametrize("shape", [(16, 8, 128), (67, 3, 211), (1, 4099, 1)])
 def test_sums_in_stages(shape, dims):
     x = torch.randint(-9, 10, shape).float()
-    assert torch.equal(x.to("tpu").sum(dims).cpu(), x.sum(dims))
+    with dumped_programs() as texts:
+        assert torch.equal(x.to("tpu").sum(dims).cpu(), x.sum(dims))
+    can_be_folded = any(shape[dim] >= 4 for dim in dims)
+    assert (count_of("reduce", texts) > 1) == can_be_folded
 
 
 def test_softmax_in_stages_of_huge_scaled_numbers():
     x = torch.randn(8, 1031) * 1e12
-    torch.testing.assert_close((x.to("tpu") * 0.3).softmax(1).cpu(), (x * 0.3).softmax(1))
+    with dumped_programs() as texts:
+        torch.testing.assert_close((x.to("tpu") * 0.3).softmax(1).cpu(), (x * 0.3).softmax(1))
+    assert count_of("reduce", texts) > 2
 
 
 @pytest.mark.parametrize("options", [{}, {"stride": 2}, {"dilation": 2, "padding": 2}], ids=str)
@@ -34,7 +59,14 @@ def test_softmax_in_stages_of_huge_scaled_numbers():
 def test_kernels_larger_than_their_images(batch, size, out, options):
     options = {"padding": 1} | options
     shapes = (batch, 3, size, size), (out, 3, 3, 3)
-    assert_same_with_gradients(lambda x, w: F.conv2d(x, w, **options), *shapes)
+    texts = assert_same_with_gradients(lambda x, w: F.conv2d(x, w, **options), *shapes)
+    if out > batch * size**2:
+        assert count_of("convolution", texts) == 0, "it should be a product of patches"
+    else:
+        # A stride of 2 never reaches the last row and column of the padding.
+        side = size + 2 * options["padding"]
+        padded = {f"{batch}x{n}x{n}x3xf32" for n in (side, side - 1)}
+        assert padded & set(results_of("pad", texts)), "the image should be padded first"
 
 
 def test_an_image_keeps_its_values_between_convolutions():
@@ -45,11 +77,13 @@ def test_an_image_keeps_its_values_between_convolutions():
         z = F.conv2d(F.pad(z, (0, 1, 2, 0)), w, stride=2)
         return torch.cat([z.flatten(1), z.amax(2).flatten(1), z.flatten(2).sum(1)], 1)
 
-    assert_same_with_gradients(block, (2, 4, 6, 6), (4, 4, 3, 3), (2, 4))
+    texts = assert_same_with_gradients(block, (2, 4, 6, 6), (4, 4, 3, 3), (2, 4))
+    assert "2x6x6x8xf32" in results_of("concatenate", texts), "the channels should stay last"
 
 
 def test_a_wide_weight_gradient_over_many_rows():
-    assert_same_with_gradients(F.linear, (64, 4), (32, 4))
+    texts = assert_same_with_gradients(F.linear, (64, 4), (32, 4))
+    assert "4x32xf32" in results_of("dot_general", texts), "the operands should be swapped"
 
 
 def test_adam_on_a_convolution_weight():
@@ -60,4 +94,6 @@ def test_adam_on_a_convolution_weight():
             torch.optim.Adam([weight], lr=0.1, fused=fused).step()
         return weight
 
-    torch.testing.assert_close(*on_both(program))
+    with dumped_programs() as texts:
+        torch.testing.assert_close(*on_both(program))
+    assert "4608xf32" in results_of("optimization_barrier", texts), "it should be one flat loop"

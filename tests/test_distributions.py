@@ -111,11 +111,10 @@ def test_one_seed_gives_the_same_values_in_every_mode():
         torch.testing.assert_close(draws(mode), want, rtol=0, atol=0)
 
 
-@pytest.mark.libtpu
 @pytest.mark.slow
-def test_loops_compile_for_a_tpu():
+def test_loops_compile_for_a_tpu(generations):
     x = torch.full((8, 128), 0.5).to("tpu")
-    with compiling_for_tpu("v6e"):
+    with compiling_for_tpu(*generations):
         draws = torch.poisson(x), torch.binomial(60 * x, x), torch._sample_dirichlet(x)
         slopes = (
             torch._standard_gamma_grad(x, torch._standard_gamma(x)),

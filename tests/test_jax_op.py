@@ -48,7 +48,6 @@ def test_every_mode(mode):
     check("function")
 
 
-@pytest.mark.libtpu
 @pytest.mark.parametrize(
     "case",
     [
@@ -56,8 +55,8 @@ def test_every_mode(mode):
         *(pytest.param(c, marks=pytest.mark.slow) for c in CASES if c != "elementwise"),
     ],
 )
-def test_compiles_for_a_tpu_and_still_runs_here(case):
-    with compiling_for_tpu("v5e", "v6e") as texts:
+def test_compiles_for_a_tpu_and_still_runs_here(case, generations):
+    with compiling_for_tpu(*generations) as texts:
         check(case)
     assert any("tpu_custom_call" in text for text in texts) == (case != "function")
 

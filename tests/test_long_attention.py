@@ -152,17 +152,20 @@ def bytes_needed(text, generation="v5e"):
     return topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
+def test_a_tpu_gets_the_flash_kernels_for_the_dtypes_that_they_take(dtype):
+    calls = program_for_tpu(8192, dtype).count("@tpu_custom_call")
+    assert calls == (3 if dtype == torch.bfloat16 else 0)
+
+
 @pytest.mark.libtpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
 def test_memory_on_a_tpu_is_linear(dtype):
     short, long = (program_for_tpu(length, dtype) for length in (4096, 8192))
-    assert long.count("@tpu_custom_call") == (3 if dtype == torch.bfloat16 else 0)
     assert bytes_needed(long) <= 2.5 * bytes_needed(short)
 
 
-@pytest.mark.libtpu
 @pytest.mark.slow
-@pytest.mark.parametrize("generation", ["v5e", "v6e"])
 @pytest.mark.parametrize(
     ("length", "dtype", "width", "mask"),
     [
@@ -172,7 +175,7 @@ def test_memory_on_a_tpu_is_linear(dtype):
         (1100, torch.float32, 64, None),
     ],
 )
-def test_mosaic_compiles_the_flash_kernels(generation, length, dtype, width, mask):
+def test_mosaic_compiles_the_flash_kernels(generations, length, dtype, width, mask):
     text = program_for_tpu(length, dtype, width, mask)
     assert "flash_by_key_and_value" in text
-    assert bytes_needed(text, generation) > 0
+    assert all(bytes_needed(text, generation) > 0 for generation in generations)

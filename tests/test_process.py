@@ -134,21 +134,33 @@ def test_a_forked_child_gets_an_error(python):
 
 @pytest.mark.parametrize("wait", ["torch.tpu.synchronize()", "x.cpu()"])
 def test_ctrl_c_interrupts_a_wait(python, wait):
+    """The work grows until it outlasts the signal's delay, however fast the device is."""
     program = f"""
-        import os, signal, threading, torch
-        x = eye = torch.eye(2048).to("tpu")
-        for _ in range(16):
-            x = x @ eye
+        import os, signal, threading, time, torch
+        def power(eye):
+            x = eye
+            for _ in range(16):
+                x = x @ eye
+            return x
         # A background job starts with SIGINT ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            {wait}
-        except KeyboardInterrupt:
-            print("finished:", torch.tpu.current_stream().query())
-        print(x.sum().item())
+        size, finished, seconds = 512, True, 0
+        # If waits were deaf to signals, it would grow for ever.
+        while finished and seconds < 10:
+            size *= 2
+            eye = torch.eye(size).to("tpu")
+            power(eye).cpu()
+            x, start = power(eye), time.monotonic()
+            try:
+                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+                {wait}
+                time.sleep(60)
+            except KeyboardInterrupt:
+                finished, seconds = torch.tpu.current_stream().query(), time.monotonic() - start
+        print("finished:", finished, "right:", x.sum().item() == size)
         """
-    assert python(textwrap.dedent(program)) == "finished: False\n2048.0\n"
+    output = python(textwrap.dedent(program), TORCH_TPU_DYNAMIC_SHAPES="0")
+    assert output == "finished: False right: True\n"
 
 
 def test_an_integration_that_fails_harms_no_other(python):

@@ -68,10 +68,9 @@ def test_other_models_follow_the_cpu(name):
     assert_close(run("tpu"), run("cpu"), rtol=0, atol=1e-4)
 
 
-@pytest.mark.libtpu
 @pytest.mark.parametrize("eager_mode", ["fused", pytest.param("strict", marks=pytest.mark.slow)])
-def test_every_program_compiles_for_real_tpus(eager_mode):
-    with torch.tpu.set_eager_mode(eager_mode), compiling_for_tpu("v5e", "v6e") as programs:
+def test_every_program_compiles_for_real_tpus(eager_mode, generations):
+    with torch.tpu.set_eager_mode(eager_mode), compiling_for_tpu(*generations) as programs:
         before = compiles()
         got = losses(training("tpu"), 4)
         compiled = compiles() - before

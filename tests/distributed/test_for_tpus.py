@@ -1,4 +1,7 @@
-"""What only a TPU could run: the XLA transport's programs, compiled by libtpu, and the mesh."""
+"""What only a TPU could run: the XLA transport's programs, and the mesh.
+
+Each test also runs without libtpu, on a plain grid of chips, and then compiles nothing for a TPU.
+"""
 
 import itertools
 
@@ -13,22 +16,32 @@ from torch_tpu import _C, _compiler
 from torch_tpu._distributed import groups, mesh
 from torch_tpu._preflight import targets
 
-pytestmark = pytest.mark.libtpu
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
 
-def chips_of(target):
-    return _C.chips_of(targets.topology(targets.Target.named(target)))
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.libtpu)], ids=["here", "libtpu"]
+)
+def with_libtpu(request):
+    return request.param
 
 
-def compile_as_one_rank(target, program):
-    """Returns the text of each program that has collectives, once libtpu has compiled it."""
+def chips_of(name, with_libtpu):
+    target = targets.Target.named(name)
+    if with_libtpu:
+        return _C.chips_of(targets.topology(target))
+    sides = [range(int(side)) for side in target.shape.split("x")]
+    return [(number, list(place)) for number, place in enumerate(itertools.product(*sides))]
+
+
+def compile_as_one_rank(target, program, with_libtpu):
+    """Returns the text of each program that has collectives."""
     setup = _C.Rehearsal()
     setup.capacity, setup.local_options = 2**40, _compiler.cpu_options()
     setup.locate, setup.on_read = lambda: 0, lambda *_: False
     _C.rehearse(setup)
     _compiler.retarget(_C.Target.tpu)
-    groups.stand_in_for_world(chips_of(target), rank=1)
+    groups.stand_in_for_world(chips_of(target, with_libtpu), rank=1)
     dist.init_process_group("tpu_dist")
     program()
     dist.destroy_process_group()
@@ -36,7 +49,8 @@ def compile_as_one_rank(target, program):
     for text, options, *_ in _C.rehearsal_log()["programs"].values():
         if "replica_chips" in options:
             try:
-                targets.analyse(text, target, options)
+                if with_libtpu:
+                    targets.analyse(text, target, options)
             except RuntimeError as error:
                 error.add_note(text)
                 raise
@@ -87,16 +101,16 @@ def all_strategies():
         ),
     ],
 )
-def test_libtpu_compiles_the_collectives(target, program):
-    texts = alone(compile_as_one_rank, target, program)
+def test_the_programs_of_the_collectives(target, program, with_libtpu):
+    texts = alone(compile_as_one_rank, target, program, with_libtpu)
     assert all(any(f"stablehlo.{kind}" in text for text in texts) for kind in KINDS)
     world = target.partition("-")[2]
     assert any(f"tensor<1x{world}xi64>" in text for text in texts)
 
 
 @pytest.mark.slow
-def test_libtpu_compiles_the_strategies_collectives():
-    texts = alone(compile_as_one_rank, "v6e-4", all_strategies)
+def test_the_programs_of_the_strategies(with_libtpu):
+    texts = alone(compile_as_one_rank, "v6e-4", all_strategies, with_libtpu)
     assert any("all_reduce" in text and "dot_general" in text for text in texts)
 
 
@@ -139,8 +153,8 @@ def hops(a, b):
         ("v5p-256", (2, 8, 16)),
     ],
 )
-def test_a_meshs_last_dimension_runs_along_neighbouring_chips(target, shape):
-    places = [place for _, place in chips_of(target)]
+def test_a_meshs_last_dimension_runs_along_neighbouring_chips(target, shape, with_libtpu):
+    places = [place for _, place in chips_of(target, with_libtpu)]
     places = [places[i] for i in torch.randperm(len(places))]
     ranks = mesh.arrange(places, shape)
     assert ranks.shape == shape and ranks.dtype == torch.int64

@@ -88,11 +88,10 @@ def test_bfloat16_learns_as_on_the_cpu(example, command_of, name):
 
 
 @slow
-@pytest.mark.libtpu
 @pytest.mark.parametrize("name", EXAMPLES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_program_compiles_for_real_tpus(example, command_of, name, dtype):
-    with compiling_for_tpu("v5e", "v6e") as programs:
+def test_every_program_compiles_for_real_tpus(example, command_of, name, dtype, generations):
+    with compiling_for_tpu(*generations) as programs:
         before = compiles()
         example(command_of(name), "--steps=3", "--dtype", dtype)
         compiled = compiles() - before

@@ -13,8 +13,6 @@ from tests.preflight.support import line_of, preflight, script
 from torch_tpu import _platform
 from torch_tpu._preflight import targets, tiles
 
-pytestmark = pytest.mark.libtpu
-
 HUGE = """
     import copy, ctypes, os, pathlib, shutil, numpy, safetensors.torch, torch
     model = torch.nn.Sequential(*(torch.nn.Linear(32768, 32768, bias=False) for _ in range(8)))
@@ -58,6 +56,7 @@ def contents(folder):
     }
 
 
+@pytest.mark.libtpu
 def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path):
     path = script(tmp_path, HUGE)
     with torch.serialization.skip_data():
@@ -78,6 +77,7 @@ def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path
     assert contents(tmp_path) == before
 
 
+@pytest.mark.libtpu
 def test_a_refused_op_is_named_and_an_exception_keeps_its_traceback(tmp_path):
     source = """
         import torch
@@ -120,6 +120,7 @@ def test_a_refused_op_is_named_and_an_exception_keeps_its_traceback(tmp_path):
         ),
     ],
 )
+@pytest.mark.libtpu
 def test_other_failures(tmp_path, source, flags, problem):
     done = preflight("--json", *flags, script(tmp_path, source))
     assert done.status == 1 and re.search(problem, "\n".join(done.report["problems"]))
@@ -143,6 +144,7 @@ def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys)
     assert "pip install 'libtpu>=0.0.42'" in message()
 
 
+@pytest.mark.libtpu
 def test_libtpu_has_every_target():
     for generation, facts in targets.GENERATIONS.items():
         for target in (targets.Target(generation, shape) for shape in facts.shapes):
@@ -151,6 +153,7 @@ def test_libtpu_has_every_target():
 
 
 @pytest.mark.parametrize("shape", [[1000, 3], [16, 64, 24], [16, 3, 32, 32], [130, 130], [5, 999]])
+@pytest.mark.libtpu
 def test_the_model_of_tiles_agrees_with_libtpu(shape):
     type = f"tensor<{'x'.join(map(str, shape))}xbf16>"
     padded = targets.analyse(f"func.func @main(%x: {type}) -> {type} {{ return %x : {type} }}")
