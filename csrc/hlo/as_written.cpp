@@ -70,7 +70,7 @@ Rule rule_for(const Instruction& instruction, const Values& operands) {
   if (is_function(name) || (name == "abs" && is_complex(operands[0].dtype())))
     return {kProduct | kFunction, kFunction};
   // XLA takes abs(x) >= 0 to be true of NaN too.
-  if (compares(instruction, "GE") || compares(instruction, "LE")) return {kLiteral, kLiteral};
+  if (compares(instruction, "GE") || compares(instruction, "LE")) return {.hides = kLiteral};
   // It merges a sum with the next, and makes a product of the sum of a broadcast.
   if (adds(instruction)) return {kProduct, kProduct | kFunction};
   if (name == "dot_general" || name == "convolution" || name == "optimization_barrier")
@@ -122,14 +122,23 @@ class Hider : public Rebuilder {
     return found == origins_.end() ? kAny : found->second;
   }
 
+  // Hiding more than is needed would be right too, but it changes what XLA fuses.
   Origins inherited(const Instruction& instruction, const Values& operands,
                     const Value& result) const {
-    const bool takes_bits = instruction.name == "bitcast_convert" || !is_inexact(result.dtype());
-    Origins all = 0;
-    for (const Value& x : operands) all |= takes_bits || is_inexact(x.dtype()) ? origins_of(x) : 0;
+    const std::string_view name = instruction.name;
+    const bool takes_bits = name == "bitcast_convert" || !is_inexact(result.dtype());
+    Origins of_any = 0, of_all = kAny;
+    for (const Value& x : operands) {
+      if (!takes_bits && !is_inexact(x.dtype())) continue;
+      of_any |= origins_of(x);
+      of_all &= origins_of(x);
+    }
+    const bool may_keep_one = name == "concatenate" || name == "and" || name == "or" ||
+                              (name == "select" && (origins_of(operands[0]) & kLiteral) != 0);
+    const Origins literal = (may_keep_one ? of_any : of_all) & kLiteral;
     // No rewrite sees through the rounding to a narrow float.
-    const bool rounds = instruction.name == "convert" && item_size(result.dtype()) < 4;
-    return rounds ? all & kLiteral : all;
+    const bool rounds = name == "convert" && item_size(result.dtype()) < 4;
+    return rounds ? literal : literal | (of_any & ~kLiteral);
   }
 
   Value hidden(const Value& x) {
@@ -154,7 +163,10 @@ class Hider : public Rebuilder {
       return result.dtype() == f64 ? std::bit_cast<double>(bits)
                                    : std::bit_cast<float>(static_cast<uint32_t>(bits));
     }
-    if (name == "broadcast_in_dim" || name == "reshape") return number_of(operands[0]);
+    if (name == "broadcast_in_dim" || name == "reshape" || name == "transpose" ||
+        (name == "complex" && number_of(operands[1]) == 0)) {
+      return number_of(operands[0]);
+    }
     if (!compares(instruction, "EQ")) return std::nullopt;
     const std::optional<double> a = number_of(operands[0]), b = number_of(operands[1]);
     return a && b ? std::optional(*a == *b ? 1.0 : 0.0) : std::nullopt;
@@ -162,12 +174,11 @@ class Hider : public Rebuilder {
 
   // XLA could not drop the multiplication by a hidden `alpha=1`, so that is done here.
   Value unchanged_operand(const Instruction& instruction, const Values& operands) const {
-    if (instruction.name == "multiply") {
-      if (number_of(operands[0]) == 1) return operands[1];
-      if (number_of(operands[1]) == 1) return operands[0];
-    } else if (instruction.name == "select") {
-      if (const auto condition = number_of(operands[0])) return operands[*condition != 0 ? 1 : 2];
-    }
+    const std::string_view name = instruction.name;
+    if (name == "multiply" && number_of(operands[0]) == 1) return operands[1];
+    if ((name == "multiply" || name == "divide") && number_of(operands[1]) == 1) return operands[0];
+    if (name == "select" && number_of(operands[0]))
+      return operands[number_of(operands[0]) == 1 ? 1 : 2];
     return {};
   }
 
