@@ -228,12 +228,21 @@ Value expm1(const Value& x) { return restricted(is_inexact, "exponential_minus_o
 Value log(const Value& x) { return restricted(is_inexact, "log", x); }
 Value log1p(const Value& x) { return restricted(is_inexact, "log_plus_one", x); }
 Value sqrt(const Value& x) { return restricted(is_inexact, "sqrt", x); }
-Value rsqrt(const Value& x) { return restricted(is_inexact, "rsqrt", x); }
+// XLA's own refines the processor's estimate, and misses results that are exact.
+Value rsqrt(const Value& x) {
+  return is_float(x.dtype()) ? 1 / sqrt(x) : restricted(is_complex, "rsqrt", x);
+}
 Value sin(const Value& x) { return restricted(is_inexact, "sine", x); }
 Value cos(const Value& x) { return restricted(is_inexact, "cosine", x); }
 Value tanh(const Value& x) { return restricted(is_inexact, "tanh", x); }
 Value logistic(const Value& x) { return restricted(is_inexact, "logistic", x); }
-Value erf(const Value& x) { return restricted(is_float, "chlo.erf", x); }
+
+// XLA's polynomial stops short of 1, which would leave gelu(-1e30) at -9e22.
+Value erf(const Value& x) {
+  const Value inner = restricted(is_float, "chlo.erf", x);
+  const double limit = x.dtype() == f64 ? 6 : 3.92;
+  return select(x > limit, 1, select(x < -limit, -1, inner));
+}
 
 Value is_nan(const Value& x) { return is_inexact(x.dtype()) ? x != x : zeros(x.dims(), pred); }
 

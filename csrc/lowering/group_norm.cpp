@@ -1,6 +1,7 @@
 // Normalisation over groups of channels, and of weights.
 #include "lowering/loops.h"
 #include "lowering/lowering.h"
+#include "lowering/reduce.h"
 
 namespace systole::lowering {
 namespace {
@@ -48,7 +49,9 @@ struct Grouped {
 Tensors group_norm(const Tensor& input, const Tensor& weight, const Tensor& bias, int64_t batch,
                    int64_t channels, int64_t positions, int64_t groups, double eps) {
   const Grouped grouped(input, {weight, bias}, batch, channels, positions, groups);
-  const Value centre = grouped.average(Grouped::total(grouped.x)),
+  const Value rough = grouped.average(Grouped::total(grouped.x));
+  const Value centre = corrected_mean(
+                  rough, grouped.average(Grouped::total(grouped.x - grouped.per_group(rough)))),
               centred = grouped.x - grouped.per_group(centre),
               rstd = rsqrt(grouped.average(Grouped::total(centred * centred)) + eps);
   Value y = centred * grouped.per_group(rstd);

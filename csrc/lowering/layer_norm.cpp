@@ -23,7 +23,7 @@ Dims normalized_dims(const Tensor& input, const Dims& shape, const Tensors& para
 Values layer_norm(const Tensor& input, const Dims& shape, const Tensor& weight, const Tensor& bias,
                   double eps) {
   const Dims dims = normalized_dims(input, shape, {weight, bias});
-  const Value x = widen(input), centre = mean(x, dims, true), centred = x - centre;
+  const Value x = widen(input), centre = centre_of(x, dims), centred = x - centre;
   const Value rstd = rsqrt(mean(centred * centred, dims, true) + eps);
   Value y = centred * rstd;
   if (weight.defined()) y = y * widen(weight);

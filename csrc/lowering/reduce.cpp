@@ -110,12 +110,22 @@ Values spread_and_mean(const Tensor& self, const Over& over, std::optional<doubl
   const DType dtype = common_float({self}, true), result = destination_dtype(real_type(dtype));
   require(is_inexact(result), "a variance needs floats");
   const Dims dims = wrap_dims(over, self.rank());
-  const Value x = widen(self), centre = mean(x, dims, true);
+  const Value x = widen(self), centre = centre_of(x, dims), centred = x - centre;
   const double freedom =
       static_cast<double>(product(pick(x.dims(), dims))) - correction.value_or(1);
-  const Value variance = sum(squared_size(x - centre), dims, keepdim) / std::max(freedom, 0.0);
-  return {(kRoot ? sqrt(variance) : variance).to(result),
-          reshape(centre, variance.dims()).to(dtype)};
+  const auto variance = [&](const Value& deviations) {
+    return sum(squared_size(deviations), dims, true) / std::max(freedom, 0.0);
+  };
+  const auto deviation = [&] {
+    // The squares may leave float32's range where their root does not.
+    const Value largest = amax(abs(centred), dims, true);
+    const Value unit =
+        select(largest > 0x1p40, 0x1p80, select(largest < 0x1p-40, 0x1p-80, full_like(largest, 1)));
+    return sqrt(variance(centred * (1 / unit).to(x.dtype()))) * unit;
+  };
+  const Dims shape = reduced_dims(x, dims, keepdim);
+  return {reshape(kRoot ? deviation() : variance(centred), shape).to(result),
+          reshape(centre, shape).to(dtype)};
 }
 
 template <bool kRoot>
@@ -214,6 +224,15 @@ Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim) {
 
 Value mean(const Value& x, const Dims& dims, bool keepdim) {
   return fast_sum(x, dims, keepdim) / product(pick(x.dims(), dims));
+}
+
+Value corrected_mean(const Value& rough, const Value& mean_error) {
+  return select(is_finite(mean_error), rough + mean_error, rough);
+}
+
+Value centre_of(const Value& x, const Dims& dims) {
+  const Value rough = mean(x, dims, true);
+  return corrected_mean(rough, mean(x - rough, dims, true));
 }
 
 DType accumulated_type(const Tensor& self, std::optional<DType> asked) {
