@@ -16,7 +16,7 @@ _EXACT: dict[str, Option] = {
     "xla_allow_excess_precision": False,
 }
 _TUNED: dict[str, dict[str, Option]] = {
-    # The lowerings' barriers have to last until fusion.
+    # Barriers have to last: they steer fusion, and hide the zero of hlo/as_written.h from LLVM.
     "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"},
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
@@ -42,9 +42,10 @@ def initial_options(target: _C.Target) -> dict[str, Option]:
 
 
 def cpu_options() -> dict[str, Option]:
-    """Those of the current options that the CPU plugin is sure to know."""
+    """The options with which the CPU plugin runs programs that were lowered for a TPU."""
     own = {k: v for k, v in _options.items() if k.startswith(("xla_cpu", "xla_backend"))}
-    return default_options(_C.Target.cpu) | own
+    # Its library of bfloat16 products refuses some forms that only the CPU's lowerings avoid.
+    return default_options(_C.Target.cpu) | {"xla_cpu_experimental_ynn_fusion_type": ""} | own
 
 
 def retarget(target: _C.Target) -> None:
