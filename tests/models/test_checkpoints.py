@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch.testing import assert_close
 from transformers import AutoFeatureExtractor, AutoTokenizer, pipeline
@@ -87,6 +88,33 @@ def test_bfloat16_is_as_near_to_float32_as_on_the_cpu():
     got, want = on_each(lambda device: outputs(SMOL, device, "bfloat16"))
     assert got.dtype == torch.bfloat16
     assert (got - exact).norm() < 1.5 * (want - exact).norm()
+
+
+@slow
+def test_lora_in_bfloat16_on_ragged_batches(users_options):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    words = ["The", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog."] * 3
+
+    def fine_tune(device):
+        base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="bfloat16")
+        model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+        optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-3)
+        losses = []
+        for length in (17, 20, 18, 19):
+            texts = [" ".join(words[:length]), " ".join(words[3 : length - 4])]
+            batch = tokenizer(texts, padding=True, return_tensors="pt").to(device)
+            labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+            with torch.autocast(device, torch.bfloat16):
+                loss = model(**batch, labels=labels).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    got, want = on_each(fine_tune)
+    print(got, want)
+    assert got == pytest.approx(want, rel=0.03)
 
 
 @slow
