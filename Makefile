@@ -66,9 +66,6 @@ define start_engine_environment
 	! $(BIN)/pip show --quiet libtpu 2> /dev/null || $(ENGINE_PIP) '$(LIBTPU)'
 	$(ENGINE_PIP) --no-deps --no-build-isolation -e . -Cwheel.cmake=false -Ceditable.mode=inplace
 endef
-# Left alone, the engines report their use, and look for this host's address by dialling out.
-STAY_LOCAL = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 \
-  VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 
 setup-vllm: setup .venv-vllm/.installed
 setup-sglang: setup .venv-sglang/.installed
@@ -88,13 +85,11 @@ setup-sglang: setup .venv-sglang/.installed
 	touch $@
 
 serve-vllm: setup-vllm
-	$(STAY_LOCAL) .venv-vllm/bin/vllm serve '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
+	DO_NOT_TRACK=1 .venv-vllm/bin/vllm serve '$(MODEL)' --port $(PORT) $(ARGS)
 
-# Its ranks meet in a file, since PyTorch's TCP store would listen on every interface.
 serve-sglang: setup-sglang
-	SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$$(mktemp) \
-	  $(STAY_LOCAL) .venv-sglang/bin/python -m sglang.launch_server --device tpu \
-	  --model-path '$(MODEL)' --host 127.0.0.1 --port $(PORT) $(ARGS)
+	DO_NOT_TRACK=1 .venv-sglang/bin/python -m sglang.launch_server --device tpu \
+	  --model-path '$(MODEL)' --port $(PORT) $(ARGS)
 
 test-serving: setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m 'engine and not slow' $(ARGS)

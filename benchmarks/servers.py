@@ -23,16 +23,14 @@ from huggingface_hub import snapshot_download
 
 PROJECT = Path(__file__).resolve().parents[1]
 ENGINES = ("vllm", "sglang")
-# Left alone, the engines report their use, and look for this host's address by dialling out.
-STAY_LOCAL = {
+_OFFLINE = {
     "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
-    "SGLANG_HOST_IP": "127.0.0.1",
     "TPU_SKIP_MDS_QUERY": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# The plugins' own defaults, repeated so that a fault in them opens no port on a real network.
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1", "VLLM_HOST_IP": "127.0.0.1"}
 _COMMANDS = {
     "vllm": "-m vllm.entrypoints.cli.main serve {} --enable-prompt-tokens-details",
     "sglang": "-m sglang.launch_server --device tpu --model-path {} --enable-cache-report",
@@ -63,12 +61,16 @@ def python_of(engine: str) -> Path:
     return python
 
 
-def environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
+def environment(
+    variables: Mapping[str, str] | None = None, *, isolated: bool = False
+) -> dict[str, str]:
+    """In an `isolated` network, where the engine listens is left to the plugin."""
+    merged = {name: value for name, value in os.environ.items() if name not in _LOOPBACK}
     # The development mode adds vLLM's routes for the workers' metrics and to empty its cache.
-    merged = os.environ | STAY_LOCAL | {"VLLM_SERVER_DEV_MODE": "1"} | dict(variables or {})
-    # PyTorch's TCP store would listen on every interface.
-    meeting = Path(tempfile.gettempdir(), f"sglang-{uuid.uuid4()}")
-    merged["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = meeting.as_uri()
+    merged |= _OFFLINE | {"VLLM_SERVER_DEV_MODE": "1"} | dict(variables or {})
+    if not isolated:
+        meeting = Path(tempfile.gettempdir(), f"sglang-{uuid.uuid4()}")
+        merged |= _LOOPBACK | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": meeting.as_uri()}
     # Each of an engine's processes would compile thousands of modules again.
     merged.pop("PYTHONDONTWRITEBYTECODE", None)
     return merged
@@ -134,6 +136,8 @@ def serving(
     model: str | Path,
     arguments: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
+    *,
+    isolated: bool = False,
     **settings: str | int,
 ) -> Iterator[Server]:
     """Serves a model's folder under the name "model". `settings` are the keys of `_FLAGS`."""
@@ -141,13 +145,14 @@ def serving(
     if engine == "vllm" and "pool_tokens" in settings:
         settings["pool_tokens"] = int(settings["pool_tokens"]) // _PAGE_SIZE + 1
     command = [str(python_of(engine)), *(word.format(model) for word in _COMMANDS[engine].split())]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
+    command += ["--port", str(port), "--served-model-name", "model"]
+    command += [] if isolated else ["--host", "127.0.0.1"]
     for name, value in settings.items():
         command += [_FLAGS[name][ENGINES.index(engine)], str(value)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*command, *arguments],
-            env=environment(variables),
+            env=environment(variables, isolated=isolated),
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

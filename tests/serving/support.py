@@ -13,6 +13,12 @@ from benchmarks.servers import ENGINES
 WORDS = 500
 # One worker of pytest's takes all of an engine's tests, so that they can share a server.
 EACH_ENGINE = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES]
+LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 64,
+    "short_factor": [1.0 + i / 8 for i in range(8)],
+    "long_factor": [2.0 + i for i in range(8)],
+}
 
 
 def make_model(folder, kind="qwen3", **changes):
@@ -41,6 +47,8 @@ def make_model(folder, kind="qwen3", **changes):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    # As some real tokenizers do, it has a token that the model lacks.
+    tokenizer.add_tokens(["<extra>"])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<end>",
@@ -97,6 +105,15 @@ def check_greedy(server, model, prompts, count):
                 cached = getattr(answer.usage.prompt_tokens_details, "cached_tokens", 0)
                 # The cache keeps whole pages.
                 assert bool(cached) == (hit and len(prompt) > 16)
+
+
+def check_logprobs(choice, model, prompt, temperature=1.0):
+    """Of an answer's tokens, whichever were drawn."""
+    tokens = torch.tensor([*prompt, *choice.token_ids])
+    logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1].detach() / temperature
+    expected = logits.log_softmax(1).gather(1, tokens[len(prompt) :, None])[:, 0]
+    actual = torch.tensor(choice.logprobs.token_logprobs)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
 def check_steady(server, prompts, counts):

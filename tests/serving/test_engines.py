@@ -1,5 +1,6 @@
 """The engines started otherwise: as libraries, on two ranks, with real weights, or not at all."""
 
+import inspect
 import json
 import random
 import subprocess
@@ -14,10 +15,13 @@ from tests.conformance.libtpu import topology
 from tests.support import PROJECT
 from torch_tpu import _C, _compiler
 
+from .network import listening, private_network
 from .support import (
     EACH_ENGINE,
+    LONGROPE,
     at_once,
     check_greedy,
+    check_logprobs,
     check_steady,
     complete,
     generate,
@@ -33,7 +37,7 @@ OFFLINE = {
         llm = vllm.LLM(folder, dtype="bfloat16", max_num_seqs=2, max_num_batched_tokens=16)
         params = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
         answers = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
-        result = [answer.outputs[0].token_ids for answer in answers]
+        result = [answer.outputs[0].token_ids for answer in answers], list(listening())
     """,
     "sglang": """
         llm = sglang.Engine(
@@ -41,13 +45,13 @@ OFFLINE = {
         )
         params = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
         answers = llm.generate(input_ids=prompts, sampling_params=params)
-        result = [answer["output_ids"] for answer in answers]
+        result = [answer["output_ids"] for answer in answers], list(listening())
         llm.shutdown()
     """,
 }
 
 
-def run(engine, folder, *parts, **variables):
+def run(engine, folder, *parts, isolated=False, **variables):
     """Runs statements in the engine's environment, and returns the `result` that they set."""
     body = textwrap.indent("\n".join(map(textwrap.dedent, parts)), "    ")
     script, answer = folder / "script.py", folder / "result.json"
@@ -56,15 +60,24 @@ def run(engine, folder, *parts, **variables):
         f"    open({str(answer)!r}, 'w').write(json.dumps(result))\n"
     )
     child = subprocess.run(
-        [python_of(engine), script], env=environment(variables), capture_output=True, timeout=600
+        [python_of(engine), script],
+        env=environment(variables, isolated=isolated),
+        capture_output=True,
+        timeout=600,
     )
     assert child.returncode == 0, (child.stdout + child.stderr).decode()[-6000:]
     return json.loads(answer.read_text())
 
 
 def test_as_a_library_in_bfloat16(engine, tmp_path):
-    model, prompts = make_model(tmp_path, "llama"), random_prompts([3, 30, 70])
-    answers = run(engine, tmp_path, f"import {engine}\nprompts = {prompts}", OFFLINE[engine])
+    """The engines' own classes read this model's window and rotary embedding otherwise."""
+    rope = {"rope_type": "dynamic", "factor": 8.0}
+    model = make_model(tmp_path, "mistral", sliding_window=20, rope_parameters=rope)
+    prompts = random_prompts([3, 30, 70])
+    parts = f"import subprocess, {engine}\nprompts = {prompts}", inspect.getsource(listening)
+    with private_network() as isolated:
+        answers, addresses = run(engine, tmp_path, *parts, OFFLINE[engine], isolated=isolated)
+    assert not isolated or addresses == ["127.0.0.1"]
     tokens = [torch.tensor([p + answer]) for p, answer in zip(prompts, answers, strict=True)]
     exact = torch.cat([model(row).logits[0, -13:-1] for row in tokens])
     rounded = torch.cat([model.bfloat16()(row).logits[0, -13:-1] for row in tokens])
@@ -77,6 +90,7 @@ def test_as_a_library_in_bfloat16(engine, tmp_path):
 REFUSALS = {
     "vllm": """
         from vllm import EngineArgs
+        from vllm.config import KVEventsConfig
         def configure(**options):
             EngineArgs(**{"model": folder} | options).create_engine_config()
         cases = {
@@ -87,10 +101,15 @@ REFUSALS = {
                 "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
             },
             "mixture-of-experts": {"model": folder + "/experts"},
+            "--max-model-len 65": {"model": folder + "/longrope", "max_model_len": 65},
+            "KV events": {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True)},
         }
+        configure(kv_events_config=KVEventsConfig(True, endpoint="tcp://*:5557"))
     """,
     "sglang": """
         from sglang.srt.server_args import ServerArgs
+        from sglang.srt.plugins import load_plugins
+        load_plugins()
         def configure(**options):
             ServerArgs(**{"model_path": folder} | options).resolve_once()
         cases = {
@@ -99,7 +118,45 @@ REFUSALS = {
             "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
             "--speculative-algorithm": {"speculative_algorithm": "NGRAM"},
             "--attention-backend triton": {"attention_backend": "triton"},
+            "--context-length 65": {"model_path": folder + "/longrope", "context_length": 65},
+            "KV events": {"kv_events_config": '{"publisher": "zmq"}'},
         }
+    """,
+}
+
+
+# Checks that need the engine's modules but no server, and so share the refusals' process.
+EXTRAS = {
+    "vllm": """
+        import pathlib, sys
+        plugin = pathlib.Path(folder, "site", "plugin-1.dist-info")
+        plugin.mkdir(parents=True)
+        (plugin / "METADATA").write_text("Name: plugin")
+        (plugin / "entry_points.txt").write_text("[vllm.logits_processors]\\nmine = plugin:Mine")
+        sys.path.append(str(plugin.parent))
+        result["plugin:Mine"] = "accepted"
+        try:
+            configure()
+        except NotImplementedError as error:
+            result["plugin:Mine"] = str(error)
+    """,
+    "sglang": """
+        import types
+        from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
+        from torch_tpu.integrations._sglang.worker import _allowed
+
+        class LikeOutlines(BaseGrammarObject):
+            tokens = [40, 41]
+            def allocate_vocab_mask(self, vocab_size, batch_size, device):
+                return torch.ones(batch_size, vocab_size, dtype=torch.bool)
+            def fill_vocab_mask(self, mask, row):
+                mask[row, self.tokens] = False
+            def apply_vocab_mask(self, logits, mask):
+                logits[mask] = -torch.inf
+
+        request = types.SimpleNamespace(grammar=LikeOutlines())
+        assert _allowed(request, 70).tolist() == [0, 3 << 8, 0]
+        assert _allowed(request, 41) is None and request.to_finish.status_code == 400
     """,
 }
 
@@ -107,6 +164,7 @@ REFUSALS = {
 def test_features_are_refused_by_name(engine, tmp_path):
     make_model(tmp_path)
     make_model(tmp_path / "experts", "qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    make_model(tmp_path / "longrope", "llama", rope_parameters=dict(LONGROPE))
     attempts = """
         import torch
         configure()
@@ -114,12 +172,12 @@ def test_features_are_refused_by_name(engine, tmp_path):
         for name, options in cases.items():
             try:
                 configure(**options)
-            except NotImplementedError as error:
+            except (NotImplementedError, ValueError) as error:
                 result[name] = str(error)
         assert not torch.tpu.is_initialized()
     """
-    for name, message in run(engine, tmp_path, REFUSALS[engine], attempts).items():
-        assert name in message and "does not support" in message
+    for name, message in run(engine, tmp_path, REFUSALS[engine], attempts, EXTRAS[engine]).items():
+        assert name in message and ("does not support" in message or name == "KV events")
 
 
 PLATFORM = {
@@ -151,17 +209,21 @@ def test_switching_off(engine, tmp_path):
 @pytest.mark.slow
 def test_two_ranks(engine, tmp_path):
     model = make_model(tmp_path)
-    with serving(engine, tmp_path, dtype="float32", ranks=2, sequences=8, step_tokens=32) as server:
+    settings = {"dtype": "float32", "ranks": 2, "sequences": 8, "step_tokens": 32}
+    # SGLang's further front ends load no plugins by themselves.
+    arguments = ["--tokenizer-worker-num", "2"] * (engine == "sglang")
+    with (
+        private_network() as isolated,
+        serving(engine, tmp_path, arguments, isolated=isolated, **settings) as server,
+    ):
         warm = server.metrics()
         check_greedy(server, model, random_prompts(range(1, 120, 6)), 8)
         # Ranks that drew different tokens would go on from different contexts.
         for answer in at_once(lambda _: complete(server, [5, 6], 20, 1.0, logprobs=1), range(4)):
-            tokens = torch.tensor([5, 6, *answer.choices[0].token_ids])
-            expected = (
-                model(tokens[None]).logits[0, 1:-1].log_softmax(1).gather(1, tokens[2:, None])
-            )
-            actual = torch.tensor(answer.choices[0].logprobs.token_logprobs)
-            torch.testing.assert_close(actual, expected[:, 0].detach(), rtol=0, atol=1e-4)
+            check_logprobs(answer.choices[0], model, [5, 6])
+        seeded = complete(server, [5, 6], 20, 1.0, seed=1, n=3).choices
+        assert len({tuple(choice.token_ids) for choice in seeded}) == 3
+        assert not isolated or listening() == {"127.0.0.1"}
         assert server.metrics()["compiles"] == warm["compiles"]
 
 
@@ -170,6 +232,29 @@ def test_two_ranks(engine, tmp_path):
     ("kind", "changes"),
     [
         ("qwen2", {}),
+        (
+            "qwen3",
+            {
+                "use_sliding_window": True,
+                "sliding_window": 20,
+                "max_window_layers": 2,
+                "layer_types": ["full_attention", "sliding_attention"],
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 128,
+                    "attention_factor": 1.6,
+                },
+            },
+        ),
+        ("llama", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 128}}),
+        (
+            "llama",
+            {
+                "rope_parameters": LONGROPE
+                | {"short_factor": LONGROPE["long_factor"], "factor": 3.0}
+            },
+        ),
         (
             "gemma2",
             {

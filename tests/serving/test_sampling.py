@@ -90,3 +90,46 @@ def test_a_row_without_a_choice_harms_no_other():
     tokens, _ = SAMPLER(logits.to("tpu"), rows)
     assert all(0 <= token < 100 for token in tokens)
     assert tokens[2] == logits[2].argmax()
+
+
+def test_edits_pass_over_tokens_that_the_model_lacks():
+    logits = torch.randn(3, 100)
+    best, second = logits[0].topk(2).indices.tolist()
+    rows = [
+        Sampling(edits=[sampling.ban([100, best, 2**40]), Edit([-1, 107], [99.0, 99.0])]),
+        Sampling(edits=[sampling.ban([])]),
+        Sampling(edits=[sampling.repetition_penalty([100], 2.0)]),
+    ]
+    assert SAMPLER(logits.to("tpu"), rows)[0] == [second, *logits[1:].argmax(1).tolist()]
+
+
+def test_a_ban_gives_way_to_a_mask_that_allows_nothing_else():
+    def row(allowed, *edits):
+        return Sampling(edits=edits, allowed=sampling.packed(np.isin(range(128), allowed)))
+
+    logits, stops = -torch.arange(100.0).repeat(3, 1), sampling.ban([7, 40])
+    firm = sampling.ban([9], gives_way=False)
+    rows = [row([7, 40, 120], stops), row([7, 41], stops), row([9, 40], firm, stops)]
+    assert SAMPLER(logits.to("tpu"), rows)[0] == [7, 41, 40]
+
+
+def test_numbers_beyond_float32():
+    logits = torch.randn(3, 100)
+    logits[1, 5] = 1
+    rows = [
+        Sampling(1.0, edits=[Edit([3], 1e300)], logprobs=True),
+        Sampling(1.0, edits=[sampling.repetition_penalty([5], 1e-300)]),
+        Sampling(1e300, edits=[sampling.ban(range(99))]),
+    ]
+    tokens, logprobs = Sampler(3, True, True)(logits.to("tpu"), rows)
+    assert tokens == [3, 5, 99]
+    assert logprobs.values[:, 0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("tempered", [True, False])
+def test_logprobs_with_and_without_the_temperature(tempered):
+    logits, rows = torch.randn(3, 100), [Sampling(0.5, edits=[Edit([1], 2.0)], logprobs=True)] * 3
+    _, logprobs = Sampler(3, True, True, tempered)(logits.to("tpu"), rows)
+    logits[:, 1] += 2
+    expected = (logits / (0.5 if tempered else 1)).log_softmax(1).topk(3).values
+    assert_close(torch.from_numpy(logprobs.values[:, 1:]), expected)

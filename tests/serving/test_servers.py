@@ -5,20 +5,22 @@ import json
 import random
 import re
 import time
+import urllib.error
 
 import openai
-import psutil
 import pytest
 import torch
 from torch.testing import assert_close
 
 from benchmarks.servers import serving
 
+from .network import listening, private_network
 from .support import (
     EACH_ENGINE,
     WORDS,
     at_once,
     check_greedy,
+    check_logprobs,
     check_steady,
     complete,
     generate,
@@ -50,7 +52,9 @@ def start(engine, folder, model, tmp_path_factory):
     arguments = ["--schedule-conservativeness", "0.01", "--enable-mixed-chunk"] * (
         engine == "sglang"
     )
-    return lambda: serving(engine, folder, arguments, variables, **SETTINGS)
+    return lambda isolated=False, **more: serving(
+        engine, folder, arguments, variables | more, isolated=isolated, **SETTINGS
+    )
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +66,6 @@ def server(start):
 
 def test_greedy_tokens(server, model):
     check_greedy(server, model, random_prompts([1, 2, 15, 16, 17, 33, *range(20, 130, 8)]), 8)
-
-
-def test_it_listens_on_loopback_only(server):
-    parent = psutil.Process(server.process.pid)
-    sockets = [s for process in [parent, *parent.children(True)] for s in process.net_connections()]
-    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_a_shared_prefix(server, model):
@@ -95,6 +93,16 @@ def test_seeds(server):
     alone = [draw(seed) for seed in range(6)]
     assert at_once(draw, range(6)) == alone
     assert len({*alone, draw(None), draw(None)}) == 8
+
+
+def test_the_answers_to_one_seed_differ_and_repeat(server):
+    def draw(seed, n):
+        answer = complete(server, PROMPT, 12, 1.0, seed=seed, n=n)
+        return [tuple(choice.token_ids) for choice in answer.choices]
+
+    answers = draw(42, 4)
+    assert len(set(answers)) == 4
+    assert answers == draw(42, 4) == [draw(42 + i, 1)[0] for i in range(4)]
 
 
 def test_top_k(server, model):
@@ -126,6 +134,16 @@ def test_min_tokens(server):
     tokens = generate(server, PROMPT, 20, extra=extra, logit_bias={"0": 100})
     assert len(tokens) == 6
     assert tokens.index(0) == 5
+
+
+def test_min_tokens_gives_way_to_a_grammar_that_is_complete(engine, server):
+    grammar = {"structured_outputs": {"regex": "ab"}} if engine == "vllm" else {"regex": "ab"}
+    extra = grammar | {"ignore_eos": False, "min_tokens": 9, "stop_token_ids": [77]}
+    choice = complete(server, PROMPT, 20, extra=extra, logprobs=1, logit_bias={"77": 50}).choices[0]
+    assert (choice.text, choice.finish_reason) == ("ab", "stop")
+    # Only vLLM tells the grammar of the request's own stop tokens.
+    assert choice.token_ids[-1] == (77 if engine == "vllm" else 0)
+    assert choice.logprobs.token_logprobs[-1] > -100
 
 
 def test_logprobs_of_the_prompt_and_the_answer(server, model):
@@ -183,6 +201,7 @@ def test_a_full_pool_preempts_and_resumes(engine, server, model):
 BAD_REQUESTS = [
     ({"prompt": [1] * 600}, "context length"),
     ({"prompt": [1, WORDS]}, str(WORDS)),
+    ({"prompt": "a<extra>"}, str(WORDS)),
     ({"prompt": [1, -1]}, "-1|greater than or equal to 0"),
     ({"temperature": -1}, "temperature"),
     ({"temperature": 1, "top_p": 1.5}, "top_p"),
@@ -203,6 +222,56 @@ def test_a_bad_request_fails_alone(server, model):
     again = complete(server, PROMPT, 400).choices[0]
     assert text == again.text
     assert again.token_ids == greedy_on_cpu(model, PROMPT, 400)
+
+
+# With a word of the refusal, if there is one. SGLang's own route checks less than OpenAI's.
+ODD_REQUESTS = {
+    "vllm": [
+        ({"bad_words": ["<extra>"]}, None),
+        ({"repetition_penalty": 1e300, "top_k": 2**62}, None),
+        ({"allowed_token_ids": [0], "min_tokens": 2}, None),
+        ({"logit_bias": {"3": float("nan")}}, None),
+    ],
+    "sglang": [
+        ({"sampling_params": {"temperature": 1e300, "logit_bias": {"3": 1e300}}}, None),
+        ({"sampling_params": {"max_new_tokens": 2.0}}, None),
+        ({"input_ids": [[1], [2]], "return_logprob": True, "token_ids_logprob": [[], []]}, None),
+        ({"input_ids": [[]]}, "empty"),
+        ({"return_logprob": True, "logprob_start_len": -5}, "logprob_start_len"),
+        ({"return_logprob": True, "logprob_start_len": [0]}, "logprob_start_len"),
+        ({"return_logprob": True, "token_indices_to_pool": []}, "token_indices_to_pool"),
+        ({"session_params": {"id": ["a"]}}, "id"),
+        ({"sampling_params": {"max_new_tokens": 1.5}}, "max_new_tokens"),
+        ({"sampling_params": {"logit_bias": {"3": "high"}}}, "logit_bias"),
+        ({"sampling_params": {"json_schema": {"type": "object"}}}, "json_schema"),
+        ({"sampling_params": {"stop": [["a"]]}}, "stop"),
+        ({"sampling_params": {"stop_regex": "("}}, "stop_regex"),
+        ({"sampling_params": {"top_k": 1e30}}, "top_k"),
+        ({"sampling_params": {"n": 20000}}, "n must"),
+        ({"sampling_params": {"is_normalized": True}}, "is_normalized"),
+        ({"sampling_params": {"stream_interval": "often"}, "stream": True}, "stream_interval"),
+    ],
+}
+
+
+def test_no_request_ends_the_server(engine, server, model):
+    route, usual = {
+        "vllm": ("/v1/completions", {"model": "model", "prompt": [1, 2]}),
+        "sglang": ("/generate", {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 2}}),
+    }[engine]
+    for body, cause in ODD_REQUESTS[engine]:
+        try:
+            answer = server.fetch(route, usual | body)
+        except urllib.error.HTTPError as error:
+            assert error.code == 400, body
+            answer = error.read().decode()
+        assert ('"error"' in answer and cause in answer) if cause else '"error"' not in answer, body
+    controls = ["start_expert_distribution_record", "resume_memory_occupation"]
+    for control in controls if engine == "sglang" else []:
+        with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+            server.fetch(f"/{control}", {})
+        assert f"does not support {control}" in refusal.value.read().decode()
+    assert generate(server, PROMPT, 8) == greedy_on_cpu(model, PROMPT, 8)
 
 
 def test_an_unsupported_option_is_named(engine, server):
@@ -230,13 +299,18 @@ def test_a_client_that_leaves_is_dropped(server, model):
     assert generate(server, PROMPT, 8) == greedy_on_cpu(model, PROMPT, 8)
 
 
-def test_a_restart_compiles_nothing(server, start, model):
+def test_a_restart_compiles_nothing_and_listens_on_loopback(server, start, model):
     assert re.search(r"tpu warm-up 1/\d+", server.log())
     # It comes last, so this covers all the requests above.
     assert server.metrics()["compiles"] == server.when_warm["compiles"] > 20
     # A TPU has one owner.
     server.process.terminate()
     server.process.wait(60)
-    with start() as again:
+    with (
+        private_network() as isolated,
+        start(isolated, SGLANG_RETURN_ORIGINAL_LOGPROB="1") as again,
+    ):
         assert generate(again, PROMPT, 8) == greedy_on_cpu(model, PROMPT, 8)
+        check_logprobs(complete(again, PROMPT, 8, 0.5, logprobs=1).choices[0], model, PROMPT)
         assert again.metrics()["compiles"] == 0
+        assert not isolated or listening() == {"127.0.0.1"}

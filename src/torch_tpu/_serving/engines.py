@@ -13,6 +13,8 @@ from .. import _C, _registration
 from .attention import Integers
 from .buckets import for_tpu
 
+LOOPBACK = "127.0.0.1"
+
 
 def require_version(distribution: str, supported: str) -> None:
     """A plugin uses its engine's internals, which change with each release."""
@@ -48,8 +50,26 @@ def check_tokens(
             raise error(f"{what} has the token {token!r}, outside [0, {vocabulary}).")
 
 
+def keep_to_loopback() -> None:
+    """Without its variable, an engine dials out to learn the host's address, and listens there."""
+    for variable in ("VLLM_HOST_IP", "SGLANG_HOST_IP"):
+        os.environ[variable] = os.environ.get(variable) or LOOPBACK
+
+
+def check_event_endpoint(given: bool) -> None:
+    """Loopback cannot be made the default, since the engines would connect to it and not listen."""
+    if not given:
+        raise ValueError(
+            'By default, KV events are published on every interface. Name an "endpoint" in '
+            '--kv-events-config: "ipc:///path" for this host alone, or "tcp://*:5557" for all.'
+        )
+
+
 def become_rank(rank: int, ranks: int) -> None:
     """Gives this process its chip of the host, as torchrun's variables would."""
+    # All ranks are on this host. Even a group of one listens, at the address of the host's name.
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
+    keep_to_loopback()
     if ranks == 1:
         return
     if _C.is_open() or _C.in_forked_child():

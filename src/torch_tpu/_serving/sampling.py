@@ -21,18 +21,35 @@ from .attention import Integers
 from .buckets import launch, upload
 
 _EDITS_AT_ONCE = 2048
+# A request's numbers are held within this, or float32 would make infinity and then NaN of them.
+_HUGE = 1e15
 
 
 class Edit(NamedTuple):
-    """Lowers the logits of distinct tokens by a factor, and then adds to them."""
+    """Lowers the logits of distinct tokens by a factor, and then adds to them.
+
+    It passes over tokens that the model lacks, of which a tokenizer may have some.
+    """
 
     tokens: Integers
     add: npt.ArrayLike = 0.0
     penalty: float = 1.0
+    # Whether it is left out where it bans all that a mask still allows.
+    gives_way: bool = False
 
 
-def ban(tokens: Integers) -> Edit:
-    return Edit(np.unique(tokens), -np.inf)
+def ban(tokens: Integers, gives_way: bool = True) -> Edit:
+    return Edit(np.unique(tokens), -np.inf, gives_way=gives_way)
+
+
+def packed(allowed: npt.NDArray[np.bool_]) -> npt.NDArray[np.int32]:
+    """A flag for each token, as the bits of `Sampling.allowed`."""
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+
+
+def unpacked(bits: npt.NDArray[np.int32], vocabulary: int) -> npt.NDArray[np.bool_]:
+    """Tokens beyond the last bit are not allowed."""
+    return np.unpackbits(bits.view(np.uint8), count=vocabulary, bitorder="little").view(bool)
 
 
 def repetition_penalty(seen: Integers, penalty: float) -> Edit:
@@ -83,6 +100,8 @@ class Sampler:
     renormalizes: bool
     # Whether logprobs are taken after the edits and the temperature, or from the model's logits.
     processed_logprobs: bool
+    # If false, processed logprobs are taken before the temperature.
+    tempered_logprobs: bool = True
 
     def __call__(
         self, logits: Tensor, rows: Sequence[Sampling]
@@ -91,7 +110,7 @@ class Sampler:
         count, vocabulary = len(rows), logits.shape[1]
         rows = [*rows, *[Sampling()] * (len(logits) - count)]
         edited = _edited(logits, rows)
-        temperatures = _column([row.temperature for row in rows])
+        temperatures = _column([min(row.temperature, _HUGE) for row in rows])
         if any(row.temperature > 0 for row in rows):
             weights = _run(_weights, edited, temperatures)
             limits = [
@@ -105,7 +124,9 @@ class Sampler:
         if not any(row.logprobs for row in rows):
             return tokens.tolist()[:count], None
         if not self.processed_logprobs:
-            edited, temperatures = logits, _column([1] * len(rows))
+            edited = logits
+        if not (self.processed_logprobs and self.tempered_logprobs):
+            temperatures = _column([1] * len(rows))
         logprobs = self._read_logprobs(edited, temperatures, tokens, count)
         return logprobs.tokens[:, 0].tolist(), logprobs
 
@@ -133,9 +154,9 @@ class Sampler:
     def _read_logprobs(
         self, logits: Tensor, temperatures: Tensor, tokens: Tensor, count: int
     ) -> Logprobs:
-        packed = _run(self._logprobs, logits, temperatures, tokens).cpu().numpy()[:count]
-        named, values = np.hsplit(packed[:, :-1], 2)
-        return Logprobs(named.copy(), values.copy().view(np.float32), packed[:, -1].copy())
+        table = _run(self._logprobs, logits, temperatures, tokens).cpu().numpy()[:count]
+        named, values = np.hsplit(table[:, :-1], 2)
+        return Logprobs(named.copy(), values.copy().view(np.float32), table[:, -1].copy())
 
     def _logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
         logprobs = _tempered(logits, temperatures).log_softmax(1)
@@ -157,15 +178,31 @@ def _column(values: Sequence[float]) -> Tensor:
     return upload(np.array(values, np.float32)[:, None])
 
 
+def _edits_of(row: Sampling, vocabulary: int) -> Sequence[Edit]:
+    """A grammar that is complete allows only the stop tokens, which `min_tokens` may still ban."""
+    if row.allowed is None or not any(edit.gives_way for edit in row.edits):
+        return row.edits
+    left = unpacked(row.allowed, vocabulary)
+    for edit in row.edits:
+        _, tokens, add, _ = _entries(0, edit, vocabulary).T
+        left[tokens[add == -np.inf].astype(int)] = False
+    return row.edits if left.any() else [edit for edit in row.edits if not edit.gives_way]
+
+
+def _entries(row: int, edit: Edit, vocabulary: int) -> npt.NDArray[np.float64]:
+    """(row, token, add, penalty) for each token of the edit that the model has."""
+    tokens, add = np.asarray(edit.tokens, np.float64), np.asarray(edit.add, np.float64)
+    add = np.where(add == -np.inf, add, add.clip(-_HUGE, _HUGE))
+    columns = np.broadcast_arrays(row, tokens, add, np.clip(edit.penalty, 1 / _HUGE, _HUGE))
+    return np.stack(columns, 1, dtype=np.float64)[(tokens >= 0) & (tokens < vocabulary)]
+
+
 def _edited(logits: Tensor, rows: Sequence[Sampling]) -> Tensor:
+    vocabulary = logits.shape[1]
     # The n-th edits of all rows go together. Those of one row may name the same token.
-    for edits in itertools.zip_longest(*(row.edits for row in rows)):
+    for edits in itertools.zip_longest(*(_edits_of(row, vocabulary) for row in rows)):
         entries = np.concatenate(
-            [
-                np.stack(np.broadcast_arrays(row, *map(np.asarray, edit)), 1, dtype=np.float64)
-                for row, edit in enumerate(edits)
-                if edit is not None
-            ]
+            [_entries(row, edit, vocabulary) for row, edit in enumerate(edits) if edit is not None]
         )
         for first in range(0, len(entries), _EDITS_AT_ONCE):
             # The padding repeats the last entry, and so writes the same value again.
@@ -173,7 +210,7 @@ def _edited(logits: Tensor, rows: Sequence[Sampling]) -> Tensor:
             places, amounts = part[:2].astype(np.int64, "C"), part[2:].astype(np.float32, "C")
             logits = _run(_edit, logits, upload(places), upload(amounts))
     if any(row.allowed is not None for row in rows):
-        masks = np.full((len(rows), (logits.shape[1] + 31) // 32), -1, np.int32)
+        masks = np.full((len(rows), (vocabulary + 31) // 32), -1, np.int32)
         for mask, row in zip(masks, rows, strict=True):
             if row.allowed is not None:
                 mask[: len(row.allowed)] = row.allowed[: len(mask)]

@@ -2,34 +2,79 @@
 
 from __future__ import annotations
 
+import atexit
+import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
-from ..._serving import engines, memory
+from ..._serving import configs, engines, memory
 from ..._serving.attention import CacheShape
+from . import requests
 
 _Original = Callable[..., Any]
-MOST_LOGPROBS = 20
+_STORE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def register() -> None:
     hooks: dict[str, Callable[..., Any]] = {
+        "configs.model_config.ModelConfig._derive_context_length": _settle_length,
         "distributed.bootstrap.init_parallel_runtime": _start_rank,
         "distributed.parallel_state.GroupCoordinator.all_reduce": _all_reduce,
         "distributed.parallel_state.GroupCoordinator.all_gather_into_tensor": _all_gather,
+        "entrypoints.engine.Engine._launch_scheduler_processes": _meet_in_a_file,
+        "managers.io_struct.GenerateReqInput.normalize_batch_and_arguments": requests.normalize,
+        "managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer": _hook_the_front_ends,
         "managers.scheduler.Scheduler.init_tp_model_worker": _start_worker,
         "managers.scheduler.Scheduler.get_internal_state": _add_metrics,
-        "managers.tokenizer_manager.TokenizerManager._validate_one_request": _validate,
+        "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": requests.send,
+        "managers.tokenizer_manager.TokenizerManager._validate_one_request": requests.validate,
         "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": _pool_bytes,
         "mem_cache.memory_pool.ReqToTokenPool.__init__": _table_on_the_host,
     }
+    for name in requests.REFUSED_CONTROLS:
+        hooks[f"managers.tokenizer_manager.TokenizerManager.{name}"] = requests.refuse_control
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+
+
+def _settle_length(original: _Original, config: Any, asked: int | None) -> None:
+    original(config, asked)
+    config.context_len = config.hf_config.context_len = configs.settle_rope(
+        config.hf_text_config, config.context_len, asked is not None, "--context-length"
+    )
+
+
+def _meet_in_a_file(original: _Original, *args: Any, **options: Any) -> Any:
+    """PyTorch's TCP store listens on every interface, whatever address it is given."""
+    if os.environ.get(_STORE):
+        return original(*args, **options)
+    descriptor, path = tempfile.mkstemp(prefix="sglang-ranks-")
+    os.close(descriptor)
+    atexit.register(Path(path).unlink, missing_ok=True)
+    # The ranks inherit it. This process's next engine needs a new file.
+    os.environ[_STORE] = f"file://{path}"
+    try:
+        return original(*args, **options)
+    finally:
+        del os.environ[_STORE]
+
+
+class _LoadsPlugins:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_plugins, ()
+
+
+def _hook_the_front_ends(original: _Original, ports: Any, settings: Any, info: Any) -> Any:
+    """The processes of --tokenizer-worker-num load no plugins, but they do unpickle this."""
+    return original(ports, settings, info | {"plugins": _LoadsPlugins()})
 
 
 def _start_rank(original: _Original, **options: Any) -> None:
@@ -89,27 +134,3 @@ def _pool_bytes(original: _Original, configurator: Any, *args: Any) -> int:
         ours = memory.cache_bytes(cache, limits, config.vocab_size, schedule.mem_fraction_static)
         size = min(size, ours)
     return size * 2 * cache.features // cache.entry_size
-
-
-def _validate(original: _Original, manager: Any, request: Any, tokens: Any) -> None:
-    """Whatever raises later, in the scheduler, ends the server."""
-    original(manager, request, tokens)
-    params, vocabulary = request.sampling_params, manager.model_config.vocab_size
-    options = (
-        "input_embeds",
-        "positional_embed_overrides",
-        "return_sampling_mask",
-        "token_ids_logprob",
-        "token_indices_to_pool",
-    )
-    used = {name: getattr(request, name, None) for name in options}
-    engines.refuse(used | {"beam_width": params.get("beam_width") is not None}, ValueError)
-    engines.check_tokens(tokens or (), vocabulary, "The prompt")
-    engines.check_tokens(params.get("stop_token_ids") or (), vocabulary, "stop_token_ids")
-    if not 0 <= (request.top_logprobs_num or 0) <= MOST_LOGPROBS:
-        raise ValueError(
-            f"The number of top logprobs must be from 0 to {MOST_LOGPROBS}, but it is "
-            f"{request.top_logprobs_num}."
-        )
-    if isinstance(top_k := params.get("top_k"), int) and top_k >= 2**31:
-        raise ValueError(f"top_k must be below 2**31, but it is {top_k}. Use -1 for no limit.")

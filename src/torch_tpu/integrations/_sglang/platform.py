@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from ... import _C
-from ..._serving.engines import check_page_size, refuse
+from ..._serving.engines import check_event_endpoint, check_page_size, keep_to_loopback, refuse
 
 _tpu = torch.get_device_module("tpu")
 # Under any other name, SGLang's scheduler keeps its books with Triton kernels.
@@ -34,11 +36,14 @@ _UNSUPPORTED_OPTIONS = (
     "enable_pdmux",
     "enable_return_hidden_states",
     "enable_return_routed_experts",
+    "grpc_mode",
     "is_embedding",
     "lora_paths",
     "quantization",
     "return_hidden_states_mode",
+    "smg_grpc_mode",
     "speculative_algorithm",
+    "use_ray",
 )
 # With the one value that each may have.
 _FIXED_OPTIONS = {
@@ -69,6 +74,12 @@ class TpuPlatform(SRTPlatform):
                 "Set TORCH_TPU_PLATFORM=none to use that device."
             )
         refuse({_flag(name): getattr(server_args, name) for name in _UNSUPPORTED_OPTIONS})
+        # Like the gRPC mode, it would hand the scheduler requests that we have not checked.
+        refuse({"SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get()})
+        keep_to_loopback()
+        events = json.loads(server_args.kv_events_config or "{}")
+        if events.get("publisher") == "zmq":
+            check_event_endpoint("endpoint" in events)
         for name, only in _FIXED_OPTIONS.items():
             value = getattr(server_args, name)
             refuse({f"{_flag(name)} {value}": value not in (None, only)})

@@ -6,11 +6,14 @@ import itertools
 import logging
 import random
 from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_schedule
@@ -20,8 +23,8 @@ from ..._serving.attention import Chunk
 from ..._serving.engines import refuse
 from ..._serving.runner import Limits, Pass, Runner
 from ..._serving.sampling import Edit, Sampler, Sampling
-from .hooks import MOST_LOGPROBS
 from .model import Model
+from .requests import MOST_LOGPROBS
 
 _logger = logging.getLogger(__name__)
 
@@ -49,11 +52,16 @@ class TpuWorker(TpModelWorker):
         stock.decode_cuda_graph_runner = stock.prefill_cuda_graph_runner = None
         pool = stock.token_to_kv_pool
         self._runner = Runner(
-            Model(stock.model),
+            Model(stock.model, self.model_config),
             pool.shape,
             pool.pages,
             limits_of(self.model_config, stock.max_running_requests),
-            Sampler(MOST_LOGPROBS, renormalizes=False, processed_logprobs=True),
+            Sampler(
+                MOST_LOGPROBS,
+                renormalizes=False,
+                processed_logprobs=True,
+                tempered_logprobs=not SGLANG_RETURN_ORIGINAL_LOGPROB,
+            ),
         )
         self._runner.warm_up(_logger.info)
 
@@ -93,7 +101,7 @@ class TpuWorker(TpModelWorker):
             seed=self._seeds.getrandbits(64) if seed is None else seed,
             position=request.seqlen,
             edits=list(_edits(request)),
-            allowed=_allowed(request.grammar, self.model_config.vocab_size),
+            allowed=_allowed(request, self.model_config.vocab_size),
             logprobs=request.return_logprob,
         )
 
@@ -136,14 +144,26 @@ def _edits(request: Any) -> Iterator[Edit]:
         yield Edit(list(biases), list(biases.values()))
 
 
-def _allowed(grammar: Any, vocabulary: int) -> Any:
+def _allowed(request: Any, vocabulary: int) -> Any:
+    grammar = request.grammar
     if grammar is None or grammar.finished or grammar.is_terminated():
         return None
     mask = grammar.allocate_vocab_mask(vocab_size=vocabulary, batch_size=1, device="cpu")
     if mask is None:
         return None
-    grammar.fill_vocab_mask(mask, 0)
-    return mask[0].numpy().copy()
+    try:
+        grammar.fill_vocab_mask(mask, 0)
+    except Exception as error:
+        # The grammar is the request's own, so its failure ends nothing else.
+        message = f"The request's grammar failed: {error}"
+        request.to_finish = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")
+        return None
+    # xgrammar's and llguidance's bits are the sampler's, and unpacking them would slow each step.
+    if mask.dtype == torch.int32:
+        return mask[0].numpy().copy()
+    logits = torch.zeros(1, vocabulary)
+    grammar.apply_vocab_mask(logits, mask)
+    return sampling.packed(logits[0].numpy() == 0)
 
 
 def _features_of(config: Any) -> dict[str, object]:

@@ -53,7 +53,7 @@ class PagedImpl(AttentionImpl):
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
-        self._window, self._soft_cap = sliding_window or 0, logits_soft_cap or 0.0
+        self.window, self._soft_cap = sliding_window or 0, logits_soft_cap or 0.0
 
     def forward(
         self,
@@ -66,5 +66,5 @@ class PagedImpl(AttentionImpl):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        options: Any = {"scale": self.scale, "window": self._window, "soft_cap": self._soft_cap}
+        options: Any = {"scale": self.scale, "window": self.window, "soft_cap": self._soft_cap}
         return output.copy_(attention(self.index, query, key, value, **options))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import os
 from typing import Any
 
@@ -10,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ... import _C
+from ..._serving import configs, engines
 from ..._serving.engines import check_page_size, check_tokens, refuse
 
 _tpu = torch.get_device_module("tpu")
@@ -23,8 +26,6 @@ class TpuPlatform(Platform):
     dispatch_key = "PrivateUse1"
     dist_backend = "tpu_dist"
     simple_compile_backend = "eager"
-    # The largest of this process's models. vLLM itself checks tokens only if it has a tokenizer.
-    _vocabulary = 0
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -57,10 +58,26 @@ class TpuPlatform(Platform):
         return False
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """vLLM's servers would listen on every interface."""
+        if parser is not None:
+            parser.set_defaults(host=engines.LOOPBACK)
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
         refuse(_features_of(vllm_config))
+        engines.keep_to_loopback()
+        events = vllm_config.kv_events_config
+        if events and events.enable_kv_cache_events and events.publisher == "zmq":
+            # By identity, since the user may have asked for the same address.
+            engines.check_event_endpoint(events.endpoint is not type(events).endpoint)
+        if (model := vllm_config.model_config) is not None:
+            asked = model.original_max_model_len not in (None, -1)
+            model.max_model_len = configs.settle_rope(
+                model.hf_text_config, model.max_model_len, asked, "--max-model-len"
+            )
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
@@ -69,8 +86,6 @@ class TpuPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         check_page_size(vllm_config.cache_config.block_size, "--block-size")
-        if vllm_config.model_config is not None:
-            cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.TpuWorker"
         # A forked child cannot use a device that its parent has opened.
@@ -86,10 +101,24 @@ class TpuPlatform(Platform):
             "trace_decode_token_ids",
         )
         used = {name: getattr(params, name, None) is not None for name in options}
-        refuse(used, VLLMValidationError)
-        if cls._vocabulary:
-            tokens = processed_inputs.get("prompt_token_ids") or ()
-            check_tokens(tokens, cls._vocabulary, "The prompt", VLLMValidationError)
+        kind = processed_inputs["type"]
+        refuse(used | {f"{kind} inputs": kind != "token"}, VLLMValidationError)
+        _check_prompts_against_the_model()
+
+
+@functools.cache
+def _check_prompts_against_the_model() -> None:
+    """vLLM admits all of a tokenizer's tokens, and tells the platform nothing of the model."""
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    validate = InputProcessor._validate_model_input
+
+    def within_vocabulary(self: Any, prompt: Any, prompt_type: str) -> None:
+        vocabulary = self.model_config.get_vocab_size()
+        check_tokens(prompt["prompt_token_ids"], vocabulary, "The prompt", VLLMValidationError)
+        validate(self, prompt, prompt_type)
+
+    InputProcessor._validate_model_input = within_vocabulary
 
 
 def _features_of(config: Any) -> dict[str, object]:
@@ -109,6 +138,8 @@ def _features_of(config: Any) -> dict[str, object]:
         "several hosts (--nnodes)": parallel.nnodes > 1,
         "Ray (--distributed-executor-backend)": parallel.distributed_executor_backend == "ray",
     }
+    for plugin in importlib.metadata.entry_points(group="vllm.logits_processors"):
+        features[f"custom logits processors (the installed plugin {plugin.value})"] = True
     if model is None:
         return features
     return features | {
@@ -123,6 +154,7 @@ def _features_of(config: Any) -> dict[str, object]:
         "chunked local attention": model.attention_chunk_size,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,
         "custom logits processors (--logits-processors)": model.logits_processors,
+        "sampling masks (--return-sampling-mask)": model.return_sampling_mask,
         f"--logprobs-mode {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
         f"--max-logprobs outside 0 to {_MOST_LOGPROBS}": not (
             0 <= model.max_logprobs <= _MOST_LOGPROBS

@@ -52,10 +52,10 @@ class Request:
             for *lead, last in params.bad_words_token_ids or ()
             if not lead or made[-len(lead) :] == lead
         ]
-        if len(made) < params.min_tokens:
-            banned += params.all_stop_token_ids
         if banned:
-            yield sampling.ban(banned)
+            yield sampling.ban(banned, gives_way=False)
+        if len(made) < params.min_tokens:
+            yield sampling.ban(list(params.all_stop_token_ids))
         if params.repetition_penalty != 1:
             yield sampling.repetition_penalty(self.tokens, params.repetition_penalty)
         if made and (params.frequency_penalty or params.presence_penalty):
@@ -65,10 +65,11 @@ class Request:
         """The bits of the tokens that may come next, or None for all."""
         if not self.params.allowed_token_ids:
             return by_grammar
-        flags = np.zeros(vocabulary + -vocabulary % 32, bool)
+        flags = np.zeros(vocabulary, bool)
         flags[self.params.allowed_token_ids] = True
-        bits = np.packbits(flags, bitorder="little").view(np.int32)
-        return bits if by_grammar is None else bits & by_grammar[: len(bits)]
+        if by_grammar is not None:
+            flags &= sampling.unpacked(by_grammar, vocabulary)
+        return sampling.packed(flags)
 
 
 class Requests(dict[str, Request]):

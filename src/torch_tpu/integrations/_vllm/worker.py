@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ..._serving import engines, memory
+from ..._serving import configs, engines, memory
 from ..._serving.attention import Attention, CacheShape
 from ..._serving.runner import Limits, Pass, Runner
 from ..._serving.sampling import Logprobs, Sampler
@@ -79,8 +79,11 @@ class TpuWorker(WorkerBase):
         sizes = {(layer.num_kv_heads, layer.head_size, layer.head_size_v) for layer in layers}
         heads, features, value_features = sizes.pop()
         engines.refuse({"attention heads of several sizes": sizes or features != value_features})
+        windows = configs.windows(self.model_config.hf_text_config) or []
         for index, layer in enumerate(layers):
             layer.impl.index = index
+            if len(windows) == len(layers):
+                layer.impl.window = windows[index]
         self._cache = CacheShape(
             len(layers), self.cache_config.block_size, heads, features, self.model_config.dtype
         )
@@ -195,7 +198,8 @@ class TpuWorker(WorkerBase):
         if end < request.prompt_length:
             return None
         parts, request.scores = request.scores, None
-        width = request.params.prompt_logprobs + 1
+        asked = request.params.prompt_logprobs
+        width = 1 + (self.vocab_size if asked == -1 else asked)
         if not parts:
             return LogprobsTensors.empty_cpu(0, width)
         tokens, values, ranks = Logprobs.joined(parts)
