@@ -1,6 +1,7 @@
 """Helpers for all tests."""
 
 import contextlib
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -85,6 +86,18 @@ def dumped_programs():
         finally:
             _C.set_dump_directory("")
         texts += [path.read_text() for path in sorted(Path(folder).iterdir())]
+
+
+@contextlib.contextmanager
+def spare_memory(size):
+    """The device has so many bytes beyond what its tensors take now."""
+    gc.collect()
+    limit = torch.tpu.memory_allocated() + size
+    torch.tpu.set_per_process_memory_fraction(limit / torch.tpu.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.tpu.set_per_process_memory_fraction(1.0)
 
 
 def resident_mib():

@@ -2,6 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "aten/mode.h"
 #include "aten/storage.h"
 #include "graph/timeline.h"
 
@@ -71,6 +72,8 @@ void release(void* context) {
   allocation.device->memory().release(allocation.reserved_bytes);
   tell_profiler(allocation, -allocation.reserved_bytes);
   allocation.array = nullptr;
+  allocation.is_running_state = false;
+  allocation.earlier.clear();
   allocation.untyped = std::vector<std::byte>();
   allocation.likely_dtype = std::nullopt;
   pool.give_back(allocation);
@@ -125,10 +128,13 @@ int64_t Allocation::offset_of(const void* address) {
 c10::DataPtr allocate(graph::Device& device, size_t bytes) {
   if (bytes == 0) return {nullptr, nullptr, release, torch_device(device)};
   const int64_t reserved = graph::captured_tape() == nullptr ? static_cast<int64_t>(bytes) : 0;
-  with_torch_errors([&] {
+  try {
     if (bytes >> kOffsetBits != 0) device.memory().refuse(static_cast<double>(bytes));
     device.memory().reserve(reserved);
-  });
+  } catch (const Error& error) {
+    note_lack_of_memory(device);
+    raise(error);
+  }
   Allocation& allocation = pool.take();
   allocation.device = &device;
   allocation.reserved_bytes = reserved;

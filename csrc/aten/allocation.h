@@ -15,6 +15,9 @@ struct Allocation {
   // Row-major over the storage's bytes, and possibly longer.
   graph::ArrayPtr array;
   std::vector<std::byte> untyped;
+  // Whether it is a model's running state, and if so its earlier arrays. See aten/running_state.h.
+  bool is_running_state = false;
+  std::vector<graph::ArrayPtr> earlier;
   // The type to start from if a part is written first; absent for a bare storage.
   std::optional<DType> likely_dtype;
   Dims likely_dims;

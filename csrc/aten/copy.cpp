@@ -10,6 +10,7 @@
 
 #include "aten/fallback.h"
 #include "aten/mode.h"
+#include "aten/running_state.h"
 #include "aten/storage.h"
 #include "graph/rehearsal.h"
 
@@ -54,6 +55,9 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   Recorder recorder(owner_of(to));
   const Place source(from), destination(to);
   if (source.whole && destination.whole && same_bytes(to, from)) {
+    recover_running_state(recorder, source.allocation);
+    if (destination.allocation.is_running_state)
+      keep_running_state(recorder, destination.allocation);
     // Arrays never change, so two storages can share one.
     destination.allocation.array = source.allocation.array;
     destination.allocation.untyped = source.allocation.untyped;
@@ -102,6 +106,7 @@ void download(const at::Tensor& to, const at::Tensor& from) {
   at::Tensor staging;
   {
     const Recorder lock(device);
+    recover_running_state(lock, place.allocation);
     array = place.allocation.array;
     if (!array) staging = at::empty({bytes}, host_bytes).zero_();
     if (const auto& untyped = place.allocation.untyped; !untyped.empty())
@@ -112,7 +117,7 @@ void download(const at::Tensor& to, const at::Tensor& from) {
       return device.download(array, to.mutable_data_ptr());
     }
     staging = at::empty({array->type->bytes()}, host_bytes);
-    device.download(array, staging.mutable_data_ptr());
+    device.download(array, staging.mutable_data_ptr(), window_of(from, place, *array->type));
   }
   const at::Tensor view =
       staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());

@@ -1,6 +1,6 @@
 #include "aten/debug.h"
 
-#include <ranges>
+#include <algorithm>
 
 #include "base/memo.h"
 
@@ -49,18 +49,6 @@ void record_nan_check(Recorder& recorder, const graph::Op& op, const hlo::Fragme
   for (int used : built->arrays)
     operands.push_back(used < input_count ? inputs[used] : first_result + used - input_count);
   recorder.record(op, built->fragment, operands);
-}
-
-Rollback::~Rollback() {
-  if (std::uncaught_exceptions() == exceptions_) return;
-  const Recorder lock(device_);
-  for (auto& [allocation, array] : std::views::reverse(saved_))
-    allocation->array = std::move(array);
-}
-
-void Rollback::remember(const at::Tensor& tensor) {
-  Allocation& allocation = Place(tensor).allocation;
-  saved_.emplace_back(&allocation, allocation.array);
 }
 
 }  // namespace systole::aten

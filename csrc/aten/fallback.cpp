@@ -8,6 +8,7 @@
 #include "aten/generator.h"
 #include "aten/mode.h"
 #include "aten/signature.h"
+#include "base/invariant.h"
 #include "graph/rehearsal.h"
 
 namespace systole::aten {
@@ -74,7 +75,8 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) 
 
 }  // namespace
 
-void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason) {
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason,
+               bool is_broken) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string name = c10::toString(op.operator_name());
   TORCH_CHECK_NOT_IMPLEMENTED(graph::captured_tape() == nullptr, name,
@@ -113,6 +115,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
     }
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &host);
+  if (is_broken) raise(internal_error("the lowering of " + name, reason));
   report_fallback(name, reason);
 
   for (const auto& [tensor, copy] : written) {

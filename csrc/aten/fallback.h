@@ -14,8 +14,10 @@ c10::IValue map_tensors(const c10::IValue& value, const Move& move) {
   return list;
 }
 
-// Runs the op on the CPU, on copies of its tensors. `reason` says why XLA cannot.
-void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason);
+// Runs the op on the CPU, on copies of its tensors. `reason` says why XLA cannot. If the lowering
+// `is_broken`, the CPU only gets to reject the arguments, and otherwise this is an internal error.
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason,
+               bool is_broken = false);
 
 // Counts work that the CPU did, and warns or raises as TORCH_TPU_FALLBACK says.
 void report_fallback(const std::string& op, const std::string& reason);

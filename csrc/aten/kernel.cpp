@@ -9,6 +9,7 @@
 #include "aten/indices.h"
 #include "aten/mode.h"
 #include "aten/plan.h"
+#include "aten/running_state.h"
 #include "aten/storage.h"
 
 namespace systole::aten {
@@ -62,8 +63,9 @@ void note_random_words(const Plan& plan, size_t position, std::vector<RandomWord
   }
 }
 
+// With no outputs, nothing is written, and only the op's checks are left to run.
 void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
-            const Outputs& outputs, Rollback* rollback) {
+            const Outputs* outputs) {
   const hlo::Precision precision =
       plan.fragment->has_matmul ? matmul_precision() : hlo::Precision::highest;
   const bool watch_nan =
@@ -77,22 +79,19 @@ void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
   if (plan.is_random && captured_random_words() != nullptr) {
     note_random_words(plan, recorder.tape().nodes().back().first_word, *captured_random_words());
   }
+  if (outputs == nullptr) return;
   if (watch_nan) record_nan_check(recorder, call.signature.op, *plan.fragment, inputs, first);
 
-  const auto store = [&](const at::Tensor& tensor, int result) {
-    if (rollback != nullptr) rollback->remember(tensor);
-    write(recorder, tensor, first + result);
-  };
   for (const Plan::Update& update : plan.updates)
-    store(call.operands[update.operand]->toTensor(), update.result);
-  for (size_t i = 0; i < outputs.size(); ++i) {
+    write(recorder, call.operands[update.operand]->toTensor(), first + update.result);
+  for (size_t i = 0; i < outputs->size(); ++i) {
+    const at::Tensor& output = (*outputs)[i];
     const int result = plan.outputs[i].result;
     if (result < 0) continue;
     if (call.signature.destinations.empty()) {
-      Allocation::containing(outputs[i].storage().data()).array =
-          recorder.tape().array(first + result);
+      Allocation::containing(output.storage().data()).array = recorder.tape().array(first + result);
     } else {
-      store(outputs[i], result);
+      write(recorder, output, first + result);
     }
   }
 }
@@ -128,7 +127,14 @@ void push_results(const Signature& signature, Outputs& outputs, torch::jit::Stac
 
 Kernel::Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowering)
     : signature_(*new Signature(schema, lowering)),
-      fills_(schema.name() == "aten::fill_" || schema.name() == "aten::zero_") {}
+      fills_(schema.name() == "aten::fill_" || schema.name() == "aten::zero_") {
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    if (schema.arguments()[i].name().starts_with("running_"))
+      running_state_.emplace_back(i, kMostRunningStateBytes);
+  }
+  // An embedding with a `max_norm` writes to its weight in forward.
+  if (schema.name() == "aten::embedding_renorm_") running_state_.emplace_back(0, INT64_MAX);
+}
 
 // Values never overlap here, but a program that is wrong on other devices should raise here too.
 void Kernel::check_overlap(const Call& call) const {
@@ -181,20 +187,29 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   check_overlap(call);
   // The CPU either computes what we cannot, or raises its own exception for invalid arguments.
   if (!plan->fragment) {
-    naming_op(signature_, [&] { fall_back(op, *stack, plan->refusal); });
+    naming_op(signature_, [&] { fall_back(op, *stack, plan->refusal, plan->is_broken); });
     return scope.finish(*call.device);
   }
 
   if (signature_.resizes_destinations) check_not_resizing_operand(*plan, call);
   const auto words = bind_scalars(*plan, call);
   Outputs outputs = naming_op(signature_, [&] { return prepare_outputs(*plan, call); });
-  std::optional<Rollback> rollback;
-  if (!plan->fragment->checks.empty() && settings.mode == Mode::debug)
-    rollback.emplace(*call.device);
-  if (!plan->fragment->results.empty() || !plan->fragment->checks.empty()) {
-    with_torch_errors(
-        [&] { record(*plan, call, words, outputs, rollback ? &*rollback : nullptr); });
+  for (const auto& [position, most_bytes] : running_state_) {
+    if (arguments[position].isTensor())
+      mark_running_state(arguments[position].toTensor(), most_bytes);
   }
+  with_torch_errors([&] {
+    const bool writes = !signature_.destinations.empty() || !plan->updates.empty();
+    if (writes && !plan->fragment->checks.empty() && settings.mode == Mode::debug &&
+        graph::captured_tape() == nullptr) {
+      // The checks run first, so that an op which raises has written nothing.
+      record(*plan, call, words, nullptr);
+      call.device->flush(graph::Cut::op);
+      call.device->synchronize();
+    }
+    if (!plan->fragment->results.empty() || !plan->fragment->checks.empty())
+      record(*plan, call, words, &outputs);
+  });
   scope.finish(*call.device);
   push_results(signature_, outputs, *stack);
 }

@@ -19,6 +19,8 @@ class Kernel final : public c10::OperatorKernel {
   // Tapes point to its name, and may outlive the kernel at exit.
   const Signature& signature_;
   bool fills_;
+  // The arguments that are a model's running state, and the most bytes that each may then have.
+  std::vector<std::pair<size_t, int64_t>> running_state_;
 };
 
 // Registers every lowering, with its in-place and `out=` forms.

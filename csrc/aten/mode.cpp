@@ -1,9 +1,8 @@
 #include "aten/mode.h"
 
 #include <ATen/Context.h>
-#include <ATen/record_function.h>
-#include <torch/csrc/autograd/engine.h>
 
+#include "aten/backward.h"
 #include "aten/common.h"
 #include "graph/rehearsal.h"
 
@@ -11,17 +10,7 @@ namespace systole::aten {
 namespace {
 
 thread_local bool inside_op = false;
-
-// The end of backward is a cut that every training loop agrees on.
-void cut_when_backward_ends(graph::Device& device) {
-  thread_local std::pair last{-1, -1};
-  const std::pair current{torch::autograd::get_current_graph_task_id(), device.index()};
-  if (current.first < 0 || current == std::exchange(last, current)) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([&device] {
-    RECORD_FUNCTION("tpu: end of backward", c10::ArrayRef<const c10::IValue>());
-    device.flush(graph::Cut::backward);
-  });
-}
+thread_local graph::Device* lacked_memory = nullptr;
 
 }  // namespace
 
@@ -39,6 +28,11 @@ hlo::Precision matmul_precision() {
 }
 
 OpScope::OpScope() : outermost_(!inside_op) {
+  if (outermost_) graph::current_thread = users_thread();
+  if (outermost_ && lacked_memory != nullptr && graph::captured_tape() == nullptr) {
+    with_torch_errors([] { lacked_memory->recover(); });
+    lacked_memory = nullptr;
+  }
   if (const auto* rehearsal = graph::Rehearsal::current(); rehearsal != nullptr && outermost_)
     graph::current_site = rehearsal->setup.locate();
   inside_op = true;
@@ -50,15 +44,21 @@ void OpScope::finish(graph::Device& device) const {
   if (graph::captured_tape() != nullptr) return;
   const Mode mode = settings.mode.load(std::memory_order_relaxed);
   if (outermost_) graph::metrics().ops.fetch_add(1, std::memory_order_relaxed);
-  if (mode == Mode::debug) {
-    device.flush(graph::Cut::op);
-    with_torch_errors([&] { device.synchronize(); });
-  } else if (outermost_ && mode == Mode::strict) {
-    device.flush(graph::Cut::op);
-  } else if (outermost_) {
-    cut_when_backward_ends(device);
-    if (device.full()) device.flush(graph::Cut::full);
-  }
+  with_torch_errors([&] {
+    if (mode == Mode::debug) {
+      device.flush(graph::Cut::op);
+      device.synchronize();
+    } else if (outermost_) {
+      watch_backward(device);
+      if (mode == Mode::strict || device.full())
+        device.flush(mode == Mode::strict ? graph::Cut::op : graph::Cut::full);
+    }
+  });
+}
+
+void note_lack_of_memory(graph::Device& device) {
+  device.note_refusal();
+  lacked_memory = &device;
 }
 
 void flush_all(graph::Cut cut) {

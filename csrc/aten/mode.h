@@ -37,6 +37,10 @@ class OpScope {
   bool outermost_;
 };
 
+// The work that the thread has recorded so far may not fit either. That is settled before its next
+// op, when the batch's tensors have gone, and raises nothing more.
+void note_lack_of_memory(graph::Device& device);
+
 // Launches what any device has recorded.
 void flush_all(graph::Cut cut);
 

@@ -3,6 +3,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "aten/mode.h"
+#include "base/invariant.h"
 #include "base/memo.h"
 #include "lowering/targets.h"
 
@@ -42,9 +43,9 @@ class Planner {
     const lowering::Tensors results = signature.lowering(arguments);
     const bool lists =
         signature.returns.size() == 1 && signature.returns[0] == Signature::Return::tensors;
-    require(lists ||
-                results.size() == std::max(signature.returns.size(), signature.destinations.size()),
-            "the lowering has ", results.size(), " results");
+    expect(lists ||
+               results.size() == std::max(signature.returns.size(), signature.destinations.size()),
+           "the lowering has ", results.size(), " results");
     for (const Tensor& result : results) plan_.outputs.push_back(output(result));
     for (const auto& [operand, value] : context_.updates) {
       if (value.numel() > 0) plan_.updates.push_back({operand, add_result(value)});
@@ -155,11 +156,13 @@ std::shared_ptr<const Plan> plan_for(const Call& call) {
   return plans.get(call.key, [&] {
     try {
       return std::make_shared<Plan>(Planner(call).make());
+    } catch (const BrokenInvariant& error) {
+      return std::make_shared<Plan>(Plan{.refusal = error.what(), .is_broken = true});
     } catch (const Error& error) {
       return std::make_shared<Plan>(Plan{.refusal = error.what()});
     } catch (const std::logic_error& error) {
-      return std::make_shared<Plan>(
-          Plan{.refusal = concat("its arguments are out of range: ", error.what())});
+      return std::make_shared<Plan>(Plan{
+          .refusal = concat("its arguments are out of range: ", error.what()), .is_broken = true});
     }
   });
 }

@@ -21,6 +21,8 @@ struct Plan {
 
   // Why there is no lowering for these arguments, if there is none. They may be invalid.
   std::string refusal;
+  // Whether that is a broken invariant, and so our bug if the arguments turn out to be valid.
+  bool is_broken = false;
   hlo::FragmentPtr fragment;
   // The operand behind each of the fragment's arrays.
   std::vector<int> reads;

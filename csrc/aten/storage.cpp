@@ -4,6 +4,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include "aten/mode.h"
+#include "aten/running_state.h"
 #include "base/memo.h"
 #include "lowering/view.h"
 
@@ -25,7 +26,12 @@ const graph::Op& op_of(Step step) {
   return ops[static_cast<size_t>(step)];
 }
 
-auto& views = *new Memo<lowering::View>(4096);
+struct View {
+  lowering::View forms;
+  std::shared_ptr<const graph::ViewShape> shape;
+};
+
+auto& views = *new Memo<View>(4096);
 auto& steps = *new Memo<Built>(4096);
 
 Key key_of(const Type& type) {
@@ -70,6 +76,7 @@ Slot resolve_bits(Recorder& recorder, const at::Tensor& tensor, Slot value) {
 const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place,
                                    const at::Tensor& tensor) {
   Allocation& allocation = place.allocation;
+  if (allocation.is_running_state) recover_running_state(recorder, allocation);
   if (allocation.array) return allocation.array;
   const DType dtype = storage_dtype(tensor.scalar_type());
   Type type{u8, {allocation.bytes}};
@@ -122,22 +129,27 @@ Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const
   key.append(tensor.sizes().begin(), tensor.sizes().end());
   key.append(tensor.strides().begin(), tensor.strides().end());
   const auto view = views.get(key, [&] {
-    return std::make_shared<lowering::View>(stored, dtype, tensor.sizes().vec(),
-                                            tensor.strides().vec());
+    return std::make_shared<View>(
+        lowering::View(stored, dtype, tensor.sizes().vec(), tensor.strides().vec()),
+        window_of(tensor, place, stored).shape);
   });
   thread_local std::vector<int32_t> words;
   words.clear();
-  const size_t form = view->locate(place.offset, words);
+  const size_t form = view->forms.locate(place.offset, words);
   key.append({static_cast<int64_t>(form), static_cast<int64_t>(step)});
   const auto built = steps.get(key, [&] {
-    return std::make_shared<Built>(step == Step::read ? view->reader(form) : view->writer(form));
+    return std::make_shared<Built>(step == Step::read ? view->forms.reader(form)
+                                                      : view->forms.writer(form));
   });
   c10::SmallVector<Slot, 2> operands;
   for (int used : built->arrays)
     operands.push_back(used == 0 ? recorder.tape().use(place.allocation.array) : value);
   // A window as large as the storage has no use for its offset.
   words.resize(built->fragment->word_count);
-  return recorder.record(op_of(step), built->fragment, operands, words);
+  const Slot result = recorder.record(op_of(step), built->fragment, operands, words);
+  if (operands.size() == (step == Step::write ? 2 : 1))
+    recorder.tape().set_window({view->shape, place.offset, step == Step::write});
+  return result;
 }
 
 const void* address_of(const at::Tensor& tensor) {
@@ -169,6 +181,16 @@ Type memory_type(const at::Tensor& tensor) {
   return {type.dtype, pick(type.dims, order)};
 }
 
+const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor) {
+  return typed_array(recorder, Place(tensor), tensor);
+}
+
+graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored) {
+  return {std::make_shared<graph::ViewShape>(tensor.sizes().vec(), tensor.strides().vec(),
+                                             tensor.element_size(), stored.bytes()),
+          place.offset};
+}
+
 Slot read(Recorder& recorder, const at::Tensor& tensor) {
   const Place place(tensor);
   const graph::ArrayPtr& array = typed_array(recorder, place, tensor);
@@ -195,6 +217,7 @@ void write(Recorder& recorder, const at::Tensor& tensor, Slot value) {
   } else if (!tensor.is_contiguous()) {
     value = through_view(recorder, Step::write, tensor, place, memory_type(tensor), value);
   }
+  if (allocation.is_running_state) keep_running_state(recorder, allocation);
   allocation.array = recorder.tape().array(value);
   allocation.untyped = std::vector<std::byte>();
 }

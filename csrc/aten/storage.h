@@ -20,6 +20,11 @@ struct Place {
 // The type of a dense tensor's elements as they lie in memory.
 Type memory_type(const at::Tensor& tensor);
 
+// The array that the tensor lies in, which its storage now gets if it had none.
+const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor);
+// Where it lies in that array.
+graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored);
+
 // The tensor's value, in its own shape.
 graph::Slot read(Recorder& recorder, const at::Tensor& tensor);
 void write(Recorder& recorder, const at::Tensor& tensor, graph::Slot value);

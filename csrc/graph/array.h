@@ -1,30 +1,11 @@
 #pragma once
 
-#include <atomic>
-
+#include "graph/verdict.h"
 #include "hlo/fragment.h"
 #include "padding/axis.h"
 #include "pjrt/handles.h"
 
 namespace systole::graph {
-
-// Something that went wrong on the device.
-struct Failure {
-  explicit Failure(Error error) : error(std::move(error)) {}
-  Error error;
-  std::atomic<bool> reported = false;
-};
-using FailurePtr = std::shared_ptr<Failure>;
-
-// The outcome of all the checks that a value depends on. It settles with the launch that made it.
-struct Verdict {
-  bool settled = false;
-  std::vector<FailurePtr> failures;
-  std::array<std::shared_ptr<Verdict>, 2> parents;
-
-  bool passed() const { return settled && failures.empty(); }
-};
-using VerdictPtr = std::shared_ptr<Verdict>;
 
 // A value on a tape: n for the n-th result of its nodes, ~n for its n-th input.
 using Slot = int32_t;
@@ -52,6 +33,7 @@ struct Array {
   uint64_t origin = 0;
   // Empty until the program that makes it is launched, and for good if that fails.
   pjrt::Buffer buffer;
+  bool was_donated = false;
   VerdictPtr verdict;
   // The number of the launch that makes it; 0 if it was copied here.
   uint64_t launch = 0;

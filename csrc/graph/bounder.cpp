@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/invariant.h"
 #include "graph/bound_choice.h"
 
 namespace systole::graph {
@@ -228,6 +229,10 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
     Attempt attempt(tape, family);
     try {
       if (attempt.pad(marks, spare_bytes)) return attempt.finish();
+    } catch (const BrokenInvariant& error) {
+      Arrangement exact = at_exact_size(tape, division_of(tape, cut));
+      exact.bug = internal_error("padding", error.what());
+      return exact;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
     }
   }

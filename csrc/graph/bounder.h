@@ -26,6 +26,8 @@ struct Arrangement {
   // By node, or empty if all run as they are.
   Tape::Replacements replacements;
   std::vector<Move> moves;
+  // Set if it runs at its exact sizes only because padding broke down.
+  std::optional<Error> bug;
 };
 
 // Finds the sizes that vary between a device's tapes, and pads them to bounds.

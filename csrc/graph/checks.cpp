@@ -5,8 +5,6 @@
 namespace systole::graph {
 namespace {
 
-constexpr size_t kMostFailuresPerValue = 64;
-
 bool in_doubt(const VerdictPtr& verdict) { return verdict && !verdict->passed(); }
 
 Error describe(const Op& op, const hlo::Check& check, int64_t detail) {
@@ -25,13 +23,23 @@ std::unique_ptr<Checks> Checks::trace(const Tape& tape) {
   auto checks = std::make_unique<Checks>();
   std::vector<VerdictPtr> by_slot(tape.slot_count());
   for (const Node& node : tape.nodes()) {
+    const std::span<const Slot> operands = tape.operands(node);
+    const auto verdict_of = [&](Slot slot) -> const VerdictPtr& {
+      return slot < 0 ? tape.inputs()[~slot]->verdict : by_slot[slot];
+    };
     VerdictPtr verdict;
-    for (Slot slot : tape.operands(node)) {
-      verdict = checks->merge(verdict, slot < 0 ? tape.inputs()[~slot]->verdict : by_slot[slot]);
+    if (!node.window) {
+      for (Slot slot : operands) verdict = checks->merge(verdict, verdict_of(slot));
+    } else if (const VerdictPtr& array = verdict_of(operands[0]); node.window.is_written) {
+      const VerdictPtr& value = verdict_of(operands[1]);
+      if (in_doubt(array) || in_doubt(value))
+        verdict = checks->add_verdict(array, value, node.window);
+    } else if (in_doubt(array)) {
+      verdict = array->is_partial() ? checks->add_verdict(array, nullptr, node.window) : array;
     }
     if (!node.fragment->checks.empty()) verdict = checks->add_verdict(verdict, nullptr);
     for (const hlo::Check& check : node.fragment->checks) {
-      checks->pending_.push_back({verdict, node.op, {node.fragment, &check}});
+      checks->pending_.push_back({verdict, node.op, node.thread, {node.fragment, &check}});
     }
     std::fill_n(by_slot.begin() + node.first_result, node.fragment->results.size(), verdict);
   }
@@ -42,16 +50,17 @@ std::unique_ptr<Checks> Checks::trace(const Tape& tape) {
 
 VerdictPtr Checks::merge(const VerdictPtr& a, const VerdictPtr& b) {
   const auto covers = [](const VerdictPtr& one, const VerdictPtr& other) {
-    return one == other || one->parents[0] == other || one->parents[1] == other;
+    return one == other || (!one->window && (one->parents[0] == other || one->parents[1] == other));
   };
   if (!in_doubt(b)) return a;
-  if (!a || covers(b, a)) return b;
-  return covers(a, b) ? a : add_verdict(a, b);
+  // Through any op but a view, a failure in a part of an operand spoils all of the result.
+  if (!b->is_partial() && (!a || covers(b, a))) return b;
+  return a && covers(a, b) ? a : add_verdict(a, b);
 }
 
-VerdictPtr Checks::add_verdict(VerdictPtr a, VerdictPtr b) {
-  return verdicts_.emplace_back(
-      std::make_shared<Verdict>(Verdict{.parents = {std::move(a), std::move(b)}}));
+VerdictPtr Checks::add_verdict(VerdictPtr a, VerdictPtr b, Window window) {
+  return verdicts_.emplace_back(std::make_shared<Verdict>(
+      Verdict{.parents = {std::move(a), std::move(b)}, .window = std::move(window)}));
 }
 
 void Checks::fetch(pjrt::Buffer status) {
@@ -60,35 +69,20 @@ void Checks::fetch(pjrt::Buffer status) {
   fetched_ = status_.download({i64, {std::ssize(results_)}}, results_.data());
 }
 
-std::vector<FailurePtr> Checks::settle() {
-  std::vector<FailurePtr> failures;
+Failures Checks::settle() {
+  Failures failures;
   for (size_t i = 0; i < results_.size(); ++i) {
     if (results_[i] == hlo::kPassed) continue;
     const Pending& pending = pending_[i];
-    failures.push_back(
-        std::make_shared<Failure>(describe(*pending.op, *pending.check, results_[i])));
+    failures.push_back(std::make_shared<Failure>(describe(*pending.op, *pending.check, results_[i]),
+                                                 pending.thread));
     pending.verdict->failures.push_back(failures.back());
   }
   for (const VerdictPtr& verdict : verdicts_) {
-    // Inherited failures go first: they are the cause of the later ones.
-    std::vector<FailurePtr> all;
-    for (const Verdict* source :
-         {verdict->parents[0].get(), verdict->parents[1].get(), verdict.get()}) {
-      if (source == nullptr) continue;
-      for (const FailurePtr& failure : source->failures) {
-        if (all.size() < kMostFailuresPerValue && std::ranges::find(all, failure) == all.end())
-          all.push_back(failure);
-      }
-    }
-    *verdict = {.settled = true, .failures = std::move(all)};
+    verdict->settle();
+    spoiled_any_ = spoiled_any_ || verdict->failed();
   }
   return failures;
-}
-
-void raise_failures(const VerdictPtr& verdict) {
-  if (!verdict || verdict->failures.empty()) return;
-  for (const FailurePtr& failure : verdict->failures) failure->reported = true;
-  throw Error(verdict->failures[0]->error);
 }
 
 }  // namespace systole::graph

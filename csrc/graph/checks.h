@@ -16,26 +16,27 @@ class Checks {
   // Empty if the launch only inherits verdicts.
   const pjrt::Event& fetched() const { return fetched_; }
   // Settles the verdicts, after those of earlier launches. Returns the checks that failed.
-  std::vector<FailurePtr> settle();
+  Failures settle();
+  // Once they are settled: whether a value has a failure, of its own or inherited.
+  bool spoiled_any() const { return spoiled_any_; }
 
  private:
   struct Pending {
     VerdictPtr verdict;
     const Op* op;
+    ThreadId thread;
     std::shared_ptr<const hlo::Check> check;
   };
 
   VerdictPtr merge(const VerdictPtr& a, const VerdictPtr& b);
-  VerdictPtr add_verdict(VerdictPtr a, VerdictPtr b);
+  VerdictPtr add_verdict(VerdictPtr a, VerdictPtr b, Window window = {});
 
   std::vector<VerdictPtr> verdicts_;  // Parents come first.
   std::vector<Pending> pending_;
   std::vector<int64_t> results_;
   pjrt::Buffer status_;
   pjrt::Event fetched_;
+  bool spoiled_any_ = false;
 };
-
-// Throws the first of a settled verdict's failures, if it has any.
-void raise_failures(const VerdictPtr& verdict);
 
 }  // namespace systole::graph

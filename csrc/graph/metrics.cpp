@@ -33,6 +33,19 @@ std::deque<CompileRecord> Metrics::compile_log() const {
   return compile_log_;
 }
 
+void Metrics::log_split(int64_t program, const std::string& cause) {
+  ++splits;
+  const std::lock_guard lock(mutex_);
+  SplitRecord& record = split_log_[program];
+  record = {record.count + 1, cause};
+  if (split_log_.size() > 200) split_log_.erase(split_log_.begin());
+}
+
+std::map<int64_t, SplitRecord> Metrics::split_log() const {
+  const std::lock_guard lock(mutex_);
+  return split_log_;
+}
+
 Metrics& metrics() {
   // Never destroyed: other threads may still count while the process exits.
   static auto& instance = *new Metrics;

@@ -18,7 +18,8 @@ Miss::Miss(const Tape& tape, Cut cut, int64_t number, bool number_changed)
 }
 
 Observer& observer() {
-  static auto& instance = *new Observer{[](const Miss& /*miss*/) {}, [](const char* /*cut*/) {}};
+  static auto& instance =
+      *new Observer{[](const Miss& /*miss*/) { return std::string(); }, [](const char* /*cut*/) {}};
   return instance;
 }
 

@@ -29,8 +29,9 @@ struct Miss {
 
 // These run on the user's thread, with no lock held.
 struct Observer {
-  // If this throws, the tape stays where it is, to be tried again at the next cut.
-  std::function<void(const Miss&)> before_compile;
+  // If this throws, the tape stays where it is, to be tried again at the next cut. Returns the
+  // user's line.
+  std::function<std::string(const Miss&)> before_compile;
   // After a cut for which the user waited.
   std::function<void(const char* cut)> after_cut;
 };

@@ -45,6 +45,10 @@ struct Program {
 
   const int64_t number;
   const WordPlan words;
+  // Its number, its ops and the user's line, for a launch that fails. Set before it compiles.
+  std::string description;
+  // A plugin may refuse a program only when it runs it, so a first launch can still fail.
+  std::atomic<bool> has_run = false;
   // The members below are final once this is set.
   Signal compiled;
   std::optional<Error> error;

@@ -12,6 +12,18 @@ constexpr int64_t kBytesPerLine = 4 << 10;
 constexpr int64_t kCapacityBytes = 512 << 20;
 constexpr int64_t kMostLinesOnTrial = 200;
 constexpr size_t kMostOnTrial = 256, kMostDropped = 1 << 16;
+constexpr size_t kMostOpsNamed = 40;
+
+std::string ops_of(const Tape& tape) {
+  std::unordered_set<const Op*> named;
+  std::string text;
+  for (const Node& node : tape.nodes()) {
+    if (!named.insert(node.op).second) continue;
+    if (named.size() > kMostOpsNamed) return text + " and others";
+    text.append(text.empty() ? "" : ", ").append(node.op->name);
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -36,13 +48,15 @@ Miss ProgramCache::describe_miss(const Tape& tape, Cut cut) {
   return {tape, cut, ++last_number_, by_key_.contains(tape.key())};
 }
 
-ProgramPtr ProgramCache::create(const Tape& tape, int64_t number) {
+ProgramPtr ProgramCache::create(const Tape& tape, int64_t number, const std::string& users_line) {
   const std::lock_guard lock(mutex_);
   ProgramPtr earlier = touch(tape);
   if (earlier && earlier->words.fits(tape)) return earlier;
   if (earlier) remove(kept_.begin());
   auto program =
       std::make_shared<Program>(number, WordPlan(tape, earlier ? &earlier->words : nullptr));
+  program->description =
+      concat("program ", number, ", made for ", users_line, ", of ", ops_of(tape));
   std::string text = program_text(tape, program->words, /*here=*/true);
   add(tape, program, std::ranges::count(text, '\n'));
   pjrt::Options options = option_sets_[tape.key().back()];

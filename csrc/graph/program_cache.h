@@ -19,7 +19,7 @@ class ProgramCache {
   ProgramPtr find(const Tape& tape);
   Miss describe_miss(const Tape& tape, Cut cut);
   // Starts to compile it, unless another device just has.
-  ProgramPtr create(const Tape& tape, int64_t number);
+  ProgramPtr create(const Tape& tape, int64_t number, const std::string& users_line);
 
   // XLA's options for the tapes that are sealed from now on.
   void set_options(const pjrt::Options& options);

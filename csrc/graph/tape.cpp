@@ -1,10 +1,15 @@
 #include "graph/tape.h"
 
+#include <algorithm>
+
 namespace systole::graph {
 namespace {
 
 // Below this, taking over an unrelated buffer saves less than another variant of a program costs.
 constexpr int64_t kLeastUnrelatedDonation = 1 << 20;
+
+// In the key, each node has so many words before its operands.
+constexpr int kKeyWordsPerNode = 2;
 
 std::atomic<uint64_t> last_serial = 0;
 
@@ -12,7 +17,7 @@ std::atomic<uint64_t> last_serial = 0;
 
 void Tape::clear() {
   serial_ = ++last_serial;
-  sealed_ = false;
+  sealed_ = has_new_checks_ = false;
   check_count_ = 0;
   meeting_ = nullptr;
   results_.clear();
@@ -39,11 +44,13 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
   for (const hlo::TypePtr& type : fragment->results) results_.push_back({&type, nullptr});
   if (operands.empty() && fragment->results.size() == 1) results_.back().born_as = first;
   check_count_ += fragment->checks.size();
+  has_new_checks_ = has_new_checks_ || (!fragment->checks.empty() && !op.repeats_checks);
   key_.push_back(fragment->digest[0]);
   key_.push_back(fragment->digest[1] + static_cast<int64_t>(precision));
   key_.insert(key_.end(), operands.begin(), operands.end());
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
-                    static_cast<uint32_t>(words_.size()), first, current_list_call()});
+                    static_cast<uint32_t>(words_.size()), first, current_list_call(),
+                    current_thread});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -84,7 +91,43 @@ int64_t Tape::orphaned_upload_bytes() const {
   return bytes;
 }
 
-void Tape::seal(int64_t options_id) {
+bool Tape::is_dead() const {
+  return !meeting_ && !has_checks() && std::ranges::none_of(results_, [](const Result& result) {
+    return result.array.use_count() > 1;
+  });
+}
+
+void Tape::drop_unused_inputs() {
+  thread_local std::vector<bool> used;
+  used.assign(inputs_.size(), false);
+  for (Slot slot : operands_) {
+    if (slot < 0) used[~slot] = true;
+  }
+  if (std::ranges::find(used, false) == used.end()) return;
+
+  std::vector<int> places(inputs_.size(), kNoDonor);
+  std::vector<ArrayPtr> all = std::exchange(inputs_, {});
+  for (const ArrayPtr& input : all) {
+    if (input->tape == serial_) input->tape = 0;
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (used[i]) places[i] = ~use(all[i]);
+  }
+  for (Slot& slot : operands_) slot = slot < 0 ? ~places[~slot] : slot;
+  for (Result& result : results_) {
+    if (result.overwrites != kNoDonor) result.overwrites = places[result.overwrites];
+  }
+  for (auto place = key_.begin(); const Node& node : nodes_)
+    place = std::ranges::copy(operands(node), place + kKeyWordsPerNode).out;
+}
+
+void Tape::unseal() {
+  sealed_ = false;
+  outputs_.clear();
+  key_.resize(kKeyWordsPerNode * nodes_.size() + operands_.size());
+}
+
+void Tape::seal(int64_t options_id, const Leaving& leaving) {
   sealed_ = true;
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
     if (!is_wanted(slot)) continue;
@@ -97,15 +140,16 @@ void Tape::seal(int64_t options_id) {
     // The peers count on the launch even if nobody wants its results.
     if (outputs_.empty()) outputs_.push_back({array(nodes_.back().first_result)->slot});
   }
-  choose_donors();
+  choose_donors(leaving);
   key_.push_back(std::ssize(inputs_));
   for (const Output& output : outputs_) key_.push_back(int64_t{output.donor} << 32 | output.slot);
   key_.push_back(options_id);
 }
 
-void Tape::choose_donors() {
+void Tape::choose_donors(const Leaving& leaving) {
   donatable_.clear();
-  for (const ArrayPtr& input : inputs_) donatable_.push_back(meeting_ || input.use_count() == 1);
+  for (const ArrayPtr& input : inputs_)
+    donatable_.push_back(meeting_ || input.use_count() - (leaving ? leaving(*input) : 0) == 1);
   const auto donate = [&](int input, Output& output) {
     if (!donatable_[input] || inputs_[input]->stored() != result(output).stored()) return false;
     donatable_[input] = false;
@@ -148,7 +192,9 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
       if (padded != nullptr) words.insert(words.end(), padded->words.begin(), padded->words.end());
       const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
                                      slots, words, node.precision);
-      tape.nodes_.back().list_call = node.list_call;
+      Node& copy = tape.nodes_.back();
+      std::tie(copy.list_call, copy.thread, copy.window) =
+          std::tie(node.list_call, node.thread, node.window);
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};

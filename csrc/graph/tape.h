@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "graph/array.h"
 #include "graph/meeting.h"
 #include "hlo/printer.h"
@@ -10,9 +12,13 @@ namespace systole::graph {
 // The op that a node stands for. It lives as long as the process.
 struct Op {
   explicit Op(std::string name)
-      : name(std::move(name)), hash(std::hash<std::string>()(this->name)) {}
+      : name(std::move(name)),
+        hash(std::hash<std::string>()(this->name)),
+        repeats_checks(this->name.find("_backward") != std::string::npos) {}
   std::string name;
   uint64_t hash;
+  // Whether it only checks what its forward op has, so that a step need not wait for it.
+  bool repeats_checks;
 };
 
 struct Node {
@@ -24,6 +30,9 @@ struct Node {
   Slot first_result;
   // The call on lists of tensors that it is part of, or 0.
   uint64_t list_call;
+  ThreadId thread;
+  // Set if it reads a part of its operand, or writes its second operand to a part of its first.
+  Window window;
 };
 
 // A number of its own for the op on lists that the thread is recording tensor by tensor, or 0.
@@ -53,6 +62,7 @@ class Tape {
   // Returns the slot of the first result; the others follow it.
   Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
               std::span<const int32_t> words, hlo::Precision precision);
+  void set_window(Window window) { nodes_.back().window = std::move(window); }
   // A handle to the value in a slot. What has a handle at the cut is what the program returns.
   ArrayPtr array(Slot slot);
   Array* handle(Slot result) const { return results_[result].array.get(); }
@@ -67,8 +77,14 @@ class Tape {
   const MeetingPtr& meeting() const { return meeting_; }
   void set_meeting(MeetingPtr meeting) { meeting_ = std::move(meeting); }
 
+  // An op that raised, or that only wanted a handle, leaves these behind. They would be parameters
+  // whose types are not in the key.
+  void drop_unused_inputs();
+  // How many references to an array will have gone by the launch.
+  using Leaving = std::function<int(const Array&)>;
   // Ends the recording: settles the outputs, the donations and the key.
-  void seal(int64_t options_id);
+  void seal(int64_t options_id, const Leaving& leaving = nullptr);
+  void unseal();
   // Open tapes that together do what this one did. It is left empty.
   std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts,
                                             const Replacements& replacements = {});
@@ -76,6 +92,11 @@ class Tape {
   bool sealed() const { return sealed_; }
   bool empty() const { return nodes_.empty(); }
   bool has_checks() const { return check_count_ > 0; }
+  bool has_new_checks() const { return has_new_checks_; }
+  // Of a sealed tape: whether it has to be launched.
+  bool has_work() const { return !outputs_.empty() || has_checks(); }
+  // Whether leaving it out would change nothing.
+  bool is_dead() const;
   size_t check_count() const { return check_count_; }
   size_t slot_count() const { return results_.size(); }
   const std::vector<Node>& nodes() const { return nodes_; }
@@ -102,9 +123,9 @@ class Tape {
     std::optional<Slot> born_as;
   };
 
-  void choose_donors();
+  void choose_donors(const Leaving& leaving);
 
-  bool sealed_ = false;
+  bool sealed_ = false, has_new_checks_ = false;
   uint64_t serial_ = 0;
   size_t check_count_ = 0;
   MeetingPtr meeting_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/invariant.h"
 #include "base/memo.h"
 #include "hlo/cpu_forms.h"
 #include "padding/rules.h"
@@ -250,6 +251,8 @@ std::shared_ptr<const Padded> padded(const Fragment& fragment, const Variation& 
     try {
       if (fragment.outline->can_pad && !variation.sizes.contains(0))
         return std::make_shared<Padded>(make(fragment, *variation.marks, axes, poison, false));
+    } catch (const BrokenInvariant&) {
+      throw;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a rule refused, so it runs exact.
     }
     return std::make_shared<Padded>(make(fragment, *variation.marks, axes, poison, true));

@@ -10,6 +10,8 @@
 #include "aten/generator.h"
 #include "aten/kernel.h"
 #include "aten/mode.h"
+#include "aten/running_state.h"
+#include "aten/snapshot.h"
 #include "graph/rehearsal.h"
 #include "python/distributed.h"
 #include "python/jax.h"
@@ -49,7 +51,7 @@ py::dict metrics() {
                   "disk_hits"_a = totals.disk_hits.load(), "launches"_a = totals.launches.load(),
                   "ops"_a = totals.ops.load(), "bytes_to_device"_a = totals.bytes_to_device.load(),
                   "bytes_from_device"_a = totals.bytes_from_device.load(),
-                  "fallbacks"_a = totals.fallbacks());
+                  "splits"_a = totals.splits.load(), "fallbacks"_a = totals.fallbacks());
 }
 
 std::map<std::string, int64_t> cut_counts() {
@@ -150,7 +152,6 @@ void bind_runtime(py::module_& module) {
   module.def("set_memory_limit", released([](int index, int64_t bytes) {
                Runtime::get().device(index).memory().set_limit(bytes);
              }));
-  module.def("cut_after_optimizer", released([] { aten::flush_all(graph::Cut::optimizer); }));
   module.def("cut_for_settings", released([] { aten::flush_all(graph::Cut::settings); }));
   module.def("clear_programs", released([] {
                Runtime::get().programs().clear();
@@ -171,6 +172,10 @@ void bind_reports(py::module_& module) {
       .def_readonly("number", &CompileRecord::number)
       .def_readonly("from_disk", &CompileRecord::from_disk)
       .def_readonly("seconds", &CompileRecord::seconds);
+  using graph::SplitRecord;
+  py::class_<SplitRecord>(module, "SplitRecord", py::module_local())
+      .def_readonly("count", &SplitRecord::count)
+      .def_readonly("cause", &SplitRecord::cause);
   using graph::Miss;
   py::class_<Miss>(module, "Miss", py::module_local())
       .def_readonly("number", &Miss::number)
@@ -189,8 +194,24 @@ void bind_reports(py::module_& module) {
   });
   module.def("metrics", metrics);
   module.def("compile_log", [] { return graph::metrics().compile_log(); });
+  module.def("split_log", [] { return graph::metrics().split_log(); });
   module.def("cut_counts", cut_counts);
   module.def("registration_problems", aten::registration_problems);
+}
+
+void bind_recovery(py::module_& module) {
+  using aten::Snapshot, aten::Tensors;
+  py::class_<Snapshot>(module, "Snapshot", py::module_local())
+      .def("vet", released([](Snapshot& snapshot) { snapshot.vet(); }))
+      .def("commit", released([](Snapshot& snapshot) { snapshot.commit(); }))
+      .def("restore", released([](Snapshot& snapshot) { snapshot.restore(); }));
+  module.def("snapshot", released([](const Tensors& tensors) {
+               return std::make_unique<Snapshot>(Snapshot::Phase::optimizer, tensors);
+             }));
+  module.def("raise_if_failed",
+             released([](const Tensors& tensors) { aten::raise_if_failed(tensors); }));
+  module.def("mark_running_state",
+             [](const at::Tensor& tensor) { aten::mark_running_state(tensor); });
 }
 
 void bind_capture(py::module_& module) {
@@ -224,6 +245,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_settings(module);
   python::bind_runtime(module);
   python::bind_reports(module);
+  python::bind_recovery(module);
   python::bind_capture(module);
   python::bind_preflight(module);
   python::bind_jax(module);

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from . import _C
+from ._settings import Setting
 
 Option = bool | int | float | str
 
@@ -70,29 +71,36 @@ def option(name: str) -> Option | None:
     return _options.get(name)
 
 
-def change(changes: Mapping[str, Option]) -> None:
+def _checked(changes: Mapping[str, Option]) -> dict[str, Option]:
     options = _options | {name: _parsed(value) for name, value in changes.items()}
     _C.open()
     try:
         _C.check_compile_options(options)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"XLA does not accept the options {dict(changes)}: {error}") from None
-    _replace(options)
+    return options
+
+
+def change(changes: Mapping[str, Option]) -> None:
+    _setting.assign(_checked(changes))
+
+
+def _put(options: dict[str, Option]) -> None:
+    _C.set_compile_options(options)
+    _options.clear()
+    _options.update(options)
+
+
+_setting = Setting(_options.copy, _put)
 
 
 def _replace(options: Mapping[str, Option]) -> None:
     _C.cut_for_settings()
-    _C.set_compile_options(dict(options))
-    _options.clear()
-    _options.update(options)
+    _put(dict(options))
 
 
 @contextlib.contextmanager
 def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
     """Compiles the ops inside with these XLA options, on top of those outside."""
-    outside = dict(_options)
-    change(options)
-    try:
+    with _setting.within(_checked(options)):
         yield
-    finally:
-        _replace(outside)

@@ -123,7 +123,8 @@ def _difference(new: _Program, earlier: list[_Program]) -> tuple[str, str]:
     )
 
 
-def before_compile(miss: _C.Miss) -> None:
+def before_compile(miss: _C.Miss) -> str:
+    """Returns the user's line."""
     ops = tuple(map(sys.intern, miss.ops))
     details = miss.options, ops, miss.digests, miss.input_types, miss.results
     new, earlier = _Program(miss.number, _users_line(), miss.cut, *details), list(_programs)
@@ -155,6 +156,7 @@ def before_compile(miss: _C.Miss) -> None:
         timer = threading.Timer(SLOW_COMPILE_SECONDS, _say_if_compiling, [new])
         timer.daemon = True
         timer.start()
+    return str(new.line)
 
 
 def _say_if_compiling(program: _Program) -> None:
@@ -179,6 +181,7 @@ def forbidding() -> Iterator[None]:
 
 def report() -> str:
     records, lines = {record.number: record for record in _C.compile_log()}, []
+    splits = _C.split_log()
     for program in list(_programs):
         if record := records.get(program.number):
             source = "loaded from disk" if record.from_disk else "compiled"
@@ -189,6 +192,9 @@ def report() -> str:
                 f"  cut by: {program.cut}",
                 f"  {len(program.ops)} ops: {', '.join(names[:8])}{', ...' * (len(names) > 8)}",
             ]
+            if split := splits.get(program.number):
+                times = "once" if split.count == 1 else f"{split.count} times"
+                lines.append(f"  split in halves {times}, because it could not run: {split.cause}")
     for cause, count in _C.cut_counts().items():
         lines += [f"{count} cuts by {cause}"] if count else []
         lines += [f"  {n} at {line}" for (kind, line), n in _cuts.most_common() if kind == cause]

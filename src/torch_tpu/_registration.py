@@ -8,9 +8,8 @@ import sys
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _C, _explain, _jax, _platform, _printing, _tpu
+from . import _C, _explain, _jax, _platform, _printing, _recovery, _tpu
 from ._compile import shapes
 from ._patching import apart
 from .integrations import _accelerate, _safetensors, _transformers
@@ -24,6 +23,7 @@ def register() -> None:
     configure_platform()
     _C.observe(_explain.before_compile, _explain.after_cut)
     _C.set_jax_lowerer(_jax.lower)
+    _recovery.install()
     _accelerate.install()
     _safetensors.install()
     with apart("torch.compile"):
@@ -49,16 +49,11 @@ def _on_open() -> None:
     if groups := sys.modules.get(f"{__package__}._distributed.groups"):
         # It runs first, so that a rank which has raised waits for no collective.
         atexit.register(groups.leave)
-    register_optimizer_step_post_hook(_cut_after_optimizer)
+    _recovery.on_open()
     _printing.install()
     _transformers.install()
     if notice := _platform.notice():
         print(notice, file=sys.stderr)
-
-
-def _cut_after_optimizer(*_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        _C.cut_after_optimizer()
 
 
 def _take_tpu_graphs_from_inductor() -> None:

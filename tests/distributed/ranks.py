@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from torch_tpu import _C, _registration
+from torch_tpu import _registration
 from torch_tpu._distributed import groups
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -138,8 +138,6 @@ def _threads(program, size, arguments):
     dist.distributed_c10d._world = ThreadLocalWorld()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     groups.ranks_are_threads = True
-    # The real one cuts every device, and so would wait for the other ranks.
-    _C.cut_after_optimizer = lambda: torch.tpu.current_stream().query()
     store, values = dist.HashStore(), [None] * size
 
     def run(rank):

@@ -99,14 +99,15 @@ class Watcher:
         self.fallbacks[self.locate(), op, reason] += 1
 
     @_untraced
-    def before_compile(self, miss: _C.Miss) -> None:
-        _explain.before_compile(miss)
+    def before_compile(self, miss: _C.Miss) -> str:
+        line = _explain.before_compile(miss)
         explained = _explain._programs[-1]
         first = self.first_seen.setdefault((explained.line, hash(explained.ops)), self.pauses)
         self.misses[miss.number] = str(explained.line), explained.reason, first < self.pauses
         # The search is slow, and the model may be gone by the end.
         if len(self.misses) in (1, 4, 16, 64):
             self._find_names()
+        return line
 
     @_untraced
     def after_wait(self, cause: str) -> None:

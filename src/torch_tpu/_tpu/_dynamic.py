@@ -7,6 +7,9 @@ import operator
 import torch
 
 from .. import _C
+from .._settings import Setting
+
+_dynamic_shapes = Setting(_C.get_dynamic_shapes, _C.set_dynamic_shapes)
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int, min: int = 0, max: int | None = None) -> None:
@@ -36,18 +39,15 @@ class set_dynamic_shapes:
     def __init__(self, enabled: bool) -> None:
         if not isinstance(enabled, bool):
             raise TypeError(f"set_dynamic_shapes expects True or False, not {enabled!r}")
-        self._outside = _switch(enabled)
+        self._outside = _C.get_dynamic_shapes()
+        try:
+            _dynamic_shapes.assign(enabled)
+        except BaseException:
+            _C.set_dynamic_shapes(self._outside)
+            raise
 
     def __enter__(self) -> None:
-        pass
+        _dynamic_shapes.open(self, self._outside)
 
     def __exit__(self, *_exception: object) -> None:
-        _switch(self._outside)
-
-
-def _switch(enabled: bool) -> bool:
-    before = _C.get_dynamic_shapes()
-    if enabled != before:
-        _C.cut_for_settings()
-        _C.set_dynamic_shapes(enabled)
-    return before
+        _dynamic_shapes.close(self)

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Iterator
 
 from .. import _C
+from .._settings import Setting
 
 
 class EagerMode(enum.StrEnum):
@@ -27,27 +28,29 @@ class Precision(enum.Enum):
     HIGHEST = 6
 
 
+_mode = Setting(_C.get_mode, _C.set_mode)
+_precision = Setting(_C.get_precision, _C.set_precision, cuts=False)
+
+
 def current() -> EagerMode:
     return EagerMode(_C.get_mode().name)
 
 
-def switch_to(mode: EagerMode | str) -> None:
+def _parsed(mode: EagerMode | str) -> _C.Mode:
     if mode not in list(EagerMode):
         raise ValueError(f"{mode!r} is not an eager mode. Use one of: {', '.join(EagerMode)}.")
-    if mode != current():
-        _C.cut_for_settings()
-        _C.set_mode(_C.Mode.__members__[mode])
+    return _C.Mode.__members__[mode]
+
+
+def switch_to(mode: EagerMode | str) -> None:
+    _mode.assign(_parsed(mode))
 
 
 @contextlib.contextmanager
 def set_eager_mode(mode: EagerMode | str) -> Iterator[None]:
     """Runs the ops inside a `with` block in this mode. To switch for good, assign `eager_mode`."""
-    outside = current()
-    switch_to(mode)
-    try:
+    with _mode.within(_parsed(mode)):
         yield
-    finally:
-        switch_to(outside)
 
 
 @contextlib.contextmanager
@@ -55,9 +58,5 @@ def precision(mode: Precision) -> Iterator[None]:
     """Overrides `torch.get_float32_matmul_precision()` inside a `with` block."""
     if not isinstance(mode, Precision):
         raise TypeError(f"{mode!r} is not one of torch.tpu.Precision's DEFAULT, HIGH and HIGHEST")
-    outside = _C.get_precision()
-    _C.set_precision(_C.Precision.__members__[mode.name])
-    try:
+    with _precision.within(_C.Precision.__members__[mode.name]):
         yield
-    finally:
-        _C.set_precision(outside)

@@ -10,7 +10,11 @@ from .. import _C, _explain
 
 
 def metrics() -> dict[str, Any]:
-    """Totals for the process. `fallbacks` maps an op's name to how often it ran on the CPU."""
+    """Totals for the process.
+
+    `fallbacks` maps an op's name to how often it ran on the CPU. `splits` counts the programs that
+    ran in halves because they did not compile or fit.
+    """
     return _C.metrics()
 
 

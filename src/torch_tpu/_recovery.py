@@ -1,0 +1,155 @@
+"""A failed step costs no weights: the parts of that which only Python can see."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from . import _C
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# By id. A subclass's step may call its base class's, which is wrapped too.
+_stepping: set[int] = set()
+
+
+def install() -> None:
+    """An optimizer or a module may be made before the device opens, so these cannot wait for it."""
+    with_hooks = Optimizer.profile_hook_step
+    Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign]
+        functools.wraps(with_hooks)(lambda step: with_hooks(_all_or_nothing(step)))
+    )
+    torch.amp.GradScaler.step = _resetting(torch.amp.GradScaler.step)  # type: ignore[method-assign]
+    for name in ("_apply", "__setstate__"):
+        setattr(torch.nn.Module, name, _marking_buffers(getattr(torch.nn.Module, name)))
+
+
+def on_open() -> None:
+    torch.nn.modules.module.register_module_buffer_registration_hook(_mark_buffer)
+
+
+def _is_idle() -> bool:
+    return torch.compiler.is_compiling() or not _C.is_open()
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Also those in containers, and inside wrappers such as DTensor."""
+    found = []
+    for value in values:
+        if type(value) in _PLAIN:
+            found.append(value)
+        elif isinstance(value, torch.Tensor):
+            names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else None
+            found += tensors_in(getattr(value, name) for name in names) if names else [value]
+        elif isinstance(value, list | tuple | dict):
+            found += tensors_in(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+@contextlib.contextmanager
+def transaction(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Raises at its end if the step has failed. After any error the tensors are unchanged."""
+    snapshot = _C.snapshot(tensors)
+    try:
+        yield
+        snapshot.vet()
+    except BaseException:
+        snapshot.restore()
+        raise
+    snapshot.commit()
+
+
+def _all_or_nothing(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def guarded(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if _is_idle() or id(optimizer) in _stepping:
+            return step(optimizer, *args, **kwargs)
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        return _step_or_restore(optimizer, lambda: step(optimizer, *args, **kwargs), has_closure)
+
+    return guarded
+
+
+def _step_or_restore(optimizer: Optimizer, step: Callable[[], Any], has_closure: bool) -> Any:
+    everywhere = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = [weight for weight in everywhere if weight.device.type == "tpu"]
+    if not weights:
+        return step()
+    states = list(optimizer.state.values())
+    if len(weights) < len(everywhere):
+        # Weights elsewhere would be costly to copy. So first see that nothing has failed.
+        with transaction(tensors_in(weights)):
+            states = [optimizer.state[weight] for weight in weights if weight in optimizer.state]
+    # A step adds entries and rebinds them, and L-BFGS appends to its lists.
+    tables = [optimizer.state, *states, *optimizer.param_groups]
+    before = [(table, table.copy()) for table in tables if isinstance(table, dict)]
+    values = [value for table, _ in before[1 : 1 + len(states)] for value in table.values()]
+    histories = [(value, value.copy()) for value in values if type(value) is list]
+
+    snapshot = _C.snapshot(tensors_in(weights + values))
+    _stepping.add(id(optimizer))
+    try:
+        result = step()
+        snapshot.vet()
+    except BaseException as error:
+        if has_closure and not _is_from_the_device(error):
+            # One step of L-BFGS can be a whole training run, which users end with an exception.
+            del snapshot
+            raise
+        for table, entries in before:
+            table.clear()
+            table.update(entries)
+        for history, entries in histories:
+            history[:] = entries
+        snapshot.restore()
+        raise
+    finally:
+        _stepping.discard(id(optimizer))
+    snapshot.commit()
+    return result
+
+
+def _is_from_the_device(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "on tpu" in str(error)
+
+
+def _resetting(step: Callable[..., Any]) -> Callable[..., Any]:
+    """After an error, a scaler would otherwise take the next gradients to be unscaled."""
+
+    @functools.wraps(step)
+    def guarded(self: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if _is_idle() or not self.is_enabled() or self._device != "tpu":
+            return step(self, optimizer, *args, **kwargs)
+        given = {"grad_scale", "found_inf"} - vars(optimizer).keys()
+        try:
+            return step(self, optimizer, *args, **kwargs)
+        except BaseException:
+            record = self._per_optimizer_states.get(id(optimizer))
+            if record is not None and record["stage"] is not torch.amp.grad_scaler.OptState.STEPPED:
+                del self._per_optimizer_states[id(optimizer)]
+            for name in given:
+                vars(optimizer).pop(name, None)
+            raise
+
+    return guarded
+
+
+def _marking_buffers(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def marking(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = method(module, *args, **kwargs)
+        if not _is_idle():
+            for name, buffer in getattr(module, "_buffers", {}).items():
+                _mark_buffer(module, name, buffer)
+        return result
+
+    return marking
+
+
+def _mark_buffer(_module: torch.nn.Module, _name: str, buffer: torch.Tensor | None) -> None:
+    if not _is_idle() and type(buffer) is torch.Tensor:
+        _C.mark_running_state(buffer)

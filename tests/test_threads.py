@@ -1,0 +1,112 @@
+"""Each thread gets its own errors, and a `with` block always restores its setting."""
+
+import concurrent.futures
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from tests import faults
+from torch_tpu import _C, _compiler, _explain
+
+
+def in_another_thread(function):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_debug_mode_keeps_errors_in_their_thread():
+    counts, one = torch.zeros(4).to("tpu"), torch.ones(1).to("tpu")
+    good, bad = torch.tensor([0]).to("tpu"), torch.tensor([9]).to("tpu")
+    stop = threading.Event()
+
+    def offend():
+        while not stop.is_set():
+            with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+                counts.index_add_(0, bad, one)
+
+    with torch.tpu.set_eager_mode("debug"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        offender = pool.submit(offend)
+        try:
+            for _ in range(500):
+                counts.index_add_(0, good, one)
+        finally:
+            stop.set()
+        offender.result()
+    assert counts.tolist() == [500, 0, 0, 0]
+
+
+@pytest.mark.parametrize("fault", [faults.bad_index, faults.failed_compile])
+def test_a_failure_stops_neither_the_waits_nor_the_steps_of_another_thread(fault):
+    failed = fault(torch.ones(2, device="tpu"))
+
+    def train():
+        weight = nn.Parameter(torch.ones(2, device="tpu"))
+        weight.square().sum().backward()
+        torch.optim.SGD([weight], lr=0.25).step()
+        torch.tpu.synchronize()
+        return weight.tolist()
+
+    assert in_another_thread(train) == [0.5, 0.5]
+    with pytest.raises(faults.ERRORS[fault]):
+        torch.tpu.synchronize()
+    with pytest.raises(faults.ERRORS[fault]):
+        in_another_thread(failed.cpu)
+
+
+BLOCKS = {
+    "mode": (lambda: torch.tpu.set_eager_mode("strict"), _C.get_mode),
+    "shapes": (lambda: torch.tpu.set_dynamic_shapes(False), _C.get_dynamic_shapes),
+    "options": (
+        lambda: torch.tpu.compiler.custom_compiler_options({"xla_embed_ir_in_executable": True}),
+        lambda: _compiler.option("xla_embed_ir_in_executable"),
+    ),
+}
+
+
+@pytest.mark.parametrize("when", ["entering", "leaving"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_an_interrupted_block_restores_its_setting(name, when, monkeypatch):
+    block, current = BLOCKS[name]
+    before, cut, cuts = current(), _C.cut_for_settings, []
+
+    def interrupted():
+        cut()
+        cuts.append(None)
+        if len(cuts) == (1 if when == "entering" else 2):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_C, "cut_for_settings", interrupted)
+    with pytest.raises(KeyboardInterrupt), block():
+        assert current() != before
+    assert current() == before
+
+
+def test_blocks_that_overlap_leave_the_setting_as_it_was():
+    first, second = (torch.tpu.precision(one) for one in list(torch.tpu.Precision)[:2])
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert _C.get_precision() == _C.Precision.HIGH
+    second.__exit__(None, None, None)
+    assert _C.get_precision() is None
+
+
+def test_ctrl_c_while_an_optimizer_compiles_undoes_its_step():
+    weight = nn.Parameter(torch.ones(7, 3).to("tpu"))
+    weight.grad = torch.ones(7, 3).to("tpu")
+    optimizer = torch.optim.Adam([weight])
+
+    def interrupt(_miss):
+        raise KeyboardInterrupt
+
+    _C.clear_programs()
+    _C.observe(interrupt, _explain.after_cut)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+    finally:
+        _C.observe(_explain.before_compile, _explain.after_cut)
+    assert (weight == 1).all()
+    assert not optimizer.state
