@@ -1,13 +1,16 @@
 """Checkpoints, pickles and stored random state."""
 
+import contextlib
 import copy
 import io
 import pickle
+import types
 
 import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
+from torch.utils.serialization import config
 
 from tests.support import to_cpu
 
@@ -108,10 +111,56 @@ def test_safetensors_loads_onto_the_device(tmp_path, device):
         file.get_tensor("grid")
 
 
-def test_a_failed_value_is_not_saved():
-    failed = torch.ones(2, device="tpu")[torch.tensor([5], device="tpu")]
+def failed():
+    return torch.ones(2, device="tpu")[torch.tensor([5], device="tpu")]
+
+
+def holder(tensor):
+    module = torch.nn.Module()
+    module.register_buffer("first", torch.ones(3, device="tpu"))
+    module.register_buffer("last", tensor)
+    return module
+
+
+def save_to_an_open_file(saved, path, **options):
+    with path.open("r+b") as file:
+        torch.save(saved, file, **options)
+
+
+OLD_FORMAT = {"_use_new_zipfile_serialization": False}
+SAVERS = {
+    "path": lambda x, path: torch.save(holder(x).state_dict(), path),
+    "old format": lambda x, path: torch.save(holder(x), path, **OLD_FORMAT),
+    "open file": lambda x, path: save_to_an_open_file(types.SimpleNamespace(x=x), path),
+    "open file, old format": lambda x, path: save_to_an_open_file([x], path, **OLD_FORMAT),
+    "storage": lambda x, path: torch.save(obj=x.untyped_storage(), f=path),
+    "save_file": lambda x, path: safetensors.torch.save_file(holder(x).state_dict(), path),
+    "save_model": lambda x, path: safetensors.torch.save_model(holder(x), path),
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_a_failed_value_leaves_the_file_as_it_was(tmp_path, save):
+    (path := tmp_path / "file").write_text("trained")
+    tensor = failed()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            save(tensor, path)
+        assert path.read_text() == "trained"
+    save(tensor.zero_(), path)
+    assert path.read_bytes() != b"trained"
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_another_tensors_failure_never_leaves_half_a_file(tmp_path, pinned):
+    torch.save(torch.zeros(2), path := tmp_path / "file")
+    unread = failed()
+    raised = pytest.raises(IndexError) if pinned else contextlib.nullcontext()
+    with config.patch("save.use_pinned_memory_for_d2h", pinned), raised:
+        torch.save(torch.ones(2, device="tpu"), path)
+    assert torch.load(path).tolist() == [not pinned] * 2
     with pytest.raises(IndexError):
-        torch.save(failed, io.BytesIO())
+        unread.cpu()
 
 
 def test_training_resumes_exactly():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _C, _explain, _jax, _platform, _printing, _recovery, _tpu
+from . import _C, _explain, _jax, _platform, _printing, _recovery, _saving, _tpu
 from ._compile import shapes
 from ._patching import apart
 from .integrations import _accelerate, _safetensors, _transformers
@@ -26,6 +26,8 @@ def register() -> None:
     _recovery.install()
     _accelerate.install()
     _safetensors.install()
+    with apart("torch.save"):
+        _saving.guard_torch_save()
     with apart("torch.compile"):
         _take_tpu_graphs_from_inductor()
     with apart("fake tensors"):
@@ -52,6 +54,7 @@ def _on_open() -> None:
     _recovery.on_open()
     _printing.install()
     _transformers.install()
+    _saving.guard_libraries()
     if notice := _platform.notice():
         print(notice, file=sys.stderr)
 
