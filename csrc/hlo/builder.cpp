@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/invariant.h"
+
 namespace systole::hlo {
 namespace {
 
@@ -12,7 +14,7 @@ std::vector<Id> ids_of(const Values& values) {
   std::vector<Id> ids;
   ids.reserve(values.size());
   for (const Value& value : values) {
-    require(value.defined(), "an undefined tensor was used");
+    expect(value.defined(), "an undefined tensor was used");
     ids.push_back(value.id());
   }
   return ids;
@@ -22,7 +24,7 @@ std::vector<Id> ids_of(const Values& values) {
 void check_size(const Type& type) {
   double bytes = item_size(type.dtype);
   for (int64_t size : type.dims) {
-    require(size >= 0, "negative size in ", type);
+    expect(size >= 0, "negative size in ", type);
     bytes *= static_cast<double>(std::max<int64_t>(size, 1));
   }
   require(bytes < 0x1p60, type, " is too large");
@@ -31,7 +33,7 @@ void check_size(const Type& type) {
 }  // namespace
 
 int64_t Value::size(int64_t dim) const {
-  require(dim >= -rank() && dim < rank(), type_, " has no dimension ", dim);
+  expect(dim >= -rank() && dim < rank(), type_, " has no dimension ", dim);
   return type_.dims[dim < 0 ? dim + rank() : dim];
 }
 

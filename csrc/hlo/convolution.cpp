@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "base/invariant.h"
+
 namespace systole::hlo {
 
 Value convolve(const Value& x, const Value& kernel, Window window, Groups groups, DType dtype) {
   const int64_t rank = x.rank() - 2;
-  require(kernel.rank() == x.rank() && kernel.dtype() == x.dtype() &&
-              x.size(-1) == kernel.size(-2) * groups.features && x.size(0) % groups.batch == 0 &&
-              kernel.size(-1) % (groups.features * groups.batch) == 0,
-          "cannot convolve ", x.type(), " with ", kernel.type());
+  expect(kernel.rank() == x.rank() && kernel.dtype() == x.dtype() &&
+             x.size(-1) == kernel.size(-2) * groups.features && x.size(0) % groups.batch == 0 &&
+             kernel.size(-1) % (groups.features * groups.batch) == 0,
+         "cannot convolve ", x.type(), " with ", kernel.type());
   const auto around = [](int64_t first, const Dims& middle, int64_t last) {
     return join(join({first}, middle), {last});
   };

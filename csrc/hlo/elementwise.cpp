@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/invariant.h"
 #include "hlo/movement.h"
 
 namespace systole::hlo {
@@ -20,10 +21,10 @@ Value constant(DType dtype, uint64_t bits) {
 }
 
 Values unify(const Operand& a, const Operand& b, const Dims& least = {}) {
-  require(!a.literal || !b.literal, "two numbers need a dtype");
+  expect(!a.literal || !b.literal, "two numbers need a dtype");
   const DType dtype = (a.literal ? b : a).value.dtype();
   const Value x = a.as(dtype), y = b.as(dtype);
-  require(x.dtype() == y.dtype(), "dtypes differ: ", x.type(), " and ", y.type());
+  expect(x.dtype() == y.dtype(), "dtypes differ: ", x.type(), " and ", y.type());
   const Dims dims = broadcast_dims(broadcast_dims(x.dims(), y.dims()), least);
   return {broadcast_to(x, dims), broadcast_to(y, dims)};
 }
@@ -119,7 +120,7 @@ Value lowest(DType dtype) {
 Value highest(DType dtype) { return is_inexact(dtype) ? scalar(dtype, kInfinity) : ~lowest(dtype); }
 
 Value iota(const Dims& dims, int64_t dim, DType dtype) {
-  require(dim >= 0 && dim < std::ssize(dims), "no dimension ", dim, " in ", to_string(dims));
+  expect(dim >= 0 && dim < std::ssize(dims), "no dimension ", dim, " in ", to_string(dims));
   const DType counter = is_integer(dtype) ? dtype : dims[dim] > INT32_MAX ? i64 : i32;
   return emit("iota", {}, {counter, dims}, {"iota_dimension = $0 : i64", {{dim}}}).to(dtype);
 }
@@ -140,7 +141,7 @@ Value bitcast(const Value& x, DType dtype) {
   Dims dims = x.dims();
   if (from > to) dims.push_back(from / to);
   if (from < to) {
-    require(x.size(-1) == to / from, "cannot bitcast ", x.type(), " to ", dtype);
+    expect(x.size(-1) == to / from, "cannot bitcast ", x.type(), " to ", dtype);
     dims.pop_back();
   }
   return emit("bitcast_convert", {x}, {dtype, dims});
@@ -204,7 +205,7 @@ Value power(const Operand& a, const Operand& b) { return restricted(is_number, "
 Value atan2(const Operand& a, const Operand& b) { return restricted(is_float, "atan2", a, b); }
 
 Value select(const Value& condition, const Operand& a, const Operand& b) {
-  require(condition.dtype() == pred, "a condition must be boolean, not ", condition.dtype());
+  expect(condition.dtype() == pred, "a condition must be boolean, not ", condition.dtype());
   const Values choices = unify(a, b, condition.dims());
   return emit("select", {broadcast_to(condition, choices[0].dims()), choices[0], choices[1]},
               choices[0].type());

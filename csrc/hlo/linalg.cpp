@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/invariant.h"
+
 namespace systole::hlo::xla {
 namespace {
 
@@ -17,8 +19,8 @@ Values decomposition(const char* name, const Value& a, DType vector, const std::
 
 Value precise_matmul(const Value& a, const Value& b) {
   const int64_t rows = a.rank() - 2, columns = a.rank() - 1;
-  require(a.dtype() == b.dtype() && a.size(-1) == b.size(-2), "cannot multiply ", a.type(), " and ",
-          b.type());
+  expect(a.dtype() == b.dtype() && a.size(-1) == b.size(-2), "cannot multiply ", a.type(), " and ",
+         b.type());
   return emit("dot_general", {a, b}, {a.dtype(), with(a.dims(), columns, b.size(-1))},
               {"dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
                "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/invariant.h"
+
 namespace systole::hlo {
 namespace {
 
@@ -9,9 +11,9 @@ Dims positions_of(const Value& indices) { return drop(indices.dims(), {indices.r
 
 // The shape that `addressing` takes out of `x`.
 Dims addressed_dims(const Value& x, const Value& indices, const Addressing& addressing) {
-  require(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(addressing.indexed) &&
-              pick(x.dims(), addressing.batch) == pick(indices.dims(), addressing.index_batch),
-          indices.type(), " cannot index ", x.type());
+  expect(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(addressing.indexed) &&
+             pick(x.dims(), addressing.batch) == pick(indices.dims(), addressing.index_batch),
+         indices.type(), " cannot index ", x.type());
   return join(positions_of(indices), drop(x.dims(), join(addressing.indexed, addressing.batch)));
 }
 
@@ -25,16 +27,16 @@ std::vector<Dims> dimension_numbers(int64_t rank, const Value& indices,
 }
 
 void check_window(const Value& x, const Values& starts, const Dims& sizes) {
-  require(std::ssize(starts) == x.rank() && std::ssize(sizes) == x.rank() &&
-              std::ranges::equal(sizes, x.dims(), std::less_equal<>()),
-          "no window of ", to_string(sizes), " in ", x.type());
+  expect(std::ssize(starts) == x.rank() && std::ssize(sizes) == x.rank() &&
+             std::ranges::equal(sizes, x.dims(), std::less_equal<>()),
+         "no window of ", to_string(sizes), " in ", x.type());
 }
 
 }  // namespace
 
 Value reshape(const Value& x, const Dims& dims) {
   if (x.dims() == dims) return x;
-  if (x.numel() != product(dims)) fail("cannot reshape ", x.type(), " to ", to_string(dims));
+  if (x.numel() != product(dims)) broken("cannot reshape ", x.type(), " to ", to_string(dims));
   return emit("reshape", {x}, {x.dtype(), dims});
 }
 
@@ -45,7 +47,7 @@ Value squeeze(const Value& x, int64_t dim) { return reshape(x, drop(x.dims(), {d
 Value transpose(const Value& x, const Dims& permutation) {
   const Dims identity = range(x.rank());
   if (permutation == identity) return x;
-  require(std::ranges::is_permutation(permutation, identity), "no permutation of ", x.type());
+  expect(std::ranges::is_permutation(permutation, identity), "no permutation of ", x.type());
   return emit("transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
               {"permutation = @0", {permutation}});
 }
@@ -60,7 +62,7 @@ Value broadcast_in_dim(const Value& x, const Dims& dims, const Dims& mapping) {
     return dim >= 0 && dim < std::ssize(dims) && (size == 1 || size == dims[dim]);
   };
   if (!std::ranges::equal(x.dims(), mapping, fits)) {
-    fail("cannot broadcast ", x.type(), " to ", to_string(dims));
+    broken("cannot broadcast ", x.type(), " to ", to_string(dims));
   }
   return emit("broadcast_in_dim", {x}, {x.dtype(), dims}, {"broadcast_dimensions = @0", {mapping}});
 }
@@ -73,7 +75,7 @@ Value broadcast_to(const Value& x, const Dims& dims) {
 Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps) {
   Dims dims;
   for (int64_t i = 0; i < x.rank(); ++i) {
-    require(
+    expect(
         0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) && steps.at(i) > 0,
         "no slice ", starts[i], ":", limits.at(i), " in dimension ", i, " of ", x.type());
     dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
@@ -99,7 +101,7 @@ Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes) {
 
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
   check_window(x, starts, update.dims());
-  require(x.dtype() == update.dtype(), "cannot write ", update.type(), " into ", x.type());
+  expect(x.dtype() == update.dtype(), "cannot write ", update.type(), " into ", x.type());
   if (update.dims() == x.dims()) return update;
   Values operands{x, update};
   operands.insert(operands.end(), starts.begin(), starts.end());
@@ -107,13 +109,13 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
 }
 
 Value concatenate(const Values& parts, int64_t dim) {
-  require(!parts.empty() && dim >= 0 && dim < parts[0].rank(), "nothing to concatenate");
+  expect(!parts.empty() && dim >= 0 && dim < parts[0].rank(), "nothing to concatenate");
   Type type{parts[0].dtype(), with(parts[0].dims(), dim, 0)};
   int64_t total = 0;
   for (const Value& part : parts) {
     total += part.size(dim);
-    require(Type{part.dtype(), with(part.dims(), dim, 0)} == type, "cannot concatenate ",
-            parts[0].type(), " and ", part.type());
+    expect(Type{part.dtype(), with(part.dims(), dim, 0)} == type, "cannot concatenate ",
+           parts[0].type(), " and ", part.type());
   }
   if (parts.size() == 1) return parts[0];
   type.dims[dim] = total;
@@ -130,10 +132,10 @@ Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high
   interior.resize(x.rank());
   const Dims none(x.rank());
   if (low == none && high == none && interior == none) return x;
-  require(std::ssize(low) == x.rank() && std::ssize(high) == x.rank(), "cannot pad ", x.type());
+  expect(std::ssize(low) == x.rank() && std::ssize(high) == x.rank(), "cannot pad ", x.type());
   Dims dims;
   for (int64_t i = 0; i < x.rank(); ++i) {
-    require(interior[i] >= 0, "negative interior padding");
+    expect(interior[i] >= 0, "negative interior padding");
     dims.push_back(low[i] + high[i] + x.size(i) +
                    std::max<int64_t>(x.size(i) - 1, 0) * interior[i]);
   }
@@ -168,8 +170,8 @@ Value gather(const Value& x, const Value& indices, const Addressing& addressing)
 
 Value scatter(const Value& x, const Value& indices, const Value& updates,
               const Addressing& addressing, const Combiner& combine) {
-  require(updates.type() == Type{x.dtype(), addressed_dims(x, indices, addressing)},
-          "cannot scatter ", updates.type(), " into ", x.type(), " at ", indices.type());
+  expect(updates.type() == Type{x.dtype(), addressed_dims(x, indices, addressing)},
+         "cannot scatter ", updates.type(), " into ", x.type(), " at ", indices.type());
   if (x.numel() == 0 || updates.numel() == 0) return x;
   const Type element{x.dtype(), {}};
   Block body = Builder::current().region({element, element}, [&](const Values& pair) {

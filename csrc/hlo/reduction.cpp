@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "base/invariant.h"
+
 namespace systole::hlo {
 namespace {
 
 std::vector<Type> types_with(const Values& values, const Dims& dims) {
   std::vector<Type> types;
   for (const Value& value : values) {
-    require(value.dims() == values[0].dims(), "shapes differ: ", value.type(), " and ",
-            values[0].type());
+    expect(value.dims() == values[0].dims(), "shapes differ: ", value.type(), " and ",
+           values[0].type());
     types.push_back({value.dtype(), dims});
   }
   return types;
@@ -46,8 +48,8 @@ Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
               const Reducer& reducer) {
   if (dims.empty()) return inputs;
   const Dims kept = drop(inputs[0].dims(), dims);
-  require(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ",
-          inputs[0].type(), " over these dimensions");
+  expect(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ",
+         inputs[0].type(), " over these dimensions");
   return append_reduction("reduce", inputs, initial, kept, {"dimensions = @0", {dims}}, reducer);
 }
 
@@ -78,11 +80,11 @@ Value any(const Value& x) { return amax(x.to(pred), range(x.rank())); }
 Dims Window::resolve(const Dims& dims) {
   for (Dims* list : {&strides, &dilations, &input_dilations}) list->resize(dims.size(), 1);
   for (Dims* list : {&low, &high}) list->resize(dims.size(), 0);
-  require(sizes.size() == dims.size(), "a window needs a size for each dimension");
+  expect(sizes.size() == dims.size(), "a window needs a size for each dimension");
   Dims result;
   for (size_t i = 0; i < dims.size(); ++i) {
-    require(std::min({sizes[i], strides[i], dilations[i], input_dilations[i]}) > 0,
-            "a window's sizes, strides and dilations must be positive");
+    expect(std::min({sizes[i], strides[i], dilations[i], input_dilations[i]}) > 0,
+           "a window's sizes, strides and dilations must be positive");
     const int64_t input = dims[i] == 0 ? 0 : (dims[i] - 1) * input_dilations[i] + 1;
     const int64_t room = low[i] + input + high[i] - ((sizes[i] - 1) * dilations[i] + 1);
     result.push_back(room < 0 ? 0 : room / strides[i] + 1);
@@ -119,8 +121,8 @@ Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& 
 Value dot_general(const Value& a, const Value& b, const Contraction& contraction, DType dtype) {
   const Dims left = join(contraction.left_batch, contraction.left);
   const Dims right = join(contraction.right_batch, contraction.right);
-  require(a.dtype() == b.dtype() && pick(a.dims(), left) == pick(b.dims(), right),
-          "cannot multiply ", a.type(), " and ", b.type());
+  expect(a.dtype() == b.dtype() && pick(a.dims(), left) == pick(b.dims(), right),
+         "cannot multiply ", a.type(), " and ", b.type());
   const Dims dims = join(pick(a.dims(), contraction.left_batch),
                          join(drop(a.dims(), left), drop(b.dims(), right)));
   if (a.numel() == 0 || b.numel() == 0) return zeros(dims, dtype);
@@ -158,7 +160,7 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
   Block test = builder.region(types, [&](const Values& now) { return Values{condition(now)}; });
   Block step = builder.region(types, [&](const Values& now) {
     Values next = body(now);
-    require(types_of(next) == types, "a loop's state must keep its types");
+    expect(types_of(next) == types, "a loop's state must keep its types");
     return next;
   });
   return builder.append("while", state, types, {}, {std::move(test), std::move(step)});
