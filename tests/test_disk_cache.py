@@ -59,6 +59,13 @@ def test_other_options_flags_or_plugins_load_nothing(run, tmp_path):
     assert run() == WARM
 
 
+def test_an_edited_file_of_flags_loads_nothing(run, tmp_path):
+    flags = tmp_path / "flags.txt"
+    for isa in ("AVX", "SSE4_2"):
+        flags.write_text(f"--xla_cpu_max_isa={isa}")
+        assert run(XLA_FLAGS=str(flags)) == COLD
+
+
 def test_damaged_entries_cost_a_compile_and_one_warning(run, folder):
     def flipped(data):
         return data[:-99] + bytes([data[-99] ^ 1]) + data[-98:]

@@ -30,6 +30,10 @@ std::string flags() {
   for (const char* name : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
     const char* value = std::getenv(name);
     text += concat(name, '=', value != nullptr ? value : "", '\n');
+    // XLA also takes the name of a file with the flags.
+    if (std::error_code ignored;
+        value != nullptr && std::filesystem::is_regular_file(value, ignored))
+      text += concat(std::ifstream(value).rdbuf());
   }
   return text;
 }

@@ -91,7 +91,9 @@ Dims Family::changed_scalars(const Tape& tape, const Node& node) const {
 bool Family::observe(const Tape& tape, Cut cut) {
   const uint64_t sizes = sizes_of(tape);
   repeats_ = sizes == std::exchange(last_, sizes) ? repeats_ + 1 : 0;
-  if (is_another_model(tape) || members_.empty() || (varies_ && repeats_ >= kSettled)) {
+  // Tapes are told apart by a hash, so another length is unlikely but possible.
+  if (is_another_model(tape) || members_.size() != tape.nodes().size() ||
+      (varies_ && repeats_ >= kSettled)) {
     start(tape, cut);
     return false;
   }
