@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests import faults
+from tests.conformance.libtpu import lowering_for_tpu
 from tests.support import spare_memory, total
+from torch_tpu import _C
 
 DEFERRED = [faults.bad_index, faults.failed_compile]
 
@@ -82,3 +84,21 @@ def test_a_compile_error_is_explained():
     assert "no_such_kernel" in torch.tpu.explain()
     with pytest.raises(RuntimeError, match="no_such_kernel"):
         failed.cpu()
+
+
+@pytest.mark.skipif(_C.get_target() != _C.Target.cpu, reason="needs a fault of the CPU plugin")
+def test_a_failed_launch_names_its_program_and_is_raised_once(mode):
+    weight = torch.nn.Parameter(torch.ones(3).to("tpu"))
+    with pytest.raises(RuntimeError, match=r"program \d+, made for \w+\.py:\d+ `.*systole::jax"):
+        weight.grad = faults.failed_launch(weight.detach())
+        torch.optim.SGD([weight], lr=0.5).step()
+    torch.tpu.synchronize()
+    assert (weight * 2).tolist() == [2, 2, 2]
+
+
+def test_a_double_that_a_tpu_cannot_hold_is_refused():
+    numbers = torch.tensor([3e38, -torch.inf, -1e39], dtype=torch.float64)
+    with lowering_for_tpu():
+        assert numbers[:2].to("tpu").tolist() == numbers[:2].tolist()
+        with pytest.raises(RuntimeError, match="range of float32"):
+            numbers.to("tpu")

@@ -67,6 +67,21 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
+// A TPU's float64 is a pair of float32s, in which a larger number would turn infinite.
+void check_range_of_doubles(const at::Tensor& host) {
+  if (c10::toRealValueType(host.scalar_type()) != at::kDouble ||
+      settings.target != lowering::Target::tpu || graph::Rehearsal::shapes_only())
+    return;
+  const std::span numbers(static_cast<const double*>(host.const_data_ptr()),
+                          host.nbytes() / sizeof(double));
+  const auto large = std::ranges::find_if(numbers, [](double number) {
+    return std::isfinite(number) && std::abs(number) > std::numeric_limits<float>::max();
+  });
+  TORCH_CHECK(large == numbers.end(), "value ", *large,
+              " cannot be moved to a TPU without overflow: its float64 has the range of float32. "
+              "Scale or clamp the tensor, or keep it on the CPU");
+}
+
 void upload(const at::Tensor& to, const at::Tensor& from) {
   const Place place(to);
   if (!place.whole || from.numel() < to.numel()) {
@@ -78,6 +93,7 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
                               : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(),
                                                                    to.options().device(at::kCPU)))
                                     .copy_(from);
+  check_range_of_doubles(host);
   const auto* bytes = static_cast<const std::byte*>(host.const_data_ptr());
   Allocation& allocation = place.allocation;
   // Bytes that fill a bare storage, as in torch.load, have no type until a tensor uses them.

@@ -244,7 +244,6 @@ void Device::Sealed::reopen() {
 void Device::launch_oldest(Lock& lock) {
   Sealed& oldest = sealed_.front();
   if (!oldest.moves.empty()) return move_inputs(lock);
-  if (oldest.counts_on != nullptr) oldest.reopen();
   Tape& tape = *oldest.tape;
   // Not sooner: by now the tapes before it have let go of what it can take over.
   if (!tape.sealed() && !seal_oldest(lock)) return;
@@ -371,9 +370,11 @@ void Device::launch(const Tape& tape, const ProgramPtr& shared_program) {
   }
   results_.assign(tape.outputs().size() + (tape.has_checks() ? 1 : 0), nullptr);
   Meeting* const meeting = tape.meeting().get();
+  // The plugin copies a donor that somebody else still holds.
+  const bool may_share_donors = meeting != nullptr || sealed_.front().counts_on != nullptr;
   Dims kept;
   for (const Tape::Output& output : tape.outputs()) {
-    if (meeting != nullptr && output.donor != Tape::kNoDonor &&
+    if (may_share_donors && output.donor != Tape::kNoDonor &&
         tape.inputs()[output.donor].use_count() > 1)
       kept.push_back(output.donor);
   }

@@ -5,6 +5,18 @@
 #include "graph/device.h"
 
 namespace systole::graph {
+namespace {
+
+// Products and foreign code are what a plugin may compile and then refuse to run.
+bool may_fail_at_first_launch(const Tape& tape) {
+  return std::ranges::any_of(tape.nodes(), [](const Node& node) {
+    const auto& instructions = node.fragment->function.body.instructions;
+    return node.fragment->has_matmul ||
+           std::ranges::count(instructions, "func.call", &hlo::Instruction::name) > 0;
+  });
+}
+
+}  // namespace
 
 Savepoint::Savepoint(Device& device, Phase phase, const std::vector<ArrayPtr>& arrays)
     : device_(device), phase_(phase) {
@@ -79,6 +91,7 @@ bool Savepoint::prepare(Lock& lock) {
     gone.clear();
     return size_t{0};
   };
+  bool is_proven = true;
   for (size_t position = 0; position < queue.size();) {
     Device::Sealed& next = queue[position];
     Tape& tape = *next.tape;
@@ -103,11 +116,12 @@ bool Savepoint::prepare(Lock& lock) {
       device_.split(position, error);
       continue;
     }
+    if (next.program && !next.program->has_run && may_fail_at_first_launch(tape)) is_proven = false;
     for (const ArrayPtr& input : tape.inputs()) ++gone[input.get()];
     for (const Tape::Output& output : tape.outputs()) ++gone[&tape.result(output)];
     ++position;
   }
-  return true;
+  return is_proven;
 }
 
 void Savepoint::commit() {
