@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/memo.h"
+#include "graph/relay.h"
 #include "hlo/reduction.h"
 
 namespace systole::distributed {
@@ -129,7 +130,15 @@ hlo::FragmentPtr build(const Collective& collective, const Type& type, Ranks ran
   return fragments.get(key, [&] {
     hlo::FragmentBuilder builder;
     const Value x = builder.array(type);
-    return builder.finish({(alone ? formula_alone : formula)(collective, x, ranks)}).fragment;
+    const auto run = alone ? formula_alone : formula;
+    const Value result = run(collective, x, ranks);
+    const Collective of_codes = collective.kind == Kind::transfer
+                                    ? collective
+                                    : Collective{Kind::all_reduce, Reduction::max};
+    graph::add_relay(builder, [&](const Value& code) {
+      return hlo::reshape(run(of_codes, hlo::reshape(code, {1}), ranks), {});
+    });
+    return builder.finish({result}).fragment;
   });
 }
 

@@ -27,10 +27,15 @@ struct Collective {
     return (kind == Kind::all_reduce || kind == Kind::reduce_scatter) &&
            reduction == Reduction::sum;
   }
+  // Whether the input of the rank at this position goes into any result.
+  bool needs_input_of(int64_t position) const {
+    return position == root || (kind != Kind::broadcast && kind != Kind::transfer);
+  }
   Dims result_dims(Dims dims, int64_t ranks) const;
 };
 
-// The collective within each run of `ranks` among a program's replicas.
+// The collective within each run of `ranks` among a program's replicas. Its scalars are a
+// graph::Role.
 hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
                        int64_t replicas);
 // A result of the right type, and nearly that of ranks which all hold the same values.

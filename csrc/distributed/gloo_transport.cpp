@@ -7,7 +7,9 @@
 
 #include "aten/storage.h"
 #include "base/hash.h"
+#include "distributed/failed_values.h"
 #include "distributed/transport.h"
+#include "graph/relay.h"
 
 namespace systole::distributed {
 namespace {
@@ -42,6 +44,8 @@ void combine(Reduction reduction, const at::Tensor& result, const at::Tensor& a,
 struct Note {
   // The number of its last send to that rank.
   int64_t last_send = 0;
+  // Of its input.
+  int64_t failure_code = 0;
 };
 
 Tensors as_tensors(std::vector<Note>& notes) {
@@ -140,6 +144,14 @@ std::string gist(std::string_view text) {
   return std::string(text.substr(0, std::min(text.find(". "), text.find('\n'))));
 }
 
+void take_notes(Call& call, const std::vector<Note>& notes) {
+  for (size_t i = 0; i < notes.size(); ++i) {
+    call.failure_code = std::max(call.failure_code, static_cast<int32_t>(notes[i].failure_code));
+    if (notes[i].last_send > 0 && !call.channel->is_for_sends())
+      call.earlier_sends[call.channel->members[i]] = notes[i].last_send;
+  }
+}
+
 class ThroughHost final : public Transport {
  public:
   ThroughHost(Membership membership, Gloo gloo)
@@ -149,19 +161,19 @@ class ThroughHost final : public Transport {
                    bool fuse) override {
     const Dims& members = call->channel->members;
     call->arrival.fingerprint = fuse ? fingerprint_of_pending_ops(input) : 1;
-    Job job{gloo_,
-            {},
-            std::ranges::find(members, membership_.world_rank()) - members.begin(),
-            call->arrival.hash()};
+    // On all ranks, and not only where the input is needed, or the next fingerprints would differ.
+    if (fuse) aten::device_at(input.device().index()).flush(graph::Cut::collective);
+    Job job{gloo_, {}, membership_.position_in(*call->channel), call->arrival.hash()};
     for (int64_t member : members)
       job.peers.push_back(std::ranges::find(membership_.ranks, member) - membership_.ranks.begin());
-    job.told = notes_for(*call);
 
     const at::TensorOptions host = input.options().device(at::kCPU);
     const at::Tensor data = at::empty(input.sizes(), host);
-    const bool only_receives = job.self != collective.root && (collective.kind == Kind::broadcast ||
-                                                               collective.kind == Kind::transfer);
-    if (!only_receives) data.copy_(input);
+    if (collective.needs_input_of(job.self)) {
+      if (aten::on_tpu(input)) call->input_failures = failures_of(input);
+      call->input_failures.empty() ? data.copy_(input) : data.zero_();
+    }
+    job.told = notes_for(*call);
     const at::Tensor result =
         at::empty(collective.result_dims(input.sizes().vec(), job.size()), host);
 
@@ -171,10 +183,7 @@ class ThroughHost final : public Transport {
       try {
         const c10::InferenceMode any_tensor_may_be_written;
         job.run(collective, data, result);
-        for (int64_t i = 0; i < job.size() && !call->channel->is_for_sends(); ++i) {
-          if (job.heard[i].last_send > 0)
-            call->earlier_sends[call->channel->members[i]] = job.heard[i].last_send;
-        }
+        take_notes(*call, job.heard);
         // The process may end once the call is done, and this thread must not be what closes Gloo.
         job.gloo.reset();
         watchdog->finish(call);
@@ -195,11 +204,13 @@ class ThroughHost final : public Transport {
  private:
   std::vector<Note> notes_for(const Call& call) {
     const Dims& members = call.channel->members;
+    const graph::FailureCode code =
+        graph::sent_by(graph::code_of(call.input_failures), membership_.world_rank());
     const std::lock_guard lock(mutex_);
     if (call.channel->is_for_sends() && members[0] == membership_.world_rank())
       last_sends_[members[1]] = call.arrival.sequence;
     std::vector<Note> notes;
-    for (int64_t member : members) notes.push_back({last_sends_[member]});
+    for (int64_t member : members) notes.push_back({last_sends_[member], code});
     return notes;
   }
 

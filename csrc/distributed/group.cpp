@@ -5,6 +5,7 @@
 
 #include "aten/common.h"
 #include "aten/mode.h"
+#include "distributed/failed_values.h"
 
 namespace systole::distributed {
 namespace {
@@ -104,15 +105,27 @@ void Operation::write_once() {
   const auto end_turn = c10::make_scope_exit([&] {
     const std::lock_guard relock(mutex_);
     if (written) {
+      if (through_host_) aten::remove_pending_write(*this);
       destination_ = {};
       result_.reset();
     }
     std::exchange(turn_, nullptr)->over.set();
   });
   const BareOps bare;
-  if (destination.write) destination.write(result.to(device_));
+  if (!destination.write) {
+    written = true;
+    return;
+  }
+  const at::Tensor value = result.to(device_);
+  if (aten::on_tpu(value) && through_host_) mark_if_failed(value, *call_);
+  try {
+    destination.write(value);
+  } catch (const c10::Error&) {
+    // Debug mode raises a failed value as it is written, and would at each new try.
+    written = call_->failure_code != 0;
+    throw;
+  }
   written = true;
-  if (through_host_) aten::remove_pending_write(*this);
 }
 
 bool Operation::will_write(const at::Tensor& tensor) {
@@ -209,17 +222,19 @@ OperationPtr Group::transfer(int source, int destination, Request request) {
 OperationPtr Group::start(Line& line, Request request) {
   const c10::Device device = request.input.device();
   at::Tensor input = at::atleast_1d(request.input), result;
+  std::optional<aten::OpScope> scope(std::in_place);
   const CallPtr call = next_call(line, describe(request.name, input), request.timeout);
   const int64_t ranks = std::ssize(line.channel->members);
   Destination destination = std::move(request.destination);
   const bool fuse = request.symmetric && in_spmd_region(device);
-  const bool receives = destination.write != nullptr;
-  if (receives && !request.symmetric) {
+  call->takes_result = destination.write != nullptr;
+  if (call->takes_result && !request.symmetric) {
     destination.write = [write = std::move(destination.write), device](const at::Tensor& value) {
       write(value);
       cut_if_in_spmd_region(device);
     };
   }
+  call->thread = graph::current_thread;
   try {
     if (ranks > 1 && input.numel() > 0) {
       result = transport_->start(call, request.collective, input, fuse);
@@ -240,10 +255,13 @@ OperationPtr Group::start(Line& line, Request request) {
                known != nullptr ? known->what_without_backtrace() : error.what()));
     throw;
   }
+  // In Debug mode this raises a failed value, which is no reason to fail the group.
+  if (aten::on_tpu(result)) scope->finish(aten::device_at(device.index()));
+  scope.reset();
   auto operation = std::make_shared<Operation>(call, result, device, std::move(destination));
   if (result.device() == device) {
     operation->deliver();
-  } else if (receives) {
+  } else if (call->takes_result) {
     aten::add_pending_write(device.index(), operation);
   }
   return operation;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <iomanip>
 
-#include "base/error.h"
-
 namespace systole::distributed {
 namespace {
 
@@ -89,6 +87,10 @@ std::string Status::serialize() const {
     out << "\nwaiting " << std::quoted(arrival.channel) << ' ' << arrival.sequence << ' '
         << arrival.fingerprint << ' ' << std::quoted(arrival.description);
   }
+  for (const auto& [channel, sequence, kind, cause] : withdrawals) {
+    out << "\nwithdrew " << std::quoted(channel) << ' ' << sequence << ' ' << static_cast<int>(kind)
+        << ' ' << std::quoted(shortened(cause));
+  }
   return out.str();
 }
 
@@ -105,6 +107,11 @@ Status Status::parse(const std::string& text) {
       in >> status.finished[name];
     } else if (kind == "failed") {
       in >> std::quoted(status.failures[name]);
+    } else if (kind == "withdrew") {
+      Withdrawal& withdrawal = status.withdrawals.emplace_back(Withdrawal{name});
+      int error_kind = 0;
+      in >> withdrawal.sequence >> error_kind >> std::quoted(withdrawal.cause);
+      withdrawal.kind = static_cast<ErrorKind>(error_kind);
     } else {
       Arrival& arrival = status.waiting.emplace_back(Arrival{name});
       in >> arrival.sequence >> arrival.fingerprint >> std::quoted(arrival.description);
@@ -154,6 +161,23 @@ Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const 
   }
   if (!current) text += "\n  " + survey.store_problem;
   return diagnosis;
+}
+
+std::optional<Error> find_withdrawal(const Channel& channel, const Arrival& mine,
+                                     const Survey& survey) {
+  for (int64_t rank : channel.members) {
+    if (rank >= std::ssize(survey.peers)) continue;
+    const std::optional<Status>& status = survey.peers[rank].status;
+    if (!status) continue;
+    for (const Withdrawal& withdrawal : status->withdrawals) {
+      if (withdrawal.channel == mine.channel && withdrawal.sequence == mine.sequence) {
+        return Error(withdrawal.kind,
+                     concat("tpu_dist: the program with ", mine.description,
+                            " could not run on rank ", rank, ": ", withdrawal.cause));
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 std::string format_seconds(Clock::duration duration) {

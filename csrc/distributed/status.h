@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "base/error.h"
 #include "base/type.h"
 
 // What ranks tell each other through the Store, and what one that is stuck concludes from it.
@@ -36,6 +37,14 @@ struct Arrival {
   uint64_t hash() const;
 };
 
+// A rank's notice that it cannot run the program with this collective.
+struct Withdrawal {
+  std::string channel;
+  int64_t sequence = 0;
+  ErrorKind kind = ErrorKind::runtime;
+  std::string cause;
+};
+
 struct Status {
   enum class Activity : uint8_t { running, compiling, left };
 
@@ -49,6 +58,8 @@ struct Status {
   std::map<std::string, int64_t> finished;
   std::map<std::string, std::string> failures;
   std::vector<Arrival> waiting;
+  // Only the latest.
+  std::vector<Withdrawal> withdrawals;
 
   std::string serialize() const;
   static Status parse(const std::string& text);
@@ -75,6 +86,9 @@ struct Diagnosis {
 };
 
 Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const Survey& survey);
+// The error of a rank that has withdrawn from the collective, if one has.
+std::optional<Error> find_withdrawal(const Channel& channel, const Arrival& mine,
+                                     const Survey& survey);
 
 // "2.5 s"
 std::string format_seconds(Clock::duration duration);

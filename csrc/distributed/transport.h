@@ -15,6 +15,7 @@ class Transport {
 
   // `input` has at least one element and one dimension. A result on the device can be used at once;
   // one on the CPU, when the call is done. With `fuse`, the pending ops are the same on all ranks.
+  // A failed input is no error here: it fails the results.
   virtual at::Tensor start(const CallPtr& call, const Collective& collective,
                            const at::Tensor& input, bool fuse) = 0;
   // The call is done when all ranks have come.
@@ -31,6 +32,9 @@ struct Membership {
   std::shared_ptr<Watchdog> watchdog;
 
   int64_t world_rank() const { return ranks[position]; }
+  int64_t position_in(const Channel& channel) const {
+    return std::ranges::find(channel.members, world_rank()) - channel.members.begin();
+  }
 };
 
 // XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `board`.

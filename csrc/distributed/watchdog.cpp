@@ -8,6 +8,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr size_t kMostWithdrawalsPosted = 16;
+
 // Enough heartbeats fit into a timeout to tell a dead rank from a late one.
 Duration tick_for(Duration timeout) { return std::clamp<Duration>(timeout / 10, 20ms, 1s); }
 
@@ -94,6 +96,13 @@ void Watchdog::finish(const CallPtr& call) {
   end(*call, std::nullopt);
 }
 
+void Watchdog::withdraw(const Call& call, const Error& error) {
+  const Lock lock(mutex_);
+  std::vector<Withdrawal>& withdrawals = status_.withdrawals;
+  if (withdrawals.size() == kMostWithdrawalsPosted) withdrawals.erase(withdrawals.begin());
+  withdrawals.push_back({call.arrival.channel, call.arrival.sequence, error.kind(), error.what()});
+}
+
 void Watchdog::suspect(const CallPtr& call, const std::string& symptom) {
   const Lock lock(mutex_);
   const auto entry = std::ranges::find(entries_, call, &Entry::call);
@@ -165,6 +174,18 @@ void Watchdog::keep_deadlines() {
     }
     const bool is_new = std::exchange(judged, survey_.taken) != survey_.taken;
     for (const Entry& entry : entries_) {
+      const auto withdrawal =
+          entry.prelude ? find_withdrawal(*entry.call->channel, entry.call->arrival, survey_)
+                        : std::nullopt;
+      if (withdrawal) {
+        const CallPtr call = entry.call;
+        std::erase_if(entries_, [&](const Entry& other) { return other.call == call; });
+        lock.unlock();
+        end(*call, withdrawal);
+        lock.lock();
+        judged = {};
+        break;
+      }
       const bool late = now >= entry.deadline;
       // The others get two beats to show that they have come too.
       if (!late && !(is_new && survey_.taken >= entry.start + 2 * status_.tick)) continue;

@@ -15,6 +15,9 @@ struct Call {
   const std::shared_ptr<const Channel> channel;
   Arrival arrival;
   const Duration timeout;
+  // Whether this rank keeps the result, and the user's thread that made the call.
+  bool takes_result = false;
+  graph::ThreadId thread = graph::kAnyThread;
   // Runs once, just before `done` is set, on any thread.
   std::function<void(const std::optional<Error>&)> on_done;
   // `error` is final once this is set.
@@ -23,6 +26,9 @@ struct Call {
   // If it has gone through the host: by rank in the world, the number of that rank's last send to
   // this one before it.
   std::map<int64_t, int64_t> earlier_sends;
+  // Likewise: the failures of this rank's input, and the highest of all the ranks' failure codes.
+  graph::Failures input_failures;
+  int32_t failure_code = 0;
 
   // Waits, and throws the error.
   void wait();
@@ -66,6 +72,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // The call ends by itself once all its members have come with the same one. If it is only a
   // `prelude`, the real call follows.
   void roll_call(const CallPtr& call, bool prelude);
+  // This rank will not come to that roll call. The others' ends with the error, and the group goes
+  // on.
+  void withdraw(const Call& call, const Error& error);
   // The call cannot finish. It fails as soon as there has been time to find out who is at fault.
   void suspect(const CallPtr& call, const std::string& symptom);
 

@@ -5,6 +5,7 @@
 #include "aten/mode.h"
 #include "aten/storage.h"
 #include "distributed/transport.h"
+#include "graph/relay.h"
 
 namespace systole::distributed {
 namespace {
@@ -40,11 +41,11 @@ struct Link : graph::Team {
 
 // A launch cannot be called off. So a fused program, and a lone collective the first time, waits
 // until all ranks have come with the same. The rest go ahead, and only the watchdog follows them.
-class Launch final : public graph::Meeting, public std::enable_shared_from_this<Launch> {
+class Launch final : public graph::MeetingWithRole, public std::enable_shared_from_this<Launch> {
  public:
   Launch(const std::shared_ptr<Link>& link, std::shared_ptr<Watchdog> watchdog,
          graph::Device& device)
-      : Meeting(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
+      : MeetingWithRole(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
 
   std::vector<CallPtr> calls;
   bool fused = false;
@@ -76,9 +77,17 @@ class Launch final : public graph::Meeting, public std::enable_shared_from_this<
   }
 
   void abandon(const Error& cause) override {
+    const std::string& group = calls.front()->channel->group;
+    // No rank launches a fused program before the roll call, so all can still drop it. Its results
+    // then fail, and the group goes on.
+    const bool withdraws = fused && !announced_;
+    if (withdraws) watchdog_->withdraw(*calls.front(), cause);
+    if (withdraws || (agreed.is_set() && error && !watchdog_->failure(group))) {
+      for (const CallPtr& call : calls) call->done.set();
+      return;
+    }
     // Failing a group takes the device's lock.
-    std::thread([watchdog = watchdog_, group = calls.front()->channel->group,
-                 message = std::string(cause.what())] {
+    std::thread([watchdog = watchdog_, group, message = std::string(cause.what())] {
       watchdog->fail(group, message);
     }).detach();
     for (const CallPtr& call : calls) {
@@ -107,20 +116,24 @@ class OnDevice : public Transport {
     const hlo::FragmentPtr fragment = lower(collective, type, ranks, link->replicas);
     const at::Tensor result = at::empty(fragment->results[0]->dims, input.options());
     graph::ArrayPtr& array = aten::Place(result).allocation.array;
+    const graph::Role role{membership_.world_rank(),
+                           collective.needs_input_of(membership_.position_in(*call->channel)),
+                           call->takes_result};
     const auto join = [&](std::shared_ptr<Launch> launch) {
       if (!launch) launch = std::make_shared<Launch>(link, membership_.watchdog, device);
       launch->calls.push_back(call);
+      launch->role = role;
       if (link->absent) launch->stand_ins[fragment.get()] = stand_in(collective, type, ranks);
       return launch;
     };
 
-    const aten::OpScope scope;
     while (fuse && aten::settings.mode == aten::Mode::fused && !array) {
       if (aten::Recorder recorder(device);
           !recorder.tape().meeting() || recorder.tape().meeting()->team == link) {
         graph::Tape& tape = recorder.tape();
         const graph::Slot operand = aten::read(recorder, input);
-        array = tape.array(recorder.record(op_of(collective.kind), fragment, {&operand, 1}));
+        array = tape.array(
+            recorder.record(op_of(collective.kind), fragment, {&operand, 1}, role.words()));
         const auto launch = join(std::static_pointer_cast<Launch>(tape.meeting()));
         launch->fused = true;
         tape.set_meeting(launch);
@@ -131,7 +144,6 @@ class OnDevice : public Transport {
     if (!array)
       array = device.run_alone(op_of(collective.kind), fragment, array_of(device, input),
                                join(nullptr));
-    scope.finish(device);
     return result;
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/relay.h"
+
 namespace systole::graph {
 namespace {
 
@@ -29,7 +31,8 @@ std::unique_ptr<Checks> Checks::trace(const Tape& tape) {
     };
     VerdictPtr verdict;
     if (!node.window) {
-      for (Slot slot : operands) verdict = checks->merge(verdict, verdict_of(slot));
+      for (Slot slot : operands.first(ignores_operand(tape, node) ? 0 : operands.size()))
+        verdict = checks->merge(verdict, verdict_of(slot));
     } else if (const VerdictPtr& array = verdict_of(operands[0]); node.window.is_written) {
       const VerdictPtr& value = verdict_of(operands[1]);
       if (in_doubt(array) || in_doubt(value))
@@ -74,8 +77,13 @@ Failures Checks::settle() {
   for (size_t i = 0; i < results_.size(); ++i) {
     if (results_[i] == hlo::kPassed) continue;
     const Pending& pending = pending_[i];
-    failures.push_back(std::make_shared<Failure>(describe(*pending.op, *pending.check, results_[i]),
-                                                 pending.thread));
+    const auto make = [&](const Error& error) {
+      return std::make_shared<Failure>(error, pending.thread);
+    };
+    failures.push_back(is_relay(*pending.check)
+                           ? received_failure(static_cast<FailureCode>(results_[i]),
+                                              pending.op->name, pending.thread, make)
+                           : make(describe(*pending.op, *pending.check, results_[i])));
     pending.verdict->failures.push_back(failures.back());
   }
   for (const VerdictPtr& verdict : verdicts_) {

@@ -4,6 +4,7 @@
 
 #include "graph/host_copies.h"
 #include "graph/rehearsal.h"
+#include "graph/relay.h"
 #include "graph/timeline.h"
 
 namespace systole::graph {
@@ -174,8 +175,9 @@ ArrayPtr Device::run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayP
   Lock lock(mutex_);
   seal(Cut::collective);
   const Slot operand = open_->use(input);
+  const auto words = dynamic_cast<const MeetingWithRole&>(*meeting).role.words();
   ArrayPtr result = open_->array(
-      open_->record(op, std::move(fragment), {&operand, 1}, {}, hlo::Precision::highest));
+      open_->record(op, std::move(fragment), {&operand, 1}, words, hlo::Precision::highest));
   open_->set_meeting(std::move(meeting));
   flush(lock, Cut::collective);
   return result;
@@ -250,6 +252,8 @@ void Device::launch_oldest(Lock& lock) {
   if (!tape.has_work()) return recycle_oldest();
   for (const ArrayPtr& input : tape.inputs()) {
     failures_.apply_failed_launch(*input);
+    // The other ranks count on a collective, and learn from it that the value has failed.
+    if (!input->buffer && input->verdict && tape.meeting()) give_buffers(tape, client_, handle_);
     if (!input->buffer)
       return abandon_oldest({ErrorKind::runtime, "the device has been shut down"}, input->verdict);
   }
@@ -266,6 +270,7 @@ void Device::launch_oldest(Lock& lock) {
         in_flight_[input->launch - in_flight_.front().number].is_trial)
       return wait(lock, input->launch);
   }
+  if (meeting && !knows_inherited_failures(tape)) return wait(lock, in_flight_.front().number);
   try {
     if (meeting) meeting->announce(fingerprint(tape));
     if (!meeting || meeting->agreed.is_set()) {
@@ -363,7 +368,10 @@ void Device::launch(const Tape& tape, const ProgramPtr& shared_program) {
   pjrt::Buffer scalars;
   if (!program.words.passed().empty()) {
     words_.clear();
-    for (uint32_t word : program.words.passed()) words_.push_back(tape.words()[word]);
+    const auto pass = [&](const std::vector<int32_t>& all) {
+      for (uint32_t word : program.words.passed()) words_.push_back(all[word]);
+    };
+    tape.meeting() ? pass(words_with_codes(tape)) : pass(tape.words());
     words_type_.dims[0] = std::ssize(words_);
     scalars = client_.upload(handle_, words_type_, words_.data());
     arguments_.push_back(scalars.get());

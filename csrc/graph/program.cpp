@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/relay.h"
 #include "hlo/as_written.h"
 #include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
@@ -119,6 +120,7 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
   if (!words.passed().empty())
     passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
 
+  CodeTracker codes(tape, program);
   for (const Node& node : tape.nodes()) {
     Ids arguments;
     for (Slot slot : tape.operands(node))
@@ -127,6 +129,7 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
       return scalars_of(tape, node, words, operands);
     };
     std::ranges::copy(inline_formula(program, passed, scalars), std::back_inserter(arguments));
+    codes.before(node, arguments);
     const hlo::Fragment* fragment = node.fragment.get();
     if (here && tape.meeting() && tape.meeting()->stand_ins.contains(fragment))
       fragment = tape.meeting()->stand_ins.at(fragment).get();
@@ -134,6 +137,7 @@ std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
     checks.insert(checks.end(), first_check, results.end());
+    codes.after(node, {first_check, results.end()});
   }
 
   for (const Tape::Output& output : tape.outputs())
