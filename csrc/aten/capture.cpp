@@ -8,8 +8,10 @@
 
 #include "aten/generator.h"
 #include "aten/mode.h"
+#include "aten/warnings.h"
 #include "graph/merge.h"
 #include "graph/program.h"
+#include "hlo/inlining.h"
 
 namespace systole::aten {
 namespace {
@@ -55,6 +57,7 @@ class Session {
 
   graph::Tape tape;
   std::vector<RandomWord> random_words;
+  std::vector<Warning> warnings;
 
  private:
   struct Redirection {
@@ -62,10 +65,12 @@ class Session {
       TORCH_CHECK(graph::captured_tape() == nullptr, "a capture is under way already");
       graph::captured_tape() = &session.tape;
       captured_random_words() = &session.random_words;
+      captured_warnings() = &session.warnings;
     }
     ~Redirection() {
       graph::captured_tape() = nullptr;
       captured_random_words() = nullptr;
+      captured_warnings() = nullptr;
     }
   };
 
@@ -93,6 +98,25 @@ class Session {
   Tensors placeholders;
   std::vector<graph::ArrayPtr> stored;
 };
+
+// Where a check fails, each result becomes NaN or the largest integer.
+hlo::Fragment marking_failures(hlo::Fragment fragment) {
+  if (fragment.checks.empty()) return fragment;
+  const auto marked = [count = fragment.results.size()](hlo::Values values) {
+    hlo::Value failed = hlo::scalar(pred, 0);
+    for (size_t i = count; i < values.size(); ++i) failed = failed | (values[i] != hlo::kPassed);
+    values.resize(count);
+    for (hlo::Value& value : values) {
+      const DType dtype = value.dtype();
+      value = hlo::select(
+          failed, is_inexact(dtype) ? hlo::scalar(dtype, hlo::kNaN) : hlo::highest(dtype), value);
+    }
+    return values;
+  };
+  const hlo::Ids results = fragment.function.body.results;
+  fragment.function.body.results = hlo::inline_formula(fragment.function, results, marked);
+  return fragment;
+}
 
 }  // namespace
 
@@ -163,9 +187,12 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
   node_count_ = std::ssize(session.tape.nodes());
   words_ = session.tape.words();
   random_words_ = session.random_words;
+  warnings_ = std::move(session.warnings);
   for (const graph::ArrayPtr& array : session.tape.inputs()) {
     const auto input = static_cast<int>(operands_.size());
     const bool given = input < std::ssize(inputs) && inputs[input].numel() > 0;
+    require(given || array->buffer || array->type->bytes() == 0,
+            "a captured function used a pending tensor that is not one of its arguments");
     // An input with no elements still needs an array in its place.
     operands_.push_back(given
                             ? Operand{input}
@@ -174,6 +201,7 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
 }
 
 Tensors CapturedGraph::operator()(const Tensors& inputs) const {
+  for (const Warning& warning : warnings_) warn(warning);
   const OpScope scope;
   std::vector<c10::Storage> storages;
   for (const NewStorage& storage : storages_)
@@ -236,8 +264,9 @@ std::string CapturedGraph::text_of(const std::function<Tensors(const Tensors&)>&
       "a random op cannot be exported. Call eval() on the model, or pass the noise in");
   TORCH_CHECK_NOT_IMPLEMENTED(session.tape.inputs().size() == inputs.size(),
                               "a tensor from the host cannot be exported. Make it a buffer");
-  return graph::standalone_text(*graph::merge(session.tape, results), session.tape.words(),
-                                matmul_precision());
+  for (const Warning& warning : session.warnings) warning();
+  return graph::standalone_text(marking_failures(*graph::merge(session.tape, results)),
+                                session.tape.words(), matmul_precision());
 }
 
 }  // namespace systole::aten

@@ -21,7 +21,8 @@ class CapturedGraph {
                 c10::DeviceIndex device, bool with_offsets);
 
   Tensors operator()(const Tensors& inputs) const;
-  // A function from all the inputs to all the results, in their logical shapes.
+  // A function from all the inputs to all the results, in their logical shapes. It cannot raise, so
+  // where a check fails, its results are all NaN or the largest integer.
   static std::string text_of(const std::function<Tensors(const Tensors&)>& function,
                              const Tensors& inputs);
 
@@ -53,6 +54,7 @@ class CapturedGraph {
   std::vector<Operand> operands_;
   std::vector<int32_t> words_;
   std::vector<RandomWord> random_words_;
+  std::vector<std::function<void()>> warnings_;
   std::vector<NewStorage> storages_;
   std::vector<Output> outputs_;
   std::vector<Write> writes_;

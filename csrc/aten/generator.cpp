@@ -4,6 +4,8 @@
 #include <ATen/core/PhiloxRNGEngine.h>
 
 #include <cstring>
+#include <deque>
+#include <mutex>
 
 namespace systole::aten {
 namespace {
@@ -62,18 +64,41 @@ c10::DeviceIndex resolve(c10::DeviceIndex index) {
   return index;
 }
 
+// The number of devices can grow until the plugin is opened, as when a process becomes a rank.
+class DefaultGenerators {
+ public:
+  const at::Generator& at(c10::DeviceIndex index) {
+    const std::lock_guard lock(mutex_);
+    if (index >= std::ssize(generators_)) grow(std::max(graph::Runtime::device_count(), index + 1));
+    return generators_[index];
+  }
+
+ private:
+  void grow(int count) {
+    // `torch.manual_seed` is meant for all devices, those that appear later too.
+    const bool is_seeded = !generators_.empty() && generators_[0].current_seed() != first_seed_;
+    while (std::ssize(generators_) < count) {
+      at::Generator& generator = generators_.emplace_back(at::make_generator<Generator>(
+          static_cast<c10::DeviceIndex>(generators_.size()), State()));
+      if (is_seeded) {
+        generator.set_current_seed(generators_[0].current_seed());
+      } else {
+        generator.seed();
+      }
+    }
+    if (!is_seeded) first_seed_ = generators_[0].current_seed();
+  }
+
+  std::mutex mutex_;
+  std::deque<at::Generator> generators_;
+  uint64_t first_seed_ = 0;
+};
+
 }  // namespace
 
 const at::Generator& default_generator(c10::DeviceIndex index) {
-  static const auto& generators = *new std::vector([] {
-    std::vector<at::Generator> all;
-    for (int i = 0; i < graph::Runtime::device_count(); ++i) {
-      all.push_back(new_generator(static_cast<c10::DeviceIndex>(i)));
-      all.back().seed();
-    }
-    return all;
-  }());
-  return generators[resolve(index)];
+  static auto& generators = *new DefaultGenerators;
+  return generators.at(resolve(index));
 }
 
 at::Generator new_generator(c10::DeviceIndex index) {

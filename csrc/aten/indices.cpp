@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "aten/kernel.h"
+#include "aten/warnings.h"
 #include "graph/rehearsal.h"
 
 namespace systole::aten {
@@ -168,6 +169,13 @@ void prepare_indices(std::span<c10::IValue> arguments, size_t position) {
     if (!is_mask(entry)) {
       prepared.push_back(moved(index));
       continue;
+    }
+    if (index.scalar_type() == at::kByte) {
+      warn([] {
+        TORCH_WARN(
+            "indexing with dtype torch.uint8 is now deprecated. It is read as a mask: use "
+            "torch.bool for that, or torch.long for positions.");
+      });
     }
     const size_t dim = prepared.size();
     TORCH_CHECK_INDEX(dim + index.dim() <= self.sizes().size() &&

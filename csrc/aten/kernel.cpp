@@ -1,7 +1,6 @@
 #include "aten/kernel.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/native/Resize.h>
 
 #include "aten/debug.h"
 #include "aten/fallback.h"
@@ -11,6 +10,7 @@
 #include "aten/plan.h"
 #include "aten/running_state.h"
 #include "aten/storage.h"
+#include "aten/warnings.h"
 
 namespace systole::aten {
 namespace {
@@ -25,7 +25,8 @@ Outputs prepare_outputs(const Plan& plan, const Call& call) {
       const at::Tensor& tensor =
           outputs.emplace_back(call.arguments[signature.destinations[outputs.size()]].toTensor());
       if (output.defined && signature.resizes_destinations &&
-          at::native::resize_output(tensor, output.sizes)) {
+          tensor.sizes() != c10::IntArrayRef(output.sizes)) {
+        resize_out(signature.op.name, tensor, output.sizes);
         tensor.unsafeGetTensorImpl()->set_sizes_and_strides(output.sizes, output.strides);
       }
     } else if (output.defined) {
@@ -96,6 +97,20 @@ void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
   }
 }
 
+// As with CUDA, a CPU tensor can be filled from a 0-dim tensor on the device, which is fetched.
+bool fetch_fill_value(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
+  if (!arguments[0].isTensor() || !arguments[0].toTensor().is_cpu()) return false;
+  const std::string& name = schema.name();
+  const size_t position = name == "aten::fill_"              ? 1
+                          : name == "aten::_index_put_impl_" ? 2
+                          : name == "aten::index_fill_"      ? 3
+                                                             : 0;
+  c10::IValue& value = arguments[position];
+  if (!value.isTensor() || !on_tpu(value.toTensor()) || value.toTensor().dim() > 0) return false;
+  value = value.toTensor().cpu();
+  return true;
+}
+
 template <class Function>
 auto naming_op(const Signature& signature, const Function& function) {
   try {
@@ -152,11 +167,13 @@ void Kernel::check_overlap(const Call& call) const {
   };
   for (size_t position : signature_.destinations) {
     const at::Tensor& destination = call.arguments[position].toTensor();
-    if (at::has_internal_overlap(destination) == at::MemOverlap::Yes) {
+    if (at::has_internal_overlap(destination) == at::MemOverlap::Yes && !is_one_of({"threshold"})) {
       if (!is_one_of({"_index_put_impl", "masked_fill", "index_fill"}))
         at::assert_no_internal_overlap(destination);
-      TORCH_WARN("Use of ", signature_.op.name,
-                 " on expanded tensors is deprecated. Please clone() the tensor first");
+      warn([&name = signature_.op.name] {
+        TORCH_WARN("Use of ", name,
+                   " on expanded tensors is deprecated. Please clone() the tensor first");
+      });
     }
     for (size_t i = 0; i < call.operands.size(); ++i) {
       const c10::IValue* operand = call.operands[i];
@@ -181,6 +198,8 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   const OpScope scope;
   const std::span arguments(stack->end() - static_cast<ptrdiff_t>(signature_.argument_count),
                             stack->end());
+  if (!signature_.destinations.empty() && fetch_fill_value(op.schema(), arguments))
+    return op.callBoxed(stack);
   if (signature_.indices_position) prepare_indices(arguments, *signature_.indices_position);
   const Call call(signature_, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()));
   const std::shared_ptr<const Plan> plan = plan_for(call);

@@ -23,7 +23,13 @@ std::tuple<at::Tensor&, at::Tensor&, at::Tensor&, at::Tensor&> lstsq(
                     c10::canCast(result.scalar_type(), outs[i]->scalar_type()),
                 "linalg.lstsq: cannot write a result of ", result.scalar_type(), " on ", a.device(),
                 " to a tensor of ", outs[i]->scalar_type(), " on ", outs[i]->device());
-    at::native::resize_output(*outs[i], result.sizes());
+    if (at::native::resize_output(*outs[i], result.sizes()) && outs[i] == &solution &&
+        result.dim() == a.dim()) {
+      // LAPACK leaves a matrix of solutions in columns.
+      Dims sizes = result.sizes().vec();
+      std::swap(sizes.end()[-1], sizes.end()[-2]);
+      solution.resize_(sizes).transpose_(-1, -2);
+    }
     outs[i]->copy_(result);
   }
   return {solution, residuals, rank, singular_values};

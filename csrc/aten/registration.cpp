@@ -5,6 +5,7 @@
 
 #include "aten/foreach.h"
 #include "aten/kernel.h"
+#include "aten/warnings.h"
 
 namespace systole::aten {
 namespace {
@@ -40,6 +41,17 @@ bool is_form_of(const c10::FunctionSchema& form, const c10::FunctionSchema& func
 bool is_made_of_others(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+torch::CppFunction kernel_for(const c10::FunctionSchema& schema,
+                              const lowering::Lowering& lowering) {
+  using torch::CppFunction;
+  const bool is_optimizer = schema.name().starts_with("aten::_fused_") && schema.returns().empty();
+  if (is_optimizer)
+    return CppFunction::makeFromBoxedFunctor(std::make_unique<TensorByTensor>(schema, lowering));
+  if (warning_rule(schema) != nullptr)
+    return CppFunction::makeFromBoxedFunctor(std::make_unique<WarningKernel>(schema, lowering));
+  return CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, lowering));
 }
 
 class Registrar {
@@ -87,17 +99,8 @@ class Registrar {
  private:
   static void implement(torch::Library& library, const c10::OperatorHandle& op,
                         const lowering::Lowering& lowering) {
-    using torch::CppFunction;
-    const c10::FunctionSchema& schema = op.schema();
-    const bool is_optimizer =
-        schema.name().starts_with("aten::_fused_") && schema.returns().empty();
-    library.impl(
-        c10::toString(op.operator_name()).c_str(),
-        torch::dispatch(c10::DispatchKey::PrivateUse1,
-                        is_optimizer ? CppFunction::makeFromBoxedFunctor(
-                                           std::make_unique<TensorByTensor>(schema, lowering))
-                                     : CppFunction::makeFromBoxedFunctor(
-                                           std::make_unique<Kernel>(schema, lowering))));
+    library.impl(c10::toString(op.operator_name()).c_str(),
+                 torch::dispatch(c10::DispatchKey::PrivateUse1, kernel_for(op.schema(), lowering)));
   }
 
   torch::Library aten_{torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__,

@@ -1,8 +1,11 @@
 // Ops that make tensors and views, or change their geometry, and compute nothing.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -26,15 +29,38 @@ void note_likely_type(const at::Tensor& tensor) {
   place.allocation.likely_dims = std::move(type.dims);
 }
 
-at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                         std::optional<c10::ScalarType> dtype,
-                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
-                         std::optional<bool> pin_memory) {
+// In deterministic mode, the storage holds NaN or the largest integer after its first `kept_bytes`.
+void mark_unwritten(const at::Tensor& tensor, size_t kept_bytes = 0) {
+  const at::Context& context = at::globalContext();
+  if (!context.deterministicAlgorithms() || !context.deterministicFillUninitializedMemory()) return;
+  const auto first = static_cast<int64_t>((kept_bytes + tensor.itemsize() - 1) / tensor.itemsize());
+  const auto count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize()) - first;
+  if (count <= 0) return;
+  at::Tensor unwritten = make_tensor(tensor.storage(), tensor.dtype());
+  if (first == 0 && Place(tensor).whole) {
+    unwritten.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides());
+  } else {
+    unwritten.unsafeGetTensorImpl()->set_sizes_and_strides(Dims{count}, Dims{1}, first);
+  }
+  if (compute_dtype(tensor.scalar_type())) {
+    at::native::fill_empty_deterministic_(unwritten);
+  } else {
+    // XLA can only move this dtype. The CPU marks its own new tensors.
+    unwritten.copy_(at::empty({}, tensor.options().device(at::kCPU)));
+  }
+}
+
+at::Tensor new_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                      std::optional<c10::ScalarType> dtype, std::optional<c10::Device> device,
+                      std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   at::detail::check_size_nonnegative(sizes);
   TORCH_CHECK(std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
               "strides must not be negative, but got ", strides);
   const c10::ScalarType type = c10::dtype_or_default(dtype);
+  if (type == at::kComplexHalf) {
+    TORCH_WARN_ONCE("ComplexHalf support is experimental, and its arithmetic runs on the CPU.");
+  }
   const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type));
   at::Tensor tensor = make_tensor(device_at(device ? device->index() : c10::DeviceIndex{-1}), type,
                                   sizes, strides, bytes);
@@ -42,18 +68,27 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   return tensor;
 }
 
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         std::optional<c10::ScalarType> dtype,
+                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                         std::optional<bool> pin_memory) {
+  at::Tensor tensor = new_tensor(sizes, strides, dtype, device, pin_memory);
+  mark_unwritten(tensor);
+  return tensor;
+}
+
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
-                 std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                 std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                  std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
   at::detail::check_size_nonnegative(sizes);
   // This raises where the strides would overflow.
   at::detail::computeStorageNbytesContiguous(sizes, 1);
-  at::Tensor tensor =
-      empty_strided(sizes, row_major_strides(sizes.vec()), dtype, layout, device, pin_memory);
+  at::Tensor tensor = new_tensor(sizes, row_major_strides(sizes.vec()), dtype, device, pin_memory);
   if (format && format != c10::MemoryFormat::Contiguous) {
     tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
     note_likely_type(tensor);
   }
+  mark_unwritten(tensor);
   return tensor;
 }
 
@@ -75,11 +110,13 @@ void set_geometry(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayR
 
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<c10::MemoryFormat> format) {
+  const size_t bytes_before = self.storage().nbytes();
   if (self.sizes() != sizes) set_geometry(self, sizes, {}, self.storage_offset());
   if (format) {
     TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format ", *format);
     self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   }
+  mark_unwritten(self, bytes_before);
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema demands it.
 }
 

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -101,7 +102,9 @@ std::array<Value, 2> halves(const Tensor& x, int64_t dim) {
 
 Tensor glu(const Tensor& self, Dim dim) {
   const auto [a, b] = halves(self, dim);
-  return in_format_of(self, (a * logistic(b)).to(self.dtype()));
+  Tensor half = a;
+  half.strides = self.strides;
+  return laid_out((a * logistic(b)).to(self.dtype()), half.memory_order());
 }
 
 Value glu_backward(const Tensor& grad, const Tensor& self, int64_t dim) {
@@ -131,6 +134,11 @@ Value glu_backward_jvp(Unused /*result*/, const Tensor& grad, const Tensor& self
       .to(self.dtype());
 }
 
+// As on CUDA, the buffer is empty.
+Values log_sigmoid_forward(const Tensor& self) {
+  return {floating<log_sigmoid>(self), zeros({0}, self.dtype())};
+}
+
 const PointwiseLowerings lowerings{
     {"sigmoid", promoting<logistic>},
     {"sigmoid_backward", chain_rule<sigmoid_slope, Domain::complex>},
@@ -142,18 +150,14 @@ const PointwiseLowerings lowerings{
     {"silu_backward", chain_rule<silu_slope>},
     {"mish", floating<mish>},
     {"mish_backward", chain_rule<mish_slope>},
-    // As on CUDA, the buffer is empty.
-    {"log_sigmoid_forward",
-     [](const Tensor& self) {
-       return Values{floating<log_sigmoid>(self), zeros({0}, self.dtype())};
-     }},
+    {"log_sigmoid_forward", ordered<contiguous, log_sigmoid_forward>},
     {"log_sigmoid_backward",
      [](const Tensor& grad, const Tensor& self, Unused /*buffer*/) {
        return chain_rule<log_sigmoid_slope>(grad, self);
      }},
-    {"elu", elu},
+    {"elu", ordered<as_unary, elu>},
     {"elu_backward", elu_backward},
-    {"softplus", softplus},
+    {"softplus", ordered<as_unary, softplus>},
     {"softplus_backward", softplus_backward},
     {"glu", glu},
     {"glu_jvp", glu_jvp},

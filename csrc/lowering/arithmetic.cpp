@@ -1,6 +1,7 @@
 // Sums, products, quotients, powers and bounds of elements.
 #include "lowering/loops.h"
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -175,6 +176,10 @@ Value clamp_between(const Tensor& self, const Tensor& low, const Tensor& high) {
 Value clamp_min(const Tensor& self, const Tensor& low) { return clamp_between(self, low, {}); }
 Value clamp_max(const Tensor& self, const Tensor& high) { return clamp_between(self, {}, high); }
 
+Value rsub(const Tensor& self, const Tensor& other, const Coefficient& alpha) {
+  return sub(other, self, alpha);
+}
+
 const PointwiseLowerings lowerings{
     {"add.Tensor", add},
     {"add.Scalar", add},
@@ -185,15 +190,14 @@ const PointwiseLowerings lowerings{
     {"div.Tensor", true_divide},
     {"div.Scalar", true_divide},
     {"div.Tensor_mode", divide},
-    {"rsub.Tensor", [](const Tensor& self, const Tensor& other,
-                       const Coefficient& alpha) { return sub(other, self, alpha); }},
+    {"rsub.Tensor", ordered<second_leads, rsub>},
     {"floor_divide", dividing<floor_divide>},
     {"fmod.Tensor", dividing<fmod>},
     {"remainder.Tensor", dividing<remainder>},
     {"remainder.Scalar_Tensor", dividing<remainder>},
     {"pow.Tensor_Tensor", pow},
-    {"pow.Tensor_Scalar", pow_number},
-    {"pow.Scalar", pow},
+    {"pow.Tensor_Scalar", ordered<as_unary, pow_number>},
+    {"pow.Scalar", ordered<contiguous, pow>},
     {"addcmul", addcmul},
     {"addcdiv", addcdiv},
     {"lerp.Scalar", lerp},
@@ -202,11 +206,11 @@ const PointwiseLowerings lowerings{
     {"minimum", extremum<minimum, false>},
     {"fmax", extremum<maximum, true>},
     {"fmin", extremum<minimum, true>},
-    {"clamp", clamp_between},
+    {"clamp", ordered<as_unary, clamp_between>},
     {"clamp.Tensor", clamp_between},
-    {"clamp_min", clamp_min},
+    {"clamp_min", ordered<as_unary, clamp_min>},
     {"clamp_min.Tensor", clamp_min},
-    {"clamp_max", clamp_max},
+    {"clamp_max", ordered<as_unary, clamp_max>},
     {"clamp_max.Tensor", clamp_max},
 };
 

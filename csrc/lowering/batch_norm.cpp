@@ -2,6 +2,7 @@
 #include "lowering/loops.h"
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -38,7 +39,9 @@ class Channels {
   Tensor normalised(const Value& centre, const Value& rstd, const Tensor& weight,
                     const Tensor& bias) const {
     const Value y = (x - centre) * gain(rstd, weight);
-    return result(bias.defined() ? y + widen(bias) : y);
+    const Tensor output = result(bias.defined() ? y + widen(bias) : y);
+    // An input that fits both formats, as one of a single pixel does, counts as contiguous.
+    return is_contiguous(input_) ? laid_out(output, {}) : output;
   }
 
   Value gradient(const Tensor& grad) const {

@@ -26,8 +26,13 @@ Value arange(const Tensor& self, const Tensor& start, const Coefficient& step) {
   return (start.to(wide) + step.to(wide) * positions(self.dims()).to(wide)).to(self.dtype());
 }
 
+// An `out` that has the right number of elements keeps its shape.
+Value shaped_for(const Tensor& out, const Value& sequence) {
+  return out.numel() == sequence.numel() ? reshape(sequence, out.dims()) : sequence;
+}
+
 // `torch.range`, which includes its end.
-Value closed_range(double start, double end, double step) {
+Value closed_range(double start, double end, double step, const Tensor& out) {
   const DType dtype = destination_dtype(default_dtype());
   require(is_integer(dtype) || is_float(dtype), "not implemented for ", dtype);
   if (is_integer(dtype)) {
@@ -36,13 +41,14 @@ Value closed_range(double start, double end, double step) {
   }
   const double steps = (end - start) / step;
   require(steps >= 0 && steps < 0x1p53, "the bounds do not suit the step");
-  return (start + step * positions({static_cast<int64_t>(steps) + 1}).to(precise(dtype))).to(dtype);
+  const Value counts = positions({static_cast<int64_t>(steps) + 1}).to(precise(dtype));
+  return shaped_for(out, (start + step * counts).to(dtype));
 }
 
 // Each half counts from its own end, so that both ends are exact.
-Value evenly_spaced(const Value& start, const Value& end, int64_t steps) {
-  if (steps == 1) return reshape(start, {1});
-  const Value index = positions({steps}), step = (end - start) / (steps - 1);
+Value evenly_spaced(const Value& start, const Value& end, int64_t steps, const Tensor& out) {
+  if (steps == 1) return shaped_for(out, reshape(start, {1}));
+  const Value index = shaped_for(out, positions({steps})), step = (end - start) / (steps - 1);
   return select(index < steps / 2, start + step * index.to(step.dtype()),
                 end - step * (steps - 1 - index).to(step.dtype()));
 }
@@ -52,18 +58,19 @@ DType spaced_dtype() {
   return is_integer(dtype) ? dtype : within(Domain::complex, dtype);
 }
 
-Value linspace(const Tensor& start, const Tensor& end, int64_t steps) {
+Value linspace(const Tensor& start, const Tensor& end, int64_t steps, const Tensor& out) {
   const DType dtype = spaced_dtype(), wide = is_integer(dtype) ? f64 : opmath(dtype);
-  return evenly_spaced(start.checked_to(dtype).to(wide), end.checked_to(dtype).to(wide), steps)
+  return evenly_spaced(start.checked_to(dtype).to(wide), end.checked_to(dtype).to(wide), steps, out)
       .to(dtype);
 }
 
-Value logspace(const Tensor& start, const Tensor& end, int64_t steps, const Tensor& base) {
+Value logspace(const Tensor& start, const Tensor& end, int64_t steps, const Tensor& base,
+               const Tensor& out) {
   const DType dtype = spaced_dtype(), wide = is_integer(dtype) ? f64 : precise(dtype);
   const auto exponent = [&](const Tensor& number) {
     return steps == 1 ? number.checked_to(wide) : number.checked_to(dtype).to(wide);
   };
-  return power(base.to(wide), evenly_spaced(exponent(start), exponent(end), steps)).to(dtype);
+  return power(base.to(wide), evenly_spaced(exponent(start), exponent(end), steps, out)).to(dtype);
 }
 
 Value eye(int64_t rows, int64_t columns) {
@@ -83,6 +90,8 @@ const Lowerings lowerings{
        return zeros(dims, dtype.value_or(default_dtype()));
      }},
     {"range.out", closed_range},
+    {"range.out_",
+     [](double start, double end, const Tensor& out) { return closed_range(start, end, 1, out); }},
     {"linspace.out", linspace},
     {"logspace.out", logspace},
     {"eye.out", [](int64_t size) { return eye(size, size); }},

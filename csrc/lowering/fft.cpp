@@ -1,4 +1,5 @@
 // Discrete Fourier transforms.
+#include <algorithm>
 #include <cmath>
 
 #include "lowering/lowering.h"
@@ -45,6 +46,8 @@ void require_signal(const Tensor& self, const Dims& dims, bool complex_input) {
           "not implemented for ", self.dtype());
   require(part == f32 || target() != Target::tpu, "a TPU has no double-precision FFT");
   for (int64_t dim : dims) require(dim >= 0 && dim < self.rank(), "no dimension ", dim);
+  require(drop(range(self.rank()), dims).size() + dims.size() == self.dims().size(),
+          "a dimension is repeated");
 }
 
 Dims all_but_last(const Dims& dims) {
@@ -52,25 +55,45 @@ Dims all_but_last(const Dims& dims) {
   return {dims.begin(), dims.end() - 1};
 }
 
-Value complex_to_complex(const Tensor& self, const Dims& dims, int64_t normalization,
-                         bool forward) {
-  require_signal(self, dims, true);
-  return normalized(complex_transforms(self, dims, forward), pick(self.dims(), dims), normalization,
-                    forward);
+Dims outermost_first(Dims dims, const Dims& strides) {
+  std::ranges::stable_sort(dims, [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+  return dims;
 }
 
-Value real_to_complex(const Tensor& self, const Dims& dims, int64_t normalization, bool onesided) {
+// As with MKL and cuFFT, the signals lie innermost, and `last` inside the others.
+Dims signals_innermost(const Dims& strides, const Dims& others, const Dims& last = {}) {
+  // PyTorch partitions too, which decides between dimensions of equal strides.
+  Dims batch = range(std::ssize(strides));
+  const auto signals = std::ranges::partition(
+      batch, [&](int64_t dim) { return !contains(others, dim) && !contains(last, dim); });
+  batch.erase(signals.begin(), signals.end());
+  return join(join(outermost_first(batch, strides), outermost_first(others, strides)), last);
+}
+
+Tensor complex_to_complex(const Tensor& self, const Dims& dims, int64_t normalization,
+                          bool forward) {
+  require_signal(self, dims, true);
+  return laid_out(normalized(complex_transforms(self, dims, forward), pick(self.dims(), dims),
+                             normalization, forward),
+                  signals_innermost(self.strides, dims));
+}
+
+Tensor real_to_complex(const Tensor& self, const Dims& dims, int64_t normalization, bool onesided) {
   require_signal(self, dims, false);
   const DType dtype = complex_type(self.dtype());
-  if (!onesided) return complex_to_complex(self.to(dtype), dims, normalization, true);
   const Dims others = all_but_last(dims);
   const int64_t length = self.size(dims.back());
-  const Value half = transform("RFFT", self, dims.back(), length, length / 2 + 1, dtype);
-  return normalized(complex_transforms(half, others, true), pick(self.dims(), dims), normalization,
-                    true);
+  const Value spectrum =
+      onesided
+          ? complex_transforms(transform("RFFT", self, dims.back(), length, length / 2 + 1, dtype),
+                               others, true)
+          : complex_transforms(self.to(dtype), dims, true);
+  return laid_out(normalized(spectrum, pick(self.dims(), dims), normalization, true),
+                  signals_innermost(self.strides, others, {dims.back()}));
 }
 
-Value complex_to_real(const Tensor& self, const Dims& dims, int64_t normalization, int64_t length) {
+Tensor complex_to_real(const Tensor& self, const Dims& dims, int64_t normalization,
+                       int64_t length) {
   require_signal(self, dims, true);
   const Dims others = all_but_last(dims);
   const int64_t dim = dims.back();
@@ -81,7 +104,13 @@ Value complex_to_real(const Tensor& self, const Dims& dims, int64_t normalizatio
   const Value spectrum =
       complex(real(half), select((index == 0) | (index * 2 == length), 0, imag(half)));
   const Value signal = transform("IRFFT", spectrum, dim, length, length, real_type(self.dtype()));
-  return normalized(signal, pick(signal.dims(), dims), normalization, false);
+  // The complex transforms come first, and have moved their own dimensions inwards.
+  const Dims order = others.empty() ? outermost_first(range(self.rank()), self.strides)
+                                    : signals_innermost(self.strides, others);
+  Dims batch = order;
+  std::erase(batch, dim);
+  return laid_out(normalized(signal, pick(signal.dims(), dims), normalization, false),
+                  join(batch, {dim}));
 }
 
 const Lowerings lowerings{

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -68,12 +69,19 @@ Value nan_to_num(const Tensor& self, const Tensor& nan, const Tensor& high, cons
                                   : replace(self);
 }
 
+// PyTorch multiplies by powers of 2, which it makes contiguous.
+Dims order_of_scaling(const Dims& dims, const Tensors& operands) {
+  Tensor powers = operands[1];
+  powers.strides = row_major_strides(powers.dims());
+  return pointwise_order(dims, {operands[0], powers});
+}
+
 const PointwiseLowerings lowerings{
-    {"frexp.Tensor", frexp},
-    {"ldexp.Tensor", scale_by_power},
+    {"frexp.Tensor", ordered<like_first, frexp>},
+    {"ldexp.Tensor", ordered<order_of_scaling, scale_by_power>},
     {"copysign.Tensor", promoting_pair<copysign>},
     {"nextafter", nextafter},
-    {"nan_to_num", nan_to_num},
+    {"nan_to_num", ordered<like_first, nan_to_num>},
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
 #include "lowering/scatter.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -69,7 +70,15 @@ Tensor index(const Tensor& self, const Tensors& indices) {
   const Subscript subscript(self, indices);
   const Value result =
       transpose(gather(self, subscript.coordinates, {subscript.dims}), subscript.order);
-  return subscript.dims.size() == 1 ? in_format_of(self, result) : Tensor(result);
+  // It is laid out as an elementwise op of `self`, along the dimensions that stay, and the indices.
+  const Dims others = drop(self.strides, subscript.dims);
+  std::vector<Dims> all_strides{join(Dims(subscript.positions.size()), others)};
+  for (int64_t dim : subscript.dims) {
+    all_strides.push_back(
+        join(broadcast_strides(indices[dim], subscript.positions), Dims(others.size())));
+  }
+  for (Dims& strides : all_strides) strides = pick(strides, subscript.order);
+  return laid_out(result, order_by_strides(result.dims(), all_strides));
 }
 
 Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values, bool accumulate,

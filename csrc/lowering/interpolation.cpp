@@ -5,6 +5,7 @@
 #include "lowering/filters.h"
 #include "lowering/lowering.h"
 #include "lowering/spatial.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -145,26 +146,32 @@ Lowerings with_backward(const char* forward, const char* backward) {
   return {{forward, Op::forward}, {backward, Op::backward}};
 }
 
+template <class Op>
+Lowerings with_contiguous_backward(const char* forward, const char* backward) {
+  return {{forward, Op::forward}, {backward, ordered<contiguous, Op::backward>}};
+}
+
 using enum Filter;
 
 [[maybe_unused]] const std::array lowerings{
     with_backward<Nearest<nearest, Scale>>("upsample_nearest1d", "upsample_nearest1d_backward"),
     with_backward<Nearest<nearest, Scale, Scale>>("upsample_nearest2d",
                                                   "upsample_nearest2d_backward"),
-    with_backward<Nearest<nearest, Scale, Scale, Scale>>("upsample_nearest3d",
-                                                         "upsample_nearest3d_backward"),
+    with_contiguous_backward<Nearest<nearest, Scale, Scale, Scale>>("upsample_nearest3d",
+                                                                    "upsample_nearest3d_backward"),
     with_backward<Nearest<nearest_exact, Scale>>("_upsample_nearest_exact1d",
                                                  "_upsample_nearest_exact1d_backward"),
     with_backward<Nearest<nearest_exact, Scale, Scale>>("_upsample_nearest_exact2d",
                                                         "_upsample_nearest_exact2d_backward"),
-    with_backward<Nearest<nearest_exact, Scale, Scale, Scale>>(
+    with_contiguous_backward<Nearest<nearest_exact, Scale, Scale, Scale>>(
         "_upsample_nearest_exact3d", "_upsample_nearest_exact3d_backward"),
     with_backward<Smooth<linear, Scale>>("upsample_linear1d", "upsample_linear1d_backward"),
     with_backward<Smooth<linear, Scale, Scale>>("upsample_bilinear2d",
                                                 "upsample_bilinear2d_backward"),
     with_backward<Smooth<linear, Scale, Scale, Scale>>("upsample_trilinear3d",
                                                        "upsample_trilinear3d_backward"),
-    with_backward<Smooth<cubic, Scale, Scale>>("upsample_bicubic2d", "upsample_bicubic2d_backward"),
+    with_contiguous_backward<Smooth<cubic, Scale, Scale>>("upsample_bicubic2d",
+                                                          "upsample_bicubic2d_backward"),
     with_backward<Smooth<antialiased_linear, Scale, Scale>>("_upsample_bilinear2d_aa",
                                                             "_upsample_bilinear2d_aa_backward"),
     with_backward<Smooth<antialiased_cubic, Scale, Scale>>("_upsample_bicubic2d_aa",

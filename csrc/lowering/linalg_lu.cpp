@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "lowering/linalg.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering::linalg {
 namespace {
@@ -152,11 +153,10 @@ Tensors solve_system(const Tensor& a, const Tensor& b, bool left, bool check_err
     check_info(lu.info(),
                "linalg.solve_ex: The solver failed because the input matrix is singular.");
   }
-  const Value x = solve(lu, right, left, false);
-  return {vector ? Tensor(squeeze(x, x.rank() - 1))
-          : left ? column_major(x)
-                 : Tensor(x),
-          column_major(lu.factors), lu.pivots, lu.info()};
+  const Value columns = solve(lu, right, left, false),
+              x = vector ? squeeze(columns, columns.rank() - 1) : columns;
+  return {left && x.rank() >= 2 ? column_major(x) : Tensor(x), column_major(lu.factors), lu.pivots,
+          lu.info()};
 }
 
 Tensors inverse(const Tensor& a, bool check_errors) {
@@ -174,11 +174,7 @@ Tensors inverse(const Tensor& a, bool check_errors) {
 // matrix, since that is what LAPACK can take without a copy.
 Lu factorize_for_determinant(const Tensor& a) {
   require_square(a);
-  const Dims dense = row_major_strides(a.dims());
-  const bool contiguous = std::ranges::all_of(range(a.rank()), [&](int64_t dim) {
-    return a.size(dim) == 1 || a.strides[dim] == dense[dim];
-  });
-  return factorize(contiguous && !is_complex(a.dtype()) ? transposed(a) : Value(a));
+  return factorize(is_contiguous(a) && !is_complex(a.dtype()) ? transposed(a) : Value(a));
 }
 
 // The product of `elements`, times the sign of the permutation.

@@ -3,6 +3,7 @@
 
 #include "lowering/pointwise.h"
 #include "lowering/reduce.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -161,13 +162,13 @@ const Lowerings lowerings{
 
 const PointwiseLowerings pointwise{
     {"mse_loss", mse_loss},
-    {"mse_loss_backward", mse_loss_backward},
+    {"mse_loss_backward", ordered<contiguous, mse_loss_backward>},
     {"smooth_l1_loss", smooth_l1_loss},
-    {"smooth_l1_loss_backward", smooth_l1_loss_backward},
-    {"huber_loss", huber_loss},
-    {"huber_loss_backward", huber_loss_backward},
+    {"smooth_l1_loss_backward", ordered<contiguous, smooth_l1_loss_backward>},
+    {"huber_loss", ordered<like_first, huber_loss>},
+    {"huber_loss_backward", ordered<contiguous, huber_loss_backward>},
     {"binary_cross_entropy", binary_cross_entropy},
-    {"binary_cross_entropy_backward", binary_cross_entropy_backward},
+    {"binary_cross_entropy_backward", ordered<like_second, binary_cross_entropy_backward>},
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "lowering/lowering.h"
 #include "lowering/pooling.h"
 #include "lowering/scatter.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -23,8 +24,17 @@ Values with_indices(const Value& x, int64_t rank) {
   return {x, broadcast_to(flat_iota(sizes), x.dims())};
 }
 
-Tensors results(const Tensor& self, const Values& best) {
-  return {in_format_of(self, best[0]), in_format_of(self, best[1].to(i64))};
+// A lone volume, which has no batch dimension, is channels-last if dimension 0 lies innermost.
+Tensor in_pooled_format(const Tensor& self, int64_t rank, const Value& value) {
+  if (rank != 3 || self.rank() != 4) return in_format_of(self, value);
+  const Dims order{1, 2, 3, 0};
+  Tensor volume = transpose(self, order);
+  volume.strides = pick(self.strides, order);
+  return is_contiguous(volume) && !is_contiguous(self) ? laid_out(value, order) : Tensor(value);
+}
+
+Tensors results(const Tensor& self, int64_t rank, const Values& best) {
+  return {in_pooled_format(self, rank, best[0]), in_pooled_format(self, rank, best[1].to(i64))};
 }
 
 Values window_maxima(const Value& x, const Sliding& sliding) {
@@ -107,8 +117,9 @@ template <int kRank>
 Tensors max_pool(const Tensor& self, const Dims& kernel, const Dims& stride, const Dims& padding,
                  const Dims& dilation, bool ceil_mode) {
   if (self.dtype() != u8 && !is_signed_integer(self.dtype())) common_float({self});
-  return results(self, window_maxima(self, pooling_windows(self, kRank, kernel, stride, padding,
-                                                           dilation, ceil_mode)));
+  return results(self, kRank,
+                 window_maxima(self, pooling_windows(self, kRank, kernel, stride, padding, dilation,
+                                                     ceil_mode)));
 }
 
 template <int kRank>
@@ -118,7 +129,7 @@ Tensor max_pool_backward(const Tensor& grad, const Tensor& self, const Dims& ker
   const Sliding sliding =
       pooling_windows(self, kRank, kernel, stride, padding, dilation, ceil_mode);
   require_gradient(grad, self, indices, sliding.output);
-  return in_format_of(self, collect(widen(grad), indices, sliding).to(self.dtype()));
+  return in_pooled_format(self, kRank, collect(widen(grad), indices, sliding).to(self.dtype()));
 }
 
 template <int kRank>
@@ -126,7 +137,7 @@ Tensors adaptive_max(const Tensor& self, const Dims& output) {
   const Dims input = adaptive_input(self, kRank, output), dims = with_spatial(self, output);
   if (product(output) == 0) return {zeros(dims, self.dtype()), zeros(dims, i64)};
   if (const std::optional<Sliding> tiles = tiling(input, output))
-    return results(self, window_maxima(self, *tiles));
+    return results(self, kRank, window_maxima(self, *tiles));
   Values best = with_indices(self, kRank);
   for (int64_t i = 0, dim = self.rank() - kRank; i < kRank; ++i, ++dim) {
     if (input[i] == output[i]) continue;
@@ -134,7 +145,7 @@ Tensors adaptive_max(const Tensor& self, const Dims& output) {
     best = reduce({take_slices(best[0], dim, index), take_slices(best[1], dim, index)},
                   no_winner(self.dtype()), {dim + 1}, winner);
   }
-  return results(self, best);
+  return results(self, kRank, best);
 }
 
 Tensor scatter_gradient(const Tensor& grad, const Tensor& self, const Tensor& indices,
@@ -147,6 +158,7 @@ Tensor scatter_gradient(const Tensor& grad, const Tensor& self, const Tensor& in
 template <int kRank>
 Tensor adaptive_max_backward(const Tensor& grad, const Tensor& self, const Tensor& indices) {
   const Dims output = spatial_dims(grad, kRank);
+  require(product(output) > 0, "the gradient is empty");
   const std::optional<Sliding> tiles = tiling(adaptive_input(self, kRank, output), output);
   if (!tiles) return scatter_gradient(grad, self, indices, output);
   require_gradient(grad, self, indices, output);
@@ -224,9 +236,9 @@ const Lowerings lowerings{
     {"max_pool2d_with_indices_backward", max_pool_backward<2>},
     {"max_pool3d_with_indices_backward", max_pool_backward<3>},
     {"adaptive_max_pool2d", adaptive_max<2>},
-    {"adaptive_max_pool3d", adaptive_max<3>},
+    {"adaptive_max_pool3d", ordered<contiguous, adaptive_max<3>>},
     {"adaptive_max_pool2d_backward", adaptive_max_backward<2>},
-    {"adaptive_max_pool3d_backward", adaptive_max_backward<3>},
+    {"adaptive_max_pool3d_backward", ordered<contiguous, adaptive_max_backward<3>>},
     {"fractional_max_pool2d", fractional_max<2>},
     {"fractional_max_pool3d", fractional_max<3>},
     {"fractional_max_pool2d_backward", fractional_max_backward<2>},

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "lowering/lowering.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -95,15 +96,15 @@ Tensor adaptive_average_backward(const Tensor& grad, const Tensor& self) {
 
 const Lowerings lowerings{
     {"avg_pool2d", average<2>},
-    {"avg_pool3d", average<3>},
+    {"avg_pool3d", ordered<contiguous, average<3>>},
     {"avg_pool2d_backward", average_backward<2>},
-    {"avg_pool3d_backward", average_backward<3>},
+    {"avg_pool3d_backward", ordered<contiguous, average_backward<3>>},
     {"_adaptive_avg_pool2d", adaptive_average<2>},
-    {"_adaptive_avg_pool3d", adaptive_average<3>},
+    {"_adaptive_avg_pool3d", ordered<contiguous, adaptive_average<3>>},
     {"adaptive_avg_pool2d.out", adaptive_average<2>},
-    {"adaptive_avg_pool3d.out", adaptive_average<3>},
+    {"adaptive_avg_pool3d.out", ordered<contiguous, adaptive_average<3>>},
     {"_adaptive_avg_pool2d_backward", adaptive_average_backward<2>},
-    {"_adaptive_avg_pool3d_backward", adaptive_average_backward<3>},
+    {"_adaptive_avg_pool3d_backward", ordered<contiguous, adaptive_average_backward<3>>},
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "lowering/floats.h"
 #include "lowering/pointwise.h"
 #include "lowering/random.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -94,6 +95,10 @@ Value outside_band(const Tensor& kept, const Tensor& self, const Coefficient& la
   return select(abs(self.to(result)) <= lambda.checked_to(result), 0, kept.to(result));
 }
 
+Value hardshrink(const Tensor& self, const Coefficient& lambda) {
+  return outside_band(self, self, lambda);
+}
+
 Value softshrink(const Tensor& self, const Coefficient& lambda) {
   const double most = largest_finite(self.dtype());
   guard(
@@ -105,23 +110,22 @@ Value softshrink(const Tensor& self, const Coefficient& lambda) {
 
 const PointwiseLowerings lowerings{
     {"relu", relu},
-    {"threshold", threshold},
-    {"threshold_backward", threshold_backward},
-    {"leaky_relu", leaky_relu},
-    {"leaky_relu_backward", leaky_relu_backward},
+    {"threshold", ordered<as_unary, threshold>},
+    {"threshold_backward", ordered<second_leads, threshold_backward>},
+    {"leaky_relu", ordered<as_unary, leaky_relu>},
+    {"leaky_relu_backward", ordered<second_leads, leaky_relu_backward>},
     {"_prelu_kernel", prelu},
     {"_prelu_kernel_backward", prelu_backward},
     {"rrelu_with_noise", rrelu},
-    {"hardtanh", hardtanh},
+    {"hardtanh", ordered<like_first, hardtanh>},
     {"hardtanh_backward", hardtanh_backward},
     {"hardsigmoid", floating<hardsigmoid>},
     {"hardsigmoid_backward", floating_pair<hardsigmoid_backward>},
     {"hardswish", floating<hardswish>},
     {"hardswish_backward", floating_pair<hardswish_backward>},
-    {"hardshrink", [](const Tensor& self,
-                      const Coefficient& lambda) { return outside_band(self, self, lambda); }},
+    {"hardshrink", ordered<as_unary, hardshrink>},
     {"hardshrink_backward", outside_band},
-    {"softshrink", softshrink},
+    {"softshrink", ordered<as_unary, softshrink>},
     {"softshrink_backward", outside_band},
 };
 

@@ -6,6 +6,7 @@
 #include "lowering/pointwise.h"
 #include "lowering/random.h"
 #include "lowering/sort.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -20,9 +21,14 @@ Value draw_parts(const Tensor& self, const std::function<Value(const RandomKey&,
 }
 
 Value uniform(const Tensor& self, const Coefficient& low, const Coefficient& high) {
+  const DType part = real_type(common_float({self}, true));
   guard(
-      {low, high}, [](auto ends) { return ends[0] <= ends[1] && std::isfinite(ends[1] - ends[0]); },
-      "uniform_ expects to return a [from, to) range, with finite from <= to");
+      {low, high},
+      [most = largest_finite(part)](auto ends) {
+        return ends[0] <= ends[1] && ends[1] - ends[0] <= most;
+      },
+      concat("uniform_ expects to return a [from, to) range, with from <= to and a width that ",
+             part, " can hold"));
   return draw_parts(self, [&](const RandomKey& key, DType dtype) {
     const auto [from, to] = convert(opmath(dtype), low, high);
     const Value x = (from + key.uniform(self.dims(), opmath(dtype)) * (to - from)).to(dtype);
@@ -238,7 +244,7 @@ const Lowerings lowerings{
 };
 
 const PointwiseLowerings pointwise{
-    {"native_dropout", dropout},
+    {"native_dropout", ordered<as_unary, dropout>},
     {"native_dropout_backward", dropout_backward},
 };
 

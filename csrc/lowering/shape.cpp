@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "lowering/lowering.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -31,9 +32,8 @@ Value triangle(const Tensor& self, int64_t diagonal) {
   return select(kUpper ? offset >= diagonal : offset <= diagonal, self, 0);
 }
 
-Tensor flip(const Tensor& self, const Dims& dims) {
-  return laid_out(reverse(self, dims.empty() ? dims : wrap_dims(dims, self.rank())),
-                  self.memory_order());
+Value flip(const Tensor& self, const Dims& dims) {
+  return reverse(self, dims.empty() ? dims : wrap_dims(dims, self.rank()));
 }
 
 Value repeat(const Tensor& self, const Dims& repeats) {
@@ -59,8 +59,14 @@ Tensor roll(const Tensor& self, const Dims& shifts, const Dims& dims) {
   if (self.numel() == 0) return self;
   if (dims.empty()) return reshape(rolled(flatten(self), shifts[0], 0), self.dims());
   Value x = self;
-  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, shifts[i], wrap_dim(dims[i], x.rank()));
-  return in_format_of(self, x);
+  // PyTorch joins two parts for each dimension, and an empty part makes the result contiguous.
+  bool keeps_format = true;
+  for (size_t i = 0; i < dims.size(); ++i) {
+    const int64_t dim = wrap_dim(dims[i], x.rank());
+    x = rolled(x, shifts[i], dim);
+    keeps_format = keeps_format && shifts[i] % x.size(dim) != 0;
+  }
+  return keeps_format ? in_format_of(self, x) : Tensor(x);
 }
 
 // `edges` has a pair for each dimension, from the last one backwards. A negative edge crops.
@@ -74,7 +80,10 @@ Tensor constant_pad(const Tensor& self, const Dims& edges, const Coefficient& fi
     require(left >= 0 && high[dim] >= -left && std::max(low[dim], high[dim]) < int64_t{1} << 60,
             "an edge is out of range");
   }
-  return in_format_of(self, pad(self, fill.checked_to(self.dtype()), low, high));
+  const Value padded = pad(self, fill.checked_to(self.dtype()), low, high);
+  const bool only_crops = std::ranges::all_of(edges, [](int64_t edge) { return edge <= 0; });
+  return only_crops ? laid_out(padded, order_by_strides(padded.dims(), {self.strides}))
+                    : in_format_of(self, padded);
 }
 
 // `x`, with its last three dimensions split, permuted and merged again.
@@ -134,7 +143,7 @@ const Lowerings lowerings{
     {"cat", cat},
     {"tril", triangle<false>},
     {"triu", triangle<true>},
-    {"flip", flip},
+    {"flip", ordered<like_first, flip>},
     {"repeat", repeat},
     {"roll", roll},
     {"constant_pad_nd", constant_pad},

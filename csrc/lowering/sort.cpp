@@ -4,14 +4,16 @@
 #include "lowering/lowering.h"
 #include "lowering/reduce.h"
 #include "lowering/scatter.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
 
 Tensors sorted(const Tensor& self, Unused /*stable*/, Dim dim, bool descending) {
   const Values both = sort_with_indices(at_least_1d(self), dim, descending);
-  return {laid_out(reshape(both[0], self.dims()), self.memory_order()),
-          laid_out(reshape(both[1], self.dims()).to(i64), self.memory_order())};
+  const Dims order = like_first(self.dims(), {self});
+  return {laid_out(reshape(both[0], self.dims()), order),
+          laid_out(reshape(both[1], self.dims()).to(i64), order)};
 }
 
 // XLA's top-k orders floats by their bits, so NaNs lose their sign first.

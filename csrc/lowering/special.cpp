@@ -6,6 +6,7 @@
 
 #include "lowering/floats.h"
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -123,7 +124,7 @@ const PointwiseLowerings lowerings{
     {"lgamma", promoting<lgamma, Domain::real>},
     {"digamma", promoting<digamma, Domain::real>},
     {"polygamma", polygamma},
-    {"mvlgamma", mvlgamma},
+    {"mvlgamma", ordered<contiguous, mvlgamma>},
     {"special_zeta", promoting_pair<zeta, Domain::wide>},
     {"igamma", floating_pair<incomplete_gamma<false>>},
     {"igammac", floating_pair<incomplete_gamma<true>>},

@@ -26,17 +26,6 @@ std::optional<DType> combine(std::optional<DType> higher, std::optional<DType> l
   return *higher == pred || is_float(*lower) ? promote(*higher, *lower) : higher;
 }
 
-// Whether the first of two dimensions lies further out in memory (1), further in (-1), or neither.
-int compare_in_memory(const Dims& dims, const std::vector<Dims>& all_strides, int64_t a,
-                      int64_t b) {
-  for (const Dims& strides : all_strides) {
-    if (strides[a] == 0 || strides[b] == 0) continue;
-    if (strides[a] != strides[b]) return strides[a] > strides[b] ? 1 : -1;
-    if (dims[a] > dims[b]) return 1;
-  }
-  return 0;
-}
-
 }  // namespace
 
 Value Tensor::to(DType dtype) const { return convert_on_host(*this, dtype, false); }
@@ -60,52 +49,6 @@ Dims wrap_dims(const std::optional<Dims>& dims, int64_t rank) {
 }
 
 Value at_least_1d(const Value& x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
-
-Tensor laid_out(const Value& value, Dims order) {
-  Tensor result = value;
-  result.layout = std::move(order);
-  return result;
-}
-
-Tensor in_format_of(const Tensor& like, const Value& value) {
-  if (like.rank() < 4 || like.rank() > 5 || value.rank() != like.rank()) return value;
-  const Dims channels_last = join(drop(range(like.rank()), {1}), {1});
-  if (like.strides.empty() || like.numel() == 0 || like.strides[1] == 0) return value;
-  // As in `suggest_memory_format`, the strides of dimensions of size 1 count too.
-  int64_t extent = 0;
-  for (int64_t i = like.rank() - 1; i >= 0; --i) {
-    const int64_t dim = channels_last[i];
-    if (like.strides[dim] < extent || (dim == 0 && extent == like.strides[1])) return value;
-    extent = like.strides[dim] * like.size(dim);
-  }
-  return laid_out(value, channels_last);
-}
-
-Dims pointwise_order(const Dims& dims, const Tensors& operands) {
-  std::vector<Dims> all_strides;
-  bool row_major = true;
-  for (const Tensor& operand : operands) {
-    if (operand.strides.empty() || operand.strides.size() > dims.size()) continue;
-    const Dims dense = row_major_strides(operand.dims());
-    Dims& strides = all_strides.emplace_back(dims.size());
-    const size_t shift = dims.size() - operand.strides.size();
-    for (size_t i = 0; i < operand.strides.size(); ++i) {
-      if (operand.dims()[i] == dims[i + shift]) strides[i + shift] = operand.strides[i];
-      row_major = row_major && (operand.dims()[i] == 1 || operand.strides[i] == dense[i]);
-    }
-  }
-  Dims order = range(std::ssize(dims));
-  if (row_major) return order;
-  // An insertion sort from the innermost dimension, which passes over pairs that have no order.
-  for (int64_t start = std::ssize(order) - 2; start >= 0; --start) {
-    for (int64_t moving = start, inner = start + 1; inner < std::ssize(order); ++inner) {
-      const int comparison = compare_in_memory(dims, all_strides, order[inner], order[moving]);
-      if (comparison < 0) break;
-      if (comparison > 0) std::swap(order[inner], order[std::exchange(moving, inner)]);
-    }
-  }
-  return order;
-}
 
 DType default_dtype() { return Context::current().default_dtype; }
 

@@ -4,6 +4,7 @@
 #include "lowering/floats.h"
 #include "lowering/loops.h"
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -108,7 +109,7 @@ const PointwiseLowerings lowerings{
     {"angle", angle},
     {"complex", from_parts},
     {"polar", polar},
-    {"_conj_physical", conjugate},
+    {"_conj_physical", ordered<like_first, conjugate>},
     {"conj_physical.out", conjugate},
 };
 

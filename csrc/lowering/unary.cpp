@@ -4,6 +4,7 @@
 
 #include "lowering/floats.h"
 #include "lowering/pointwise.h"
+#include "lowering/strides.h"
 
 namespace systole::lowering {
 namespace {
@@ -87,7 +88,7 @@ const PointwiseLowerings lowerings{
     {"ceil", rounding<hlo::ceil>},
     {"trunc", rounding<hlo::trunc>},
     {"round", rounding<round_even>},
-    {"round.decimals", round_decimals},
+    {"round.decimals", ordered<as_unary, round_decimals>},
     {"frac", floating<frac>},
     {"reciprocal", promoting<reciprocal>},
     {"sqrt", promoting<mirrored<hlo::sqrt>>},
@@ -99,7 +100,7 @@ const PointwiseLowerings lowerings{
     {"log1p", promoting<hlo::log1p>},
     {"log2", promoting<logarithm<2>>},
     {"log10", promoting<logarithm<10>>},
-    {"logit", logit},
+    {"logit", ordered<as_unary, logit>},
     {"logit_backward", logit_backward},
 };
 
