@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -26,6 +27,12 @@ def on_both(program):
         torch.manual_seed(0)
         results.append(to_cpu(program(torch.device(device))))
     return results
+
+
+def fused_and_strict(test):
+    """Runs the test in both modes, with users' compile options."""
+    test = pytest.mark.usefixtures("mode", "users_options")(test)
+    return pytest.mark.parametrize("mode", ["fused", "strict"], indirect=True)(test)
 
 
 def total(name):
@@ -98,6 +105,15 @@ def spare_memory(size):
         yield
     finally:
         torch.tpu.set_per_process_memory_fraction(1.0)
+
+
+@contextlib.contextmanager
+def deterministic(warn_only=False):
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def resident_mib():

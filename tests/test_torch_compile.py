@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.workloads import WORKLOADS, eager
 from examples.mingpt.model import GPT
 from tests.support import compiles, to_cpu, total
+from torch_tpu._compile import runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -108,6 +109,46 @@ def test_other_devices_are_left_to_inductor(monkeypatch):
 def test_an_unknown_option_lists_the_valid_ones():
     with pytest.raises(Exception, match=r"no option 'fast'.*bucket_size"):
         torch.compile(torch.neg, backend="tpu", options={"fast": True})(rand(1))
+
+
+def test_the_tpu_backend_takes_inductors_options():
+    options = {"max_autotune": True, "triton.cudagraphs": True}
+    check(torch.neg, lambda: [rand(2)], backend="tpu", options=options)
+
+
+def test_the_debug_callback_gets_each_graph():
+    seen = []
+    options = {"debug_callback": seen.append}
+    check(lambda x: x.sin(), lambda: [rand(2, grad=True)], backend="tpu", options=options)
+    (debug,) = seen
+    assert "sin" in debug.pre_autograd_fx_code[0]
+    assert "aten.sin" in debug.post_autograd_fx_forward_code[0]
+    assert "aten.cos" in debug.post_autograd_fx_backward_readable[0]
+
+
+def test_the_cpus_random_ops_keep_their_order():
+    def function(x):
+        return torch.bernoulli(x.sigmoid().cpu()), torch.rand(8)
+
+    check(function, lambda: [rand(8)])
+
+
+def test_only_a_refusal_moves_an_op_out_of_its_capture(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("no refusal")
+
+    def function(x):
+        return x[x.flatten().argsort() > 0].sum()
+
+    before = torch.tpu.metrics()["capture_refusals"].get("aten::index.Tensor", 0)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(function, lambda: [rand(3)], calls=1)
+    assert torch.tpu.metrics()["capture_refusals"]["aten::index.Tensor"] == before + 1
+
+    failures = iter([broken])
+    monkeypatch.setattr(runner, "_as_traced", lambda _, x: next(failures, lambda x: x)(x))
+    with pytest.raises(RuntimeError, match="no refusal"):
+        torch.compile(lambda x: x.cos())(rand(3))
 
 
 def test_mutation_and_aliases(mode):
@@ -275,3 +316,19 @@ def test_jax_runs_an_export(python, tmp_path, given):
 def test_what_cannot_be_exported_says_so(model):
     with pytest.raises(NotImplementedError, match=r"eval\(\)"):
         torch.tpu.export_stablehlo(model, (torch.ones(2, 3),))
+
+
+@pytest.mark.slow
+def test_an_export_marks_its_results_after_a_bad_index(python, tmp_path):
+    class Lookup(nn.Embedding):
+        def forward(self, ids):
+            rows = super().forward(ids)
+            return rows, rows.argmax(1)
+
+    exported = torch.tpu.export_stablehlo(Lookup(3, 2), (torch.tensor([1, 2]),))
+    arguments = [(exported.weights["weight"].tolist(), "float32"), ([1, 3], "int64")]
+    (tmp_path / "job").write_text(json.dumps([exported.text, arguments]))
+    output = python(["-c", RUN_IN_JAX, tmp_path / "job"], JAX_PLATFORMS="cpu")
+    rows, best = json.loads(output.splitlines()[-1])
+    assert torch.tensor(rows).isnan().all()
+    assert best == [2**63 - 1] * 2

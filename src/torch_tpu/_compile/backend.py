@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch._inductor
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -15,9 +16,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _C
+from .debugging import CompileDebug
+from .grouping import is_random
 from .runner import Runner
 
-# Google's backend takes these. Here nothing depends on them.
+# Google's backend takes these. Here only `debug_callback` has an effect.
 OPTIONS = (
     "async_compile",
     "bucket_size",
@@ -41,20 +44,39 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Every `mode` gives the same programs: XLA tunes them, and each is one launch already."""
-    if unknown := sorted(set(options or ()) - set(OPTIONS)):
-        raise ValueError(
-            f"The tpu backend has no option {unknown[0]!r}. It accepts {', '.join(OPTIONS)}. For "
-            "XLA's own options, use torch.tpu.compiler.custom_compiler_options."
-        )
+    _check_options(options or {})
+    callback, debug = (options or {}).get("debug_callback"), CompileDebug()
+
+    def runner(stage: str, part: fx.GraphModule, _inputs: list[Any]) -> Runner:
+        if callback is not None:
+            debug.note(stage, part)
+        return Runner(part)
+
     # Other ranks that are waiting for this one can then say why.
     _C.note_tracing(1)
     try:
         compiled: Callable[..., Any] = aot_autograd(
-            fw_compiler=_runner, partition_fn=_partition, keep_inference_input_mutations=True
+            fw_compiler=functools.partial(runner, "post_autograd_fx_forward"),
+            bw_compiler=functools.partial(runner, "post_autograd_fx_backward"),
+            partition_fn=_partition,
+            keep_inference_input_mutations=True,
         )(graph, inputs)
     finally:
         _C.note_tracing(-1)
+    if callback is not None:
+        debug.note("pre_autograd_fx", graph)
+        callback(debug)
     return _with_users_bounds(compiled, inputs)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for name in sorted(set(options) - set(OPTIONS)):
+        if name.replace("-", "_") not in torch._inductor.list_options():
+            raise ValueError(
+                f"The tpu backend has no option {name!r}. It accepts Inductor's options and "
+                f"{', '.join(OPTIONS)}. For XLA's own options, use "
+                "torch.tpu.compiler.custom_compiler_options."
+            )
 
 
 def _with_users_bounds(compiled: Callable[..., Any], inputs: list[Any]) -> Callable[..., Any]:
@@ -75,14 +97,10 @@ def _with_users_bounds(compiled: Callable[..., Any], inputs: list[Any]) -> Calla
     return marking if marks else compiled
 
 
-def _runner(graph: fx.GraphModule, _inputs: list[Any]) -> Runner:
-    return Runner(graph)
-
-
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # To redo a random op in backward, PyTorch saves the generator in a way that rejects our device.
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if is_random(node):
             for saved in (node, *(user for user in node.users if user.target is operator.getitem)):
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, *args, **kwargs)

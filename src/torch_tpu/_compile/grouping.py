@@ -61,6 +61,10 @@ def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def groups(graph: fx.Graph, on_host: Collection[str] = ()) -> list[Group]:
     """In the order to run them. The host's arithmetic moves aside, so that it splits no program."""
     done, early, current, late = [], Group(None), Group(None), Group(None)
@@ -71,10 +75,12 @@ def groups(graph: fx.Graph, on_host: Collection[str] = ()) -> list[Group]:
         device = None if node.name in on_host else _device_of(node)
         waits = any(group_of.get(source) is current for source in node.all_input_nodes)
         arithmetic = node.name not in on_host and _is_host_arithmetic(node)
+        # The host's current group may draw from the CPU's generator, and draws keep their order.
+        stays = _writes(node) or (current.device is None and is_random(node))
         # AOTAutograd writes to inputs only at the end, once all has been computed.
         if arithmetic and node.target is torch.ops.aten.copy_.default and not node.users:
             group = late
-        elif arithmetic and not waits and not _writes(node):
+        elif arithmetic and not waits and not stays:
             group = early
         elif device == current.device or (arithmetic and not _tensors(node, *node.all_input_nodes)):
             group = current

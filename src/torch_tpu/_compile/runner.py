@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from .. import _C
+from . import capture_refusals
 from .grouping import Group, groups
+from .strides import in_order, order_of
 
 aten = torch.ops.aten
 Step = Callable[[list[Any]], list[Any]]
@@ -19,7 +22,11 @@ _BY_STRIDES = {
     aten.as_strided.default,
     aten.as_strided_scatter.default,
     aten.as_strided_copy.default,
+    aten.sym_stride.int,
+    aten.sym_storage_offset.default,
 }
+# How a capture says that an op needs the CPU, or a value on the host.
+_REFUSALS = ("cannot be part of a program, because", "the host needs a value of the graph")
 
 
 class Runner:
@@ -110,7 +117,7 @@ def _extract(group: Group) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]
 
 
 class Interpreter(fx.Interpreter):
-    """Runs nodes whose operands may have other strides than the traced ones."""
+    """Runs nodes, and sees that each new tensor has the strides that the graph was traced for."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -122,28 +129,66 @@ class Interpreter(fx.Interpreter):
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         function: Any = _control_flow(node) or node.target
-        # The graph writes only to its inputs, so a copy does as well as a view.
+        # A captured input has lost its gaps. The graph writes only to its inputs, so a copy does
+        # as well as a view.
         if function in (aten.view.default, aten._unsafe_view.default):
             function = aten.reshape.default
-        elif function in _BY_STRIDES:
-            args = (_as_traced(args[0], node.all_input_nodes[0].meta["val"]), *args[1:])
         try:
-            return function(*args, **kwargs)
+            return _as_traced(node, function(*args, **kwargs))
         except Exception as error:
             self.failed = node
             error.add_note(f"In {node.target}, compiled from:\n{node.stack_trace or 'no line'}")
             raise
 
 
-def _as_traced(tensor: Tensor, traced: Tensor) -> Tensor:
-    static = all(isinstance(stride, int) for stride in traced.stride())
-    if not static or tensor.stride() == traced.stride() or traced._is_view():
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, traced.stride()).copy_(tensor)
+def _is_alias(node: fx.Node) -> bool:
+    """Whether the node hands on an operand, or a view of it."""
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload):
+        return any(result.alias_info is not None for result in op._schema.returns)
+    return op is operator.getitem
+
+
+def _as_traced(node: fx.Node, results: Any) -> Any:
+    """Copies each result whose strides differ, as those of a fallback or a custom op may."""
+    if "tpu_orders" not in node.meta:
+        # A collective's result is not there to be copied until its `wait_tensor`.
+        name = str(node.target)
+        skipped = _is_alias(node) or ("c10d" in name and "wait_tensor" not in name)
+        traced = None if skipped else node.meta.get("val")
+        several = traced if isinstance(traced, list | tuple) else [traced]
+        node.meta["tpu_orders"] = [order_of(value) for value in several]
+    orders = node.meta["tpu_orders"]
+    if not any(orders):
+        return results
+    if isinstance(results, list | tuple):
+        return [in_order(result, order) for result, order in zip(results, orders, strict=True)]
+    return in_order(results, orders[0])
+
+
+def _inputs_read_by_strides(graph: fx.Graph) -> list[int]:
+    """The positions of the inputs whose whole storage an `as_strided` can reach."""
+    bases = set()
+    for node in graph.nodes:
+        if node.target in _BY_STRIDES:
+            base = node.all_input_nodes[0]
+            while _is_alias(base):
+                base = base.all_input_nodes[0]
+            bases.add(base)
+    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in bases]
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def _host_step(module: fx.GraphModule) -> Step:
     return lambda values: Interpreter(module).run(*values, enable_io_processing=False)
+
+
+def _is_refusal(error: RuntimeError) -> bool:
+    text = str(error)
+    return "Systole has a bug:" not in text and any(refusal in text for refusal in _REFUSALS)
 
 
 class _Segment:
@@ -152,6 +197,7 @@ class _Segment:
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
         self._module, self._device = module, device
         self._with_offsets = any(node.target in _BY_STRIDES for node in module.graph.nodes)
+        self._read_by_strides = _inputs_read_by_strides(module.graph)
         self._steps: dict[tuple[Any, ...], Callable[[list[Any], list[Tensor]], list[Any]]] = {}
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._tensors = [i for i, value in enumerate(traced) if isinstance(value, Tensor)]
@@ -159,7 +205,11 @@ class _Segment:
         self._to_upload = [n for n, i in enumerate(self._tensors) if traced[i].is_cpu]
 
     def __call__(self, values: list[Any]) -> list[Any]:
-        if _C.get_mode() == _C.Mode.debug:
+        # A capture sees only an input's own elements, and not the rest of its storage.
+        reads_more = self._read_by_strides and not all(
+            _is_whole(values[i]) for i in self._read_by_strides
+        )
+        if reads_more or _C.get_mode() == _C.Mode.debug:
             return _host_step(self._module)(values)
         tensors = [values[i] for i in self._tensors]
         for position in self._to_upload:
@@ -188,9 +238,10 @@ class _Segment:
 
         try:
             graph = _C.capture(run, tensors, self._device.index or 0, self._with_offsets)
-        except Exception:
-            if interpreter.failed is None:
+        except RuntimeError as error:
+            if interpreter.failed is None or not _is_refusal(error):
                 raise
+            capture_refusals[interpreter.failed.target.name()] += 1  # type: ignore[union-attr]
             # On real tensors the op gets its values, falls back, or raises its proper error.
             runner = Runner(self._module, on_host={interpreter.failed.name})
             return lambda values, _tensors: runner(values)

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_impls import register_op_impl
 
+from .strides import trace_with_our_strides
+
 
 def register() -> None:
+    trace_with_our_strides()
     register_op_impl(lambda op: op is torch.ops.aten._grouped_mm.default)(_grouped_mm)
 
 

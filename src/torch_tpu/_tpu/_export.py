@@ -49,7 +49,9 @@ def export_stablehlo(
     program = move_to_device_pass(program, f"tpu:{torch.accelerator.current_device_index()}")
     traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     inputs = [
-        torch.empty([int(size) for size in x.shape], dtype=x.dtype, device="tpu")
+        torch.empty_strided(
+            list(map(int, x.shape)), list(map(int, x.stride())), dtype=x.dtype, device="tpu"
+        )
         for x in traced
         if isinstance(x, Tensor)
     ]

@@ -6,16 +6,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _C, _explain
+from .. import _C, _compile, _explain
 
 
 def metrics() -> dict[str, Any]:
     """Totals for the process.
 
     `fallbacks` maps an op's name to how often it ran on the CPU. `splits` counts the programs that
-    ran in halves because they did not compile or fit.
+    ran in halves because they did not compile or fit. `capture_refusals` maps an op's name to how
+    often it split a compiled graph.
     """
-    return _C.metrics()
+    return _C.metrics() | {"capture_refusals": dict(_compile.capture_refusals)}
 
 
 def explain() -> str:
