@@ -33,7 +33,7 @@ def signs(shape, dtype):
 
 def assert_exact_and_padded(step, lengths):
     """`step(device, length)` gives the CPU's results at the first length and, padded, the rest."""
-    for length in (*lengths, lengths[-1] - 1):
+    for length in (*lengths, lengths[-1] - 2):
         before = compiles()
         with poisoned_padding():
             assert_close(*on_both(lambda device, n=length: step(device, n)), rtol=0, atol=0)
@@ -90,7 +90,7 @@ CONVOLUTIONS = [
     (16, 24, 1, 2, {}),
     (8, 8, 3, 5, {"groups": 8}),
     (8, 4, 3, 5, {"groups": 2, "stride": 2}),
-    (24, 48, 3, 1, {"padding": 1}),
+    (8, 160, 3, 1, {"padding": 1}),
 ]
 
 
@@ -108,7 +108,7 @@ def test_convolutions_and_their_gradients(dtype, layout):
             results += [y, *torch.autograd.grad(y, (x, w), signs(y.shape, dtype).to(device))]
         return results
 
-    assert_exact_and_padded(step, (9, 11))
+    assert_exact_and_padded(step, (21, 25))
 
 
 def test_bfloat16_lora_at_a_second_length():

@@ -113,8 +113,7 @@ def test_lora_in_bfloat16_on_ragged_batches(users_options):
         return losses
 
     got, want = on_each(fine_tune)
-    print(got, want)
-    assert got == pytest.approx(want, rel=0.03)
+    assert got == pytest.approx(want, rel=0.01)
 
 
 @slow
