@@ -6,6 +6,7 @@ import random
 import subprocess
 import textwrap
 
+import openai
 import pytest
 import torch
 import transformers
@@ -210,19 +211,15 @@ def test_switching_off(engine, tmp_path):
 def test_two_ranks(engine, tmp_path):
     model = make_model(tmp_path)
     settings = {"dtype": "float32", "ranks": 2, "sequences": 8, "step_tokens": 32}
-    # SGLang's further front ends load no plugins by themselves.
-    arguments = ["--tokenizer-worker-num", "2"] * (engine == "sglang")
     with (
         private_network() as isolated,
-        serving(engine, tmp_path, arguments, isolated=isolated, **settings) as server,
+        serving(engine, tmp_path, isolated=isolated, **settings) as server,
     ):
         warm = server.metrics()
         check_greedy(server, model, random_prompts(range(1, 120, 6)), 8)
         # Ranks that drew different tokens would go on from different contexts.
         for answer in at_once(lambda _: complete(server, [5, 6], 20, 1.0, logprobs=1), range(4)):
             check_logprobs(answer.choices[0], model, [5, 6])
-        seeded = complete(server, [5, 6], 20, 1.0, seed=1, n=3).choices
-        assert len({tuple(choice.token_ids) for choice in seeded}) == 3
         assert not isolated or listening() == {"127.0.0.1"}
         assert server.metrics()["compiles"] == warm["compiles"]
 
@@ -320,3 +317,14 @@ def test_a_server_names_the_model_that_it_refuses(engine, tmp_path):
     refusal = pytest.raises(RuntimeError, match="does not support mixture-of-experts models")
     with refusal, serving(engine, tmp_path, **SMALL):
         pass
+
+
+@pytest.mark.slow
+def test_further_front_ends_check_requests_too(engine, tmp_path):
+    make_model(tmp_path)
+    option = "--api-server-count" if engine == "vllm" else "--tokenizer-worker-num"
+    with serving(engine, tmp_path, [option, "2"], **SMALL) as server:
+        with pytest.raises(openai.BadRequestError, match="outside"):
+            complete(server, "a<extra>", 4)
+        seeded = complete(server, [5, 6], 20, 1.0, seed=1, n=3).choices
+        assert len({tuple(choice.token_ids) for choice in seeded}) == 3
