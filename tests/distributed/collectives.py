@@ -259,6 +259,7 @@ def inside_spmd_safe(w):
         joined = w.empty(w.size, 3)
         dist.all_gather_single(joined, x[w.rank] + 1)
         dist.broadcast(joined, 0)
+        dist.all_reduce(joined, ReduceOp.MAX)
         dist.reduce(x, 1)
         return joined
 
