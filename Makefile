@@ -62,7 +62,7 @@ $(BUILD)/titan/.installed: | $(VENV)/.installed
 ENGINE_PIP = $(@D)/bin/pip install --quiet --no-compile
 define start_engine_environment
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(ENGINE_PIP) '$(TORCH)' $(shell grep -E '^(jax|scikit-build-core|xla-cpu-pjrt)\b' requirements-dev.txt | xargs printf "'%s' ")
+	$(ENGINE_PIP) '$(TORCH)' $(shell grep -E '^(jax|scikit-build-core|wrapt|xla-cpu-pjrt)\b' requirements-dev.txt | xargs printf "'%s' ")
 	! $(BIN)/pip show --quiet libtpu 2> /dev/null || $(ENGINE_PIP) '$(LIBTPU)'
 	$(ENGINE_PIP) --no-deps --no-build-isolation -e . -Cwheel.cmake=false -Ceditable.mode=inplace
 endef

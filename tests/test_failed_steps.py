@@ -285,3 +285,23 @@ def test_a_skipped_batch_compiles_no_other_optimizer():
             model(torch.tensor([token]).to("tpu")).sum().backward()
             optimizer.step()
         assert token < 4 or compiles() == before
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, pytest.param(optim.SGD, marks=pytest.mark.slow)])
+def test_a_compiled_optimizer(kind):
+    def program(device):
+        torch._dynamo.reset()
+        model = nn.Linear(3, 2).to(device)
+        optimizer, skipped = kind(model.parameters(), lr=0.1), []
+        step = torch.compile(optimizer.step) if device.type == "tpu" else optimizer.step
+        for number in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(4, 3).to(device)).square().sum().backward()
+            try:
+                model.bias.grad = (faults.bad_index if number == 2 else abs)(model.bias.grad)
+                step()
+            except IndexError:
+                skipped.append(number)
+        return skipped, stored(model, optimizer)
+
+    assert_close(*on_both(program))

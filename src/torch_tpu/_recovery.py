@@ -20,9 +20,12 @@ _stepping: set[int] = set()
 def install() -> None:
     """An optimizer or a module may be made before the device opens, so these cannot wait for it."""
     with_hooks = Optimizer.profile_hook_step
-    Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign]
-        functools.wraps(with_hooks)(lambda step: with_hooks(_all_or_nothing(step)))
-    )
+
+    @functools.wraps(with_hooks)
+    def hooked(step: Callable[..., Any]) -> Callable[..., Any]:
+        return with_hooks(_all_or_nothing(step))
+
+    Optimizer.profile_hook_step = staticmethod(hooked)  # type: ignore[method-assign,assignment]
     torch.amp.GradScaler.step = _resetting(torch.amp.GradScaler.step)  # type: ignore[method-assign]
     for name in ("_apply", "__setstate__"):
         setattr(torch.nn.Module, name, _marking_buffers(getattr(torch.nn.Module, name)))
@@ -103,8 +106,8 @@ def _step_or_restore(optimizer: Optimizer, step: Callable[[], Any], has_closure:
         for table, entries in before:
             table.clear()
             table.update(entries)
-        for history, entries in histories:
-            history[:] = entries
+        for history, items in histories:
+            history[:] = items
         snapshot.restore()
         raise
     finally:

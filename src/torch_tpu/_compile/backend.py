@@ -19,6 +19,7 @@ from .. import _C
 from .debugging import CompileDebug
 from .grouping import is_random
 from .runner import Runner
+from .updates import Boxed, guarding_weights
 
 # Google's backend takes these. Here only `debug_callback` has an effect.
 OPTIONS = (
@@ -47,10 +48,10 @@ def compile_graph(
     _check_options(options or {})
     callback, debug = (options or {}).get("debug_callback"), CompileDebug()
 
-    def runner(stage: str, part: fx.GraphModule, _inputs: list[Any]) -> Runner:
+    def runner(stage: str, part: fx.GraphModule, _inputs: list[Any]) -> Boxed:
         if callback is not None:
             debug.note(stage, part)
-        return Runner(part)
+        return guarding_weights(Runner(part), part)
 
     # Other ranks that are waiting for this one can then say why.
     _C.note_tracing(1)
