@@ -66,6 +66,7 @@ REWRITES = {
     "mask / number": (lambda x: (x > 0) / 0.0, [1.0, -1.0]),
     "abs >= 0": (lambda x: x.abs() >= torch.zeros_like(x), [nan, 1.0]),
     "-0 + 0": (lambda x: 1 / (x + torch.zeros_like(x)), [-0.0]),
+    "hardswish's slope": (torch.ops.aten.hardswish_backward, [2.0, 2.0], [nan, inf]),
     "erf": (torch.erf, [4.0, -100.0, inf]),
     "gelu": (F.gelu, [100.0, -100.0, -1e30]),
 }
@@ -93,6 +94,14 @@ def test_no_formula_is_rewritten(run):
 def test_linspace_with_a_step_of_one_gives_whole_numbers(last, dtype):
     points = torch.linspace(0, last, last + 1, dtype=dtype, device="tpu")
     assert points.tolist() == list(range(last + 1))
+
+
+def test_a_constant_channel_has_no_variance():
+    values = torch.tensor([0.3, 1e-20, 1e18, 7.0])
+    mean, variance = torch.zeros(4, device="tpu"), torch.ones(4, device="tpu")
+    x = values.to("tpu").view(1, 4, 1).repeat(3, 1, 41)
+    assert not F.batch_norm(x, mean, variance, training=True, momentum=1).any()
+    assert (mean.tolist(), variance.tolist()) == (values.tolist(), [0] * 4)
 
 
 def test_equal_elements_have_no_spread():

@@ -32,7 +32,11 @@ class Channels {
   // The mean and the biased variance.
   std::pair<Value, Value> moments() const {
     require(x.numel() > 0, "an empty input has no statistics");
-    const Value centre = mean(x, others_), centred = x - centre;
+    // Taken about a channel's first element, the mean of equal elements is exact.
+    Value first = x;
+    for (int64_t dim : others_) first = narrow(first, dim, 0, 1);
+    first = flatten(select(is_finite(first), first, 0));
+    const Value centre = first + mean(x - first, others_), centred = x - centre;
     return {centre, mean(centred * centred, others_)};
   }
 

@@ -86,7 +86,7 @@ Value hardsigmoid_backward(const Value& g, const Value& x) { return select(abs(x
 Value hardswish(const Value& x) { return x * hardsigmoid(x); }
 
 Value hardswish_backward(const Value& g, const Value& x) {
-  return select(x <= -3, 0, select(x >= 3, g, g * (x / 3 + 0.5)));
+  return select(x <= -3, 0, select(x < 3, g * (x / 3 + 0.5), g));
 }
 
 // Zero where `self` is within `lambda` of it: hardshrink, and the gradient of either shrink.
