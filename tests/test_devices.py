@@ -17,6 +17,16 @@ def test_copies_between_devices(mode):
     assert x.tolist() == [[7, 9, 11], [0, 0, 0]]
 
 
+def test_loaded_bytes_move_between_devices_in_deterministic_mode(tmp_path):
+    torch.save(torch.arange(3.0), tmp_path / "x.pt")
+    torch.use_deterministic_algorithms(True)
+    try:
+        moved = torch.load(tmp_path / "x.pt", map_location="tpu:0").to("tpu:1")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (moved + 1).tolist() == [1, 2, 3]
+
+
 def test_a_model_split_over_two_devices(mode):
     def gradients(first, second):
         torch.manual_seed(0)

@@ -146,7 +146,8 @@ void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
   Allocation &source = Place(here).allocation, &destination = Place(there).allocation;
   // No other thread knows these two.
   destination.untyped = source.untyped;
-  if (source.array) destination.array = source.device->copy_to(source.array, *destination.device);
+  destination.array =
+      source.array ? source.device->copy_to(source.array, *destination.device) : nullptr;
   to.copy_(there);
 }
 
