@@ -10,8 +10,7 @@ graph::ArrayPtr spent_array(hlo::TypePtr type, const std::string& name) {
   const Error error(ErrorKind::runtime, concat("this needs a tensor that was donated to ", name,
                                                ". Use the op's result, or pass it a clone()"));
   auto array = std::make_shared<graph::Array>(std::move(type));
-  array->verdict = std::make_shared<graph::Verdict>(
-      graph::Verdict{.settled = true, .failures = {std::make_shared<graph::Failure>(error)}});
+  array->verdict = graph::failed_with(std::make_shared<graph::Failure>(error));
   return array;
 }
 

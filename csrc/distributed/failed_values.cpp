@@ -1,7 +1,6 @@
 #include "distributed/failed_values.h"
 
 #include "aten/storage.h"
-#include "graph/relay.h"
 
 namespace systole::distributed {
 
@@ -28,9 +27,8 @@ void mark_if_failed(const at::Tensor& result, const Call& call) {
   if (call.failure_code == 0) return;
   aten::Recorder recorder(aten::device_at(result.device().index()));
   graph::Failures failures = call.input_failures;
-  failures.push_back(graph::received_failure(
-      call.failure_code, call.arrival.description, call.thread,
-      [&](const Error& error) { return recorder.fail(error)->failures[0]; }));
+  failures.push_back(
+      recorder.failures().receive(call.failure_code, call.arrival.description, call.thread));
   aten::array_of(recorder, result)->verdict = std::make_shared<graph::Verdict>(
       graph::Verdict{.settled = true, .failures = std::move(failures)});
 }

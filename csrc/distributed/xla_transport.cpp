@@ -41,11 +41,11 @@ struct Link : graph::Team {
 
 // A launch cannot be called off. So a fused program, and a lone collective the first time, waits
 // until all ranks have come with the same. The rest go ahead, and only the watchdog follows them.
-class Launch final : public graph::MeetingWithRole, public std::enable_shared_from_this<Launch> {
+class Launch final : public graph::Meeting, public std::enable_shared_from_this<Launch> {
  public:
   Launch(const std::shared_ptr<Link>& link, std::shared_ptr<Watchdog> watchdog,
          graph::Device& device)
-      : MeetingWithRole(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
+      : Meeting(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
 
   std::vector<CallPtr> calls;
   bool fused = false;
@@ -122,7 +122,6 @@ class OnDevice : public Transport {
     const auto join = [&](std::shared_ptr<Launch> launch) {
       if (!launch) launch = std::make_shared<Launch>(link, membership_.watchdog, device);
       launch->calls.push_back(call);
-      launch->role = role;
       if (link->absent) launch->stand_ins[fragment.get()] = stand_in(collective, type, ranks);
       return launch;
     };
@@ -143,7 +142,7 @@ class OnDevice : public Transport {
     }
     if (!array)
       array = device.run_alone(op_of(collective.kind), fragment, array_of(device, input),
-                               join(nullptr));
+                               role.words(), join(nullptr));
     return result;
   }
 

@@ -40,7 +40,10 @@ std::unique_ptr<Checks> Checks::trace(const Tape& tape) {
     } else if (in_doubt(array)) {
       verdict = array->is_partial() ? checks->add_verdict(array, nullptr, node.window) : array;
     }
-    if (!node.fragment->checks.empty()) verdict = checks->add_verdict(verdict, nullptr);
+    if (!node.fragment->checks.empty()) {
+      verdict = checks->add_verdict(verdict, nullptr);
+      verdict->awaits_checks = true;
+    }
     for (const hlo::Check& check : node.fragment->checks) {
       checks->pending_.push_back({verdict, node.op, node.thread, {node.fragment, &check}});
     }
@@ -72,25 +75,19 @@ void Checks::fetch(pjrt::Buffer status) {
   fetched_ = status_.download({i64, {std::ssize(results_)}}, results_.data());
 }
 
-Failures Checks::settle() {
-  Failures failures;
+void Checks::settle(FailureLog& log) {
   for (size_t i = 0; i < results_.size(); ++i) {
     if (results_[i] == hlo::kPassed) continue;
     const Pending& pending = pending_[i];
-    const auto make = [&](const Error& error) {
-      return std::make_shared<Failure>(error, pending.thread);
-    };
-    failures.push_back(is_relay(*pending.check)
-                           ? received_failure(static_cast<FailureCode>(results_[i]),
-                                              pending.op->name, pending.thread, make)
-                           : make(describe(*pending.op, *pending.check, results_[i])));
-    pending.verdict->failures.push_back(failures.back());
+    pending.verdict->failures.push_back(
+        is_relay(*pending.check)
+            ? log.receive(static_cast<FailureCode>(results_[i]), pending.op->name, pending.thread)
+            : log.add(describe(*pending.op, *pending.check, results_[i]), pending.thread));
   }
   for (const VerdictPtr& verdict : verdicts_) {
     verdict->settle();
     spoiled_any_ = spoiled_any_ || verdict->failed();
   }
-  return failures;
 }
 
 }  // namespace systole::graph

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "graph/failure_log.h"
 #include "graph/tape.h"
 
 namespace systole::graph {
@@ -15,8 +16,8 @@ class Checks {
   void fetch(pjrt::Buffer status);
   // Empty if the launch only inherits verdicts.
   const pjrt::Event& fetched() const { return fetched_; }
-  // Settles the verdicts, after those of earlier launches. Returns the checks that failed.
-  Failures settle();
+  // Settles the verdicts, after those of earlier launches. The checks that failed go to the log.
+  void settle(FailureLog& log);
   // Once they are settled: whether a value has a failure, of its own or inherited.
   bool spoiled_any() const { return spoiled_any_; }
 

@@ -171,11 +171,10 @@ uint64_t Device::flush(Cut cut) {
 }
 
 ArrayPtr Device::run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayPtr& input,
-                           MeetingPtr meeting) {
+                           std::span<const int32_t> words, MeetingPtr meeting) {
   Lock lock(mutex_);
   seal(Cut::collective);
   const Slot operand = open_->use(input);
-  const auto words = dynamic_cast<const MeetingWithRole&>(*meeting).role.words();
   ArrayPtr result = open_->array(
       open_->record(op, std::move(fragment), {&operand, 1}, words, hlo::Precision::highest));
   open_->set_meeting(std::move(meeting));
@@ -340,7 +339,7 @@ void Device::move_inputs(Lock& lock) {
         array.buffer = moved(array, moves.back().layout, client_, handle_);
     } catch (const Error& error) {
       array.buffer = {};
-      array.verdict = failures_.fail(error, thread_of(*sealed_.front().tape));
+      array.verdict = failed_with(failures_.add(error, thread_of(*sealed_.front().tape)));
     }
     array.held = moves.back().layout;
   }
@@ -441,11 +440,8 @@ void Device::abandon_oldest(const Error& error, const VerdictPtr& cause) {
   } else if (cause && node.window.is_written && give_buffers(*oldest.tape, client_, handle_)) {
     return;
   }
-  const VerdictPtr verdict =
-      cause
-          ? cause
-          : failures_.fail({error.kind(), concat(error.what(), " (in ", node.op->name, " on tpu)")},
-                           node.thread);
+  const Error named(error.kind(), concat(error.what(), " (in ", node.op->name, " on tpu)"));
+  const VerdictPtr verdict = cause ? cause : failed_with(failures_.add(named, node.thread));
   for (const Tape::Output& output : oldest.tape->outputs())
     oldest.tape->result(output).verdict = verdict;
   recycle_oldest();
@@ -475,7 +471,7 @@ void Device::retire_finished() {
       last_tainted_ = launch_count_;
     }
     if (oldest.checks) {
-      for (FailurePtr& failure : oldest.checks->settle()) failures_.remember(std::move(failure));
+      oldest.checks->settle(failures_);
       if (oldest.checks->spoiled_any()) last_tainted_ = launch_count_;
     }
     bytes_in_flight_ -= oldest.bytes;

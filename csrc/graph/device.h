@@ -45,10 +45,7 @@ class Device {
     bool is_sound(Array& array) const {
       return !has_failed(array) && array.buffer && !device_.is_in_flight(array.launch);
     }
-    // For a value that failed elsewhere. The current thread is then told of it as of its own.
-    VerdictPtr fail(const Error& error) const {
-      return device_.failures_.fail(error, current_thread);
-    }
+    FailureLog& failures() const { return device_.failures_; }
 
    private:
     Device& device_;
@@ -75,7 +72,7 @@ class Device {
   uint64_t flush(Cut cut);
   // Launches all that is recorded, and then a collective as a program of its own.
   ArrayPtr run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayPtr& input,
-                     MeetingPtr meeting);
+                     std::span<const int32_t> words, MeetingPtr meeting);
   bool finished(uint64_t launch);
   void wait(uint64_t launch);
   // Calls back, on any thread, once what has been launched is finished.

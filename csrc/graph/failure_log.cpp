@@ -1,6 +1,6 @@
 #include "graph/failure_log.h"
 
-#include <algorithm>
+#include "graph/relay.h"
 
 namespace systole::graph {
 namespace {
@@ -11,22 +11,24 @@ constexpr size_t kMostUnread = 4096, kMostFailedLaunches = 4096;
 
 }  // namespace
 
-void FailureLog::remember(FailurePtr failure) {
-  if (failure->error.kind() == ErrorKind::out_of_memory && excused_.contains(failure->thread))
-    failure->reported = true;
+FailurePtr FailureLog::add(const Error& error, ThreadId thread) {
+  auto failure = std::make_shared<Failure>(error, thread);
+  failure->reported = error.kind() == ErrorKind::out_of_memory && excused_.contains(thread);
   std::erase_if(unread_, [](const FailurePtr& old) { return old->reported.load(); });
-  const auto is_alike = [&](const FailurePtr& old) {
-    return old->thread == failure->thread && !old->overtaken;
-  };
-  if (std::ranges::count_if(unread_, is_alike) >= kMostUnreadPerThread) return;
-  if (unread_.size() == kMostUnread) unread_.erase(unread_.begin());
-  unread_.push_back(std::move(failure));
+  if (std::ssize(pending(thread)) < kMostUnreadPerThread) {
+    if (unread_.size() == kMostUnread) unread_.erase(unread_.begin());
+    unread_.push_back(failure);
+  }
+  return failure;
 }
 
-VerdictPtr FailureLog::fail(const Error& error, ThreadId thread) {
-  const auto failure = std::make_shared<Failure>(error, thread);
-  remember(failure);
-  return failed_with(failure);
+FailurePtr FailureLog::receive(FailureCode code, const std::string& collective, ThreadId thread) {
+  for (const FailurePtr& failure : pending(thread)) {
+    if (failure->code == code) return failure;
+  }
+  FailurePtr failure = add(describe(code, collective), thread);
+  failure->code = code;
+  return failure;
 }
 
 Failures FailureLog::unread(ThreadId thread) const {
@@ -64,8 +66,8 @@ void FailureLog::note_failed_launch(uint64_t launch, uint64_t latest, const Erro
   if (launch <= last_follower_ && last_message_ == error.what()) {
     failed_launches_.emplace(launch, failed_launches_.rbegin()->second);
   } else {
-    failed_launches_[launch] =
-        fail({error.kind(), concat(error.what(), " (on tpu, in ", program, ")")}, thread);
+    failed_launches_[launch] = failed_with(
+        add({error.kind(), concat(error.what(), " (on tpu, in ", program, ")")}, thread));
     last_message_ = error.what();
     last_follower_ = latest;
   }

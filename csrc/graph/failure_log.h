@@ -11,9 +11,10 @@ namespace systole::graph {
 // guards it.
 class FailureLog {
  public:
-  void remember(FailurePtr failure);
-  // Remembers it, and returns the verdict of a value that it spoiled.
-  VerdictPtr fail(const Error& error, ThreadId thread);
+  FailurePtr add(const Error& error, ThreadId thread);
+  // For a code that came in a collective. One bad batch may spoil many of those, so they share a
+  // failure until it has been raised.
+  FailurePtr receive(FailureCode code, const std::string& collective, ThreadId thread);
 
   Failures unread(ThreadId thread) const;
   // Those of them that have to stop a training step.

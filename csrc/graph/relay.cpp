@@ -1,7 +1,6 @@
 #include "graph/relay.h"
 
 #include <algorithm>
-#include <mutex>
 #include <unordered_set>
 
 #include "hlo/elementwise.h"
@@ -18,24 +17,6 @@ constexpr size_t kCodeWord = 0, kGivesWord = 2;
 constexpr std::string_view kRelayMessage = "a rank sent a failed value";
 
 FailureCode code_of(ErrorKind kind) { return static_cast<FailureCode>(kind) + 1; }
-
-Error describe(FailureCode code, const std::string& collective) {
-  const auto kind = static_cast<ErrorKind>(code % kKinds - 1);
-  const char* const gist = kind == ErrorKind::index           ? "An index is out of range"
-                           : kind == ErrorKind::out_of_memory ? "TPU out of memory"
-                                                              : "A value could not be computed";
-  return {kind, concat(gist, ". This happened on rank ", code / kKinds - 1,
-                       ", whose own error says more (received in ", collective, " on tpu)")};
-}
-
-// The failures that came from a collective, and that some value still has.
-struct Received {
-  std::weak_ptr<Failure> failure;
-  FailureCode code;
-  ThreadId thread;
-};
-std::mutex received_mutex;
-auto& all_received = *new std::vector<Received>;
 
 bool is_collective(const Node& node) {
   return node.fragment->checks.size() == 1 && is_relay(node.fragment->checks[0]);
@@ -57,30 +38,20 @@ VerdictPtr inherited(const Node& node, const std::vector<VerdictPtr>& operands) 
 
 FailureCode code_of(const Failures& failures) {
   if (failures.empty()) return 0;
-  const std::lock_guard lock(received_mutex);
-  for (const Received& received : all_received) {
-    if (received.failure.lock() == failures[0]) return received.code;
-  }
-  return code_of(failures[0]->error.kind());
+  return failures[0]->code != 0 ? failures[0]->code : code_of(failures[0]->error.kind());
 }
 
 FailureCode sent_by(FailureCode code, int64_t rank) {
   return code > 0 && code < kKinds ? code + static_cast<FailureCode>(rank + 1) * kKinds : code;
 }
 
-FailurePtr received_failure(FailureCode code, const std::string& collective, ThreadId thread,
-                            const FailureMaker& make) {
-  const std::lock_guard lock(received_mutex);
-  std::erase_if(all_received, [](const Received& old) { return old.failure.expired(); });
-  for (const Received& received : all_received) {
-    if (received.code != code || received.thread != thread) continue;
-    FailurePtr failure = received.failure.lock();
-    if (failure && !failure->reported && !failure->overtaken) return failure;
-  }
-  FailurePtr failure = make(describe(code, collective));
-  failure->thread = thread;
-  all_received.push_back({failure, code, thread});
-  return failure;
+Error describe(FailureCode code, const std::string& collective) {
+  const auto kind = static_cast<ErrorKind>(code % kKinds - 1);
+  const char* const gist = kind == ErrorKind::index           ? "An index is out of range"
+                           : kind == ErrorKind::out_of_memory ? "TPU out of memory"
+                                                              : "A value could not be computed";
+  return {kind, concat(gist, ". This happened on rank ", code / kKinds - 1,
+                       ", whose own error says more (received in ", collective, " on tpu)")};
 }
 
 std::array<int32_t, 4> Role::words() const {
@@ -112,9 +83,7 @@ bool knows_inherited_failures(const Tape& tape) {
   while (!open.empty()) {
     const Verdict& verdict = *open.back();
     open.pop_back();
-    // One that neither takes a part of a value nor joins two is there for its node's checks.
-    const bool awaits_checks = !verdict.settled && !verdict.window && !verdict.parents[1];
-    if (awaits_checks || verdict.failed()) return false;
+    if (verdict.awaits_checks || verdict.failed()) return false;
     for (const VerdictPtr& parent : verdict.parents) {
       if (parent && seen.insert(parent.get()).second) open.push_back(parent.get());
     }

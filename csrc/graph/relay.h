@@ -7,20 +7,13 @@
 // exchanges a code for the failure of its operand. The highest code is the result of its one check.
 namespace systole::graph {
 
-// The kind of an error and the rank where it happened, or 0 for none. Until the code is first sent,
-// it has no rank.
-using FailureCode = int32_t;
-
 // Of the first of them, which is the cause of the rest.
 FailureCode code_of(const Failures& failures);
 // What this rank sends: a code that has no rank yet gets this one.
 FailureCode sent_by(FailureCode code, int64_t rank);
 
-using FailureMaker = std::function<FailurePtr(const Error&)>;
-// The failure that stands for a code which has arrived. One bad batch may spoil many collectives,
-// so they share a failure until it has been raised. Call this under the device's lock.
-FailurePtr received_failure(FailureCode code, const std::string& collective, ThreadId thread,
-                            const FailureMaker& make);
+// What a code that has arrived stands for.
+Error describe(FailureCode code, const std::string& collective);
 
 // This rank's part in a collective. All ranks run one program, so it is told in the node's scalars.
 struct Role {
@@ -29,14 +22,6 @@ struct Role {
   bool gives, takes;
 
   std::array<int32_t, 4> words() const;
-};
-
-// A meeting that also knows this rank's role in the collective that joined it last.
-class MeetingWithRole : public Meeting {
- public:
-  using Meeting::Meeting;
-
-  Role role{};
 };
 
 // Adds those scalars and the check to a collective's fragment, which has no others. `exchange`

@@ -13,6 +13,10 @@ using ThreadId = uint64_t;
 inline constexpr ThreadId kAnyThread = 0;
 inline thread_local ThreadId current_thread = kAnyThread;
 
+// The kind of an error and the rank where it happened, or 0 for none. Until the code is first sent,
+// it has no rank.
+using FailureCode = int32_t;
+
 // Something that went wrong on the device.
 struct Failure {
   explicit Failure(Error error, ThreadId thread = current_thread)
@@ -25,6 +29,8 @@ struct Failure {
   // Whether its thread has had another error since. The batch that both came from has then been
   // given up, and this one must not stop the next.
   bool overtaken = false;
+  // Set if it came in a collective.
+  FailureCode code = 0;
 };
 using FailurePtr = std::shared_ptr<Failure>;
 using Failures = std::vector<FailurePtr>;
@@ -39,6 +45,8 @@ struct Verdict {
   Window window;
   // By failure: the bytes that it spoiled. Empty if each spoiled all.
   std::vector<ByteRanges> spoiled;
+  // Until it settles: whether its node has checks, so that it can fail though its parents pass.
+  bool awaits_checks = false;
 
   bool passed() const { return settled && failures.empty(); }
   bool failed() const { return settled && !failures.empty(); }

@@ -11,11 +11,8 @@ import torch._tensor_str
 from torch import Tensor
 from torch._tensor_str import PRINT_OPTS
 
-from . import _byteswap
-
 
 def install() -> None:
-    _byteswap.install()
     format_values = torch._tensor_str._tensor_str
 
     @functools.wraps(format_values)

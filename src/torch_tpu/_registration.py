@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _C, _explain, _jax, _platform, _printing, _recovery, _saving, _tpu
+from . import _C, _byteswap, _explain, _jax, _platform, _printing, _recovery, _saving, _tpu
 from ._compile import shapes
 from ._patching import apart
 from .integrations import _accelerate, _safetensors, _transformers
@@ -52,6 +52,7 @@ def _on_open() -> None:
         # It runs first, so that a rank which has raised waits for no collective.
         atexit.register(groups.leave)
     _recovery.on_open()
+    _byteswap.install()
     _printing.install()
     _transformers.install()
     _saving.guard_libraries()
