@@ -185,6 +185,16 @@ def test_a_fallback_is_counted_and_warned_of_once(cpu_only_op, fallback_allowed,
     assert results[0].tolist() == [2, 2]
 
 
+def test_a_broken_invariant_is_no_fallback(fallback_allowed, recwarn):
+    """Once the CPU is made to accept these shapes, the builder's complaint is a bug of ours."""
+    x, before = torch.ones(2, 3, device="tpu"), torch.tpu.metrics()["fallbacks"]
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", lambda a, b: a + b, "CPU", allow_override=True)
+        with pytest.raises(RuntimeError, match=r"Systole has a bug: .* aten::mm .*cannot multiply"):
+            x @ x
+    assert torch.tpu.metrics()["fallbacks"] == before
+
+
 def test_a_fallback_can_be_forbidden(cpu_only_op):
     with pytest.raises(NotImplementedError, match=r"test_errors::twice.*TORCH_TPU_FALLBACK"):
         cpu_only_op(torch.ones(2, device="tpu"))

@@ -218,11 +218,38 @@ def test_an_optimizer_that_fails_at_its_last_weight(mode, fault):
     assert [weight.tolist() for weight in weights] == [[1, 1], [1, 1, 1]]
 
 
-def test_a_smaller_batch_follows_one_whose_scratch_did_not_fit():
+@pytest.mark.parametrize("eager_mode", ["strict", "fused"])
+def test_a_bad_batch_costs_neither_weights_nor_checkpoint(eager_mode, users_options, tmp_path):
+    path, model = tmp_path / "model.pt", nn.Embedding(10, 4).to("tpu")
+    optimizer = optim.AdamW(model.parameters())
+
+    def step_and_save(token):
+        optimizer.zero_grad()
+        model(torch.tensor([token]).to("tpu")).sum().backward()
+        optimizer.step()
+        torch.save(model.state_dict(), path)
+
+    with torch.tpu.set_eager_mode(eager_mode):
+        step_and_save(2)
+        with pytest.raises(IndexError):
+            step_and_save(99)
+    assert_close(model.weight.detach().cpu(), torch.load(path, map_location="cpu")["weight"])
+
+
+# Memory runs out in forward, in backward, or only for a program's scratch.
+@pytest.mark.parametrize(
+    "mebibytes", [9, *(pytest.param(size, marks=pytest.mark.slow) for size in (3, 5, 11))]
+)
+@pytest.mark.parametrize("eager_mode", ["strict", "fused"])
+def test_a_smaller_batch_follows_one_that_did_not_fit(eager_mode, mebibytes, users_options):
     model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)).to("tpu")
     optimizer, before, done = optim.SGD(model.parameters(), 0.1), to_cpu(model[0].weight), []
     for size in (64, 2):
-        with spare_memory(9 << 20), contextlib.suppress(torch.OutOfMemoryError):
+        with (
+            torch.tpu.set_eager_mode(eager_mode),
+            spare_memory(mebibytes << 20),
+            contextlib.suppress(torch.OutOfMemoryError),
+        ):
             optimizer.zero_grad()
             model(torch.randn(size, 8, 32, 32).to("tpu")).flatten(1).sort().values.mean().backward()
             optimizer.step()

@@ -83,6 +83,30 @@ def test_an_interrupted_block_restores_its_setting(name, when, monkeypatch):
     assert current() == before
 
 
+@pytest.mark.slow
+def test_ctrl_c_while_a_blocks_last_ops_compile(python):
+    output = python(
+        """
+        import os, signal, threading, torch
+        from torch import nn
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        widths = [16 + i * 7 % 48 for i in range(25)]
+        layers = [(nn.Linear(a, b), nn.LayerNorm(b), nn.GELU()) for a, b in zip(widths, widths[1:])]
+        model, x = nn.Sequential(*sum(layers, ())).to("tpu"), torch.randn(8, 16).to("tpu")
+        torch.tpu.eager_mode = "debug"
+        try:
+            with torch.tpu.set_eager_mode("fused"):
+                y = model(x)
+                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Event().wait(5)
+        except KeyboardInterrupt:
+            print("mode", torch.tpu.eager_mode)
+        """,
+        TORCH_TPU_COMPILER_OPTIONS=None,
+    )
+    assert output.split()[-2:] == ["mode", "debug"]
+
+
 def test_blocks_that_overlap_leave_the_setting_as_it_was():
     first, second = (torch.tpu.precision(one) for one in list(torch.tpu.Precision)[:2])
     first.__enter__()

@@ -10,7 +10,22 @@ namespace systole::aten {
 namespace {
 
 thread_local bool inside_op = false;
-thread_local graph::Device* lacked_memory = nullptr;
+
+// The user's threads that have been refused memory since their last op, in backward too.
+struct Refused {
+  std::atomic<bool> any = false;
+  std::mutex mutex;
+  std::map<graph::ThreadId, graph::Device*> devices;
+};
+Refused& refused = *new Refused;
+
+void recover_from_refusal() {
+  std::unique_lock lock(refused.mutex);
+  const auto entry = refused.devices.extract(graph::current_thread);
+  refused.any = !refused.devices.empty();
+  lock.unlock();
+  if (entry) with_torch_errors([&] { entry.mapped()->recover(); });
+}
 
 }  // namespace
 
@@ -29,10 +44,9 @@ hlo::Precision matmul_precision() {
 
 OpScope::OpScope() : outermost_(!inside_op) {
   if (outermost_) graph::current_thread = users_thread();
-  if (outermost_ && lacked_memory != nullptr && graph::captured_tape() == nullptr) {
-    with_torch_errors([] { lacked_memory->recover(); });
-    lacked_memory = nullptr;
-  }
+  if (refused.any.load(std::memory_order_relaxed) && outermost_ &&
+      graph::captured_tape() == nullptr)
+    recover_from_refusal();
   if (const auto* rehearsal = graph::Rehearsal::current(); rehearsal != nullptr && outermost_)
     graph::current_site = rehearsal->setup.locate();
   inside_op = true;
@@ -57,8 +71,11 @@ void OpScope::finish(graph::Device& device) const {
 }
 
 void note_lack_of_memory(graph::Device& device) {
+  graph::current_thread = users_thread();
   device.note_refusal();
-  lacked_memory = &device;
+  const std::lock_guard lock(refused.mutex);
+  refused.devices[graph::current_thread] = &device;
+  refused.any = true;
 }
 
 void flush_all(graph::Cut cut) {
