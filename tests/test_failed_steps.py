@@ -35,7 +35,7 @@ class Tagger(nn.Module):
 
     def forward(self, tokens):
         x = self.embedding(tokens)
-        self.average.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
+        self.average.lerp_(x.detach().mean(0), 0.1)
         return self.head(self.norm(x).tanh())
 
 
@@ -93,7 +93,8 @@ class Run:
             if self.reads_loss:
                 loss.item()
             scaler.scale(loss).backward()
-        if point == "gradients":
+        # On the CPU, an exception inside scaler.step() would spoil the scaler for the next batch.
+        if point == "gradients" or (point == "step" and device.type == "cpu"):
             weight.grad.copy_(self.fault(weight.grad))
         if self.clips:
             scaler.unscale_(optimizer)
@@ -112,8 +113,6 @@ def drawn(seed):
     kind, point = kinds[seed % len(kinds)], POINTS[seed % len(POINTS)]
     forms = [{"foreach": False}, {"foreach": True}] + [{"fused": True}] * (kind in FUSED)
     flags = {name: rng.random() < 0.4 for name in ("clips", "accumulates", "scales", "reads_loss")}
-    # If the user's own unscale_ is followed by an exception, no scaler can go on.
-    flags["clips"] &= not (flags["scales"] and point == "step")
     return Run(
         kind,
         rng.choice(forms) | ({"momentum": 0.9} if kind is optim.SGD else {}),

@@ -231,7 +231,9 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
       if (attempt.pad(marks, spare_bytes)) return attempt.finish();
     } catch (const BrokenInvariant& error) {
       Arrangement exact = at_exact_size(tape, division_of(tape, cut));
-      exact.bug = internal_error("padding", error.what());
+      // A guess at what varies may be one that no two sizes could bear out, which is no rule's
+      // fault.
+      if (family.varies()) exact.bug = internal_error("padding", error.what());
       return exact;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
     }

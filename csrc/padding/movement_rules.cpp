@@ -48,7 +48,10 @@ Value written(Sizes& sizes, const Value& x, Value update, const Axes& axes, cons
   return dynamic_update_slice(x, update, starts);
 }
 
-Addressing addressing_of(const Site& site) { return {site.list(4), site.list(2), site.list(3)}; }
+Addressing addressing_of(const Site& site) {
+  require(!varies(site.in[1].back()), "the number of coordinates in an index may not vary");
+  return {site.list(4), site.list(2), site.list(3)};
+}
 
 Value wide_enough(const Value& indices) {
   return indices.dtype() == i32 ? indices : indices.to(i64);
