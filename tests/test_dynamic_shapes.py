@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -200,3 +201,11 @@ def test_bounded_programs_come_from_the_disk(python, tmp_path):
     cache = {"TORCH_TPU_CACHE_DIR": str(tmp_path / "cache")}
     assert python([script, 8, 16], **cache).split() == ["2", "0"]
     assert python([script, 32, 64], **cache).split() == ["0", "2"]
+
+
+def test_padding_stays_small_where_ops_only_move_data():
+    before = total("bytes_to_device")
+    for shape, groups in ((1, 4, 10, 10), 2), ((2, 6, 8, 8), 3), ((2, 8, 5, 5), 4):
+        x = torch.randn(shape)
+        assert_close(F.channel_shuffle(x.to("tpu"), groups).cpu(), F.channel_shuffle(x, groups))
+    assert total("bytes_to_device") - before < 64 << 20

@@ -68,10 +68,11 @@ class Attempt {
   bool pad(const std::vector<Mark>& marks, int64_t spare_bytes) {
     BoundChoice choice(tape_, family_, marks);
     // An array with several dimensions that vary multiplies their padding.
-    double bytes = replace_nodes(choice.bounds());
+    double bytes = cost_of(choice.bounds());
     while (choice.is_wasteful(bytes, kUsualWaste) && choice.tighten())
-      bytes = replace_nodes(choice.bounds());
-    return !choice.is_wasteful(bytes, kMostWaste) && extra_bytes() <= spare_bytes;
+      bytes = cost_of(choice.bounds());
+    const Growth grown = growth();
+    return !choice.is_wasteful(bytes, kMostWaste) && grown.lasting + grown.passing <= spare_bytes;
   }
 
   Arrangement finish() {
@@ -112,6 +113,21 @@ class Attempt {
   }
 
  private:
+  struct Growth {
+    // The bytes of the padded arrays that last, before padding, and what padding adds to them.
+    int64_t exact = 0, lasting = 0;
+    // Of the largest array that does not last.
+    int64_t passing = 0;
+  };
+
+  // Reshapes and transposes count as no work, but the arrays that they take and give are stored.
+  double cost_of(const padding::Bounds& bounds) {
+    const double work = replace_nodes(bounds);
+    const Growth grown = growth();
+    return std::max(
+        work, static_cast<double>(grown.lasting) - kMostWaste * static_cast<double>(grown.exact));
+  }
+
   // Returns the bytes of the padded work.
   double replace_nodes(const padding::Bounds& bounds) {
     std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
@@ -130,9 +146,12 @@ class Attempt {
     return bytes;
   }
 
-  // Of the arrays that last, and of the largest that does not.
-  int64_t extra_bytes() const {
-    int64_t lasting = 0, passing = 0;
+  Growth growth() const {
+    Growth grown;
+    const auto add_lasting = [&](const Type& exact, const Type& stored) {
+      grown.exact += exact.bytes();
+      grown.lasting += stored.bytes() - exact.bytes();
+    };
     std::vector<bool> counted(tape_.inputs().size());
     for (size_t i = 0; i < closed_.size(); ++i) {
       if (!replacements_[i]) continue;
@@ -141,19 +160,20 @@ class Attempt {
         const LayoutPtr& layout = replacements_[i]->arrays[k++];
         if (!layout || slot >= 0 || counted[~slot]) continue;
         counted[~slot] = true;
-        lasting += layout->stored.bytes() - tape_.inputs()[~slot]->type->bytes();
+        add_lasting(*tape_.inputs()[~slot]->type, layout->stored);
       }
-      passing = std::max(passing, static_cast<int64_t>(replacements_[i]->largest_bytes));
+      grown.passing =
+          std::max(grown.passing, static_cast<int64_t>(replacements_[i]->largest_bytes));
       for (Slot k = 0; const LayoutPtr& layout : replacements_[i]->results) {
         if (layout && tape_.is_wanted(node.first_result + k)) {
-          lasting += layout->stored.bytes() - node.fragment->results[k]->bytes();
+          add_lasting(*node.fragment->results[k], layout->stored);
         } else if (layout) {
-          passing = std::max(passing, layout->stored.bytes());
+          grown.passing = std::max(grown.passing, layout->stored.bytes());
         }
         ++k;
       }
     }
-    return lasting + passing;
+    return grown;
   }
 
   // A node that runs at its exact size compiles again and again, so it does so alone.
