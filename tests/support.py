@@ -44,6 +44,11 @@ def compiles():
     return total("compiles")
 
 
+def users_emitters():
+    """For code that may be padded: the cheap emitters take exponential time on masked windows."""
+    return compile_options(_compiler._options | {"xla_cpu_use_fusion_emitters": True})
+
+
 @contextlib.contextmanager
 def poisoned_padding():
     """Bounded programs fill their padding with NaNs and extreme integers."""

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.support import users_emitters
+
 from . import tolerances
 from .case import SEED, Case, some
 from .compare import assert_same_types, misses_of
@@ -104,6 +106,11 @@ def _formats(outputs):
 
 
 def check(info, findings):
+    with users_emitters():
+        _compare(info, findings)
+
+
+def _compare(info, findings):
     pending = []
     for description, channels_last, declared, run in _variants(info):
         try:

@@ -12,8 +12,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 from tests.environment import HAS_LIBTPU
-from tests.support import compile_options, poisoned_padding
-from torch_tpu import _C, _compiler
+from tests.support import poisoned_padding, users_emitters
+from torch_tpu import _C
 
 from . import tolerances
 from .canonical import CANONICAL, UNINITIALIZED
@@ -204,9 +204,7 @@ def for_tpu(op, dtype, findings):
 
 def bounded(op, dtype, findings):
     """Results and gradients where every dimension has padding, full of NaNs."""
-    # XLA's cheap emitters take exponential time on a long chain of masked windows.
-    usual = _compiler._options | {"xla_cpu_use_fusion_emitters": True}
-    with compile_options(usual), poisoned_padding():
+    with users_emitters(), poisoned_padding():
         forward(op, dtype, findings, BOUNDED_SAMPLES)
         if _has_gradient(op, dtype):
             gradient(op, dtype, findings, BOUNDED_SAMPLES)
