@@ -23,7 +23,7 @@ JaxLowerer& jax_lowerer() {
 }
 
 std::optional<Values> call_jax(std::string function, std::vector<double> constants,
-                               Values operands) {
+                               const Values& operands) {
   JaxRequest request{std::move(function), std::move(constants), {}, target()};
   for (const Value& operand : operands) request.operands.push_back(operand.type());
   std::optional<JaxFunction> lowered = jax_lowerer()(request);

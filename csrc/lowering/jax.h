@@ -25,6 +25,6 @@ using JaxLowerer = std::function<std::optional<JaxFunction>(const JaxRequest&)>;
 JaxLowerer& jax_lowerer();
 
 std::optional<Values> call_jax(std::string function, std::vector<double> constants,
-                               Values operands);
+                               const Values& operands);
 
 }  // namespace systole::lowering

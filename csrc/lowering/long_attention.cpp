@@ -33,7 +33,7 @@ std::optional<Values> flash(const char* kernel, const LongAttention& call, Value
   }
   operands.insert(operands.end(), {call.query, call.key, call.value});
   if (call.bias.defined()) operands.push_back(with_rank_4(call.bias));
-  return call_jax(kernel, {call.is_causal ? 1.0 : 0.0, scale_of(call)}, std::move(operands));
+  return call_jax(kernel, {call.is_causal ? 1.0 : 0.0, scale_of(call)}, operands);
 }
 
 // A run of positions. The last of a sequence is moved back to fit, since padding would copy the

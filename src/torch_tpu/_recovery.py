@@ -88,7 +88,7 @@ def _step_or_restore(optimizer: Optimizer, step: Callable[[], Any], has_closure:
         with transaction(tensors_in(weights)):
             states = [optimizer.state[weight] for weight in weights if weight in optimizer.state]
     # A step adds entries and rebinds them, and L-BFGS appends to its lists.
-    tables = [optimizer.state, *states, *optimizer.param_groups]
+    tables: list[Any] = [optimizer.state, *states, *optimizer.param_groups]
     before = [(table, table.copy()) for table in tables if isinstance(table, dict)]
     values = [value for table, _ in before[1 : 1 + len(states)] for value in table.values()]
     histories = [(value, value.copy()) for value in values if type(value) is list]
