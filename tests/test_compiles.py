@@ -116,3 +116,21 @@ def test_a_long_cycle_of_small_programs_is_kept_in_the_end(exact_sizes):
     assert counts[0] == 280
     assert counts[1] > 0, "the cache is not bounded"
     assert counts[2] == 0
+
+
+@pytest.mark.slow
+def test_a_full_cache_still_learns_a_new_loop():
+    def loop(sizes, repeats=1):
+        for size in sizes:
+            x = torch.ones(size).to("tpu")
+            for _ in range(repeats):
+                x.neg()
+
+    with torch.tpu.set_eager_mode("strict"):
+        # More than the cache holds, each used twice so that it is kept.
+        loop(range(1, 4000), repeats=2)
+        for _ in range(2):
+            loop(range(5000, 5020))
+        before = compiles()
+        loop(range(5000, 5020))
+    assert compiles() == before

@@ -68,19 +68,24 @@ ProgramPtr ProgramCache::create(const Tape& tape, int64_t number, const std::str
 
 void ProgramCache::add(const Tape& tape, ProgramPtr program, int64_t lines) {
   const int64_t weight = kBytesPerProgram + kBytesPerLine * lines;
+  const auto end_oldest_trial = [&] {
+    if (dropped_.size() >= kMostDropped) dropped_.clear();
+    dropped_.insert(WordsHash()(on_trial_.back().key));
+    remove(std::prev(on_trial_.end()));
+  };
   while (!by_key_.empty() && weight_ + weight > kCapacityBytes) {
-    remove(std::prev((on_trial_.empty() ? kept_ : on_trial_).end()));
+    if (on_trial_.empty()) {
+      remove(std::prev(kept_.end()));
+    } else {
+      end_oldest_trial();
+    }
   }
   const bool on_trial = lines <= kMostLinesOnTrial && dropped_.erase(WordsHash()(tape.key())) == 0;
   Entries& entries = on_trial ? on_trial_ : kept_;
   entries.push_front({tape.key(), std::move(program), weight, on_trial});
   by_key_.emplace(entries.front().key, entries.begin());
   weight_ += weight;
-  if (on_trial_.size() > kMostOnTrial) {
-    if (dropped_.size() >= kMostDropped) dropped_.clear();
-    dropped_.insert(WordsHash()(on_trial_.back().key));
-    remove(std::prev(on_trial_.end()));
-  }
+  if (on_trial_.size() > kMostOnTrial) end_oldest_trial();
 }
 
 ProgramPtr ProgramCache::remove(Entries::iterator entry) {

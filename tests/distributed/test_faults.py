@@ -67,13 +67,13 @@ def compiles(x):
 
 
 def traces(x):
-    def slow(graph, _inputs):
+    def slow(graph):
         time.sleep(TIMEOUT + SLACK)
         return graph
 
     from torch_tpu._compile import backend
 
-    backend._runner = slow
+    backend.Runner = slow
     torch.compile(torch.sin, backend="tpu")(x)
 
 
