@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from . import _C
+from ._patching import wrap
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # By id. A subclass's step may call its base class's, which is wrapped too.
@@ -26,9 +27,9 @@ def install() -> None:
         return with_hooks(_all_or_nothing(step))
 
     Optimizer.profile_hook_step = staticmethod(hooked)  # type: ignore[method-assign,assignment]
-    torch.amp.GradScaler.step = _resetting(torch.amp.GradScaler.step)  # type: ignore[method-assign]
+    wrap(torch.amp.GradScaler, "step", _step_or_reset)
     for name in ("_apply", "__setstate__"):
-        setattr(torch.nn.Module, name, _marking_buffers(getattr(torch.nn.Module, name)))
+        wrap(torch.nn.Module, name, _marking_buffers)
 
 
 def on_open() -> None:
@@ -120,37 +121,30 @@ def _is_from_the_device(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "on tpu" in str(error)
 
 
-def _resetting(step: Callable[..., Any]) -> Callable[..., Any]:
+def _step_or_reset(
+    step: Any, scaler: torch.amp.GradScaler, /, optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
     """After an error, a scaler would otherwise take the next gradients to be unscaled."""
-
-    @functools.wraps(step)
-    def guarded(self: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if _is_idle() or not self.is_enabled() or self._device != "tpu":
-            return step(self, optimizer, *args, **kwargs)
-        given = {"grad_scale", "found_inf"} - vars(optimizer).keys()
-        try:
-            return step(self, optimizer, *args, **kwargs)
-        except BaseException:
-            record = self._per_optimizer_states.get(id(optimizer))
-            if record is not None and record["stage"] is not torch.amp.grad_scaler.OptState.STEPPED:
-                del self._per_optimizer_states[id(optimizer)]
-            for name in given:
-                vars(optimizer).pop(name, None)
-            raise
-
-    return guarded
+    if _is_idle() or not scaler.is_enabled() or scaler._device != "tpu":
+        return step(scaler, optimizer, *args, **kwargs)
+    given = {"grad_scale", "found_inf"} - vars(optimizer).keys()
+    try:
+        return step(scaler, optimizer, *args, **kwargs)
+    except BaseException:
+        record = scaler._per_optimizer_states.get(id(optimizer))
+        if record is not None and record["stage"] is not torch.amp.grad_scaler.OptState.STEPPED:
+            del scaler._per_optimizer_states[id(optimizer)]
+        for name in given:
+            vars(optimizer).pop(name, None)
+        raise
 
 
-def _marking_buffers(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def marking(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = method(module, *args, **kwargs)
-        if not _is_idle():
-            for name, buffer in getattr(module, "_buffers", {}).items():
-                _mark_buffer(module, name, buffer)
-        return result
-
-    return marking
+def _marking_buffers(method: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(module, *args, **kwargs)
+    if not _is_idle():
+        for name, buffer in getattr(module, "_buffers", {}).items():
+            _mark_buffer(module, name, buffer)
+    return result
 
 
 def _mark_buffer(_module: torch.nn.Module, _name: str, buffer: torch.Tensor | None) -> None:
