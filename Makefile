@@ -7,6 +7,7 @@ LIBTPU ?= libtpu==0.0.42.1
 TARGET ?= v6e-1
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
+AGAINST ?= HEAD
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
@@ -14,7 +15,7 @@ CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
 WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup build demo test test-full bench kernels titan lint format
+.PHONY: setup build demo test test-full replay bench kernels titan lint format
 .PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
 
 setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
@@ -101,6 +102,9 @@ test-full: setup titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
 	  --output $(BUILD)/conformance.jsonl $(ARGS)
+
+replay: setup
+	$(BIN)/python -m tests.replay --against '$(AGAINST)' --folder $(BUILD)/replay --jobs $(JOBS) $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from tests import replaying
+from tests import opinfo_calls
 from tests.support import deterministic, fused_and_strict, on_both, total
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -156,17 +156,17 @@ def traced_results(op, args, kwargs):
     kwargs = kwargs | ({"device": "tpu"} if "device" in kwargs else {})
     with FakeTensorMode():
         args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
-        return replaying.tensors_in(op(*args, **kwargs))
+        return opinfo_calls.tensors_in(op(*args, **kwargs))
 
 
 def differing_layouts(infos, trace_every):
     compared, differences, seen = 0, [], set()
     for info in infos:
-        for text, op, args, kwargs, on_cpu in replaying.calls_of(info, samples_per_op=3):
+        for text, op, args, kwargs, on_cpu in opinfo_calls.calls_of(info, samples_per_op=3):
             if text in seen or all(len(sizes) < 2 for sizes, _ in on_cpu):
                 continue
             seen.add(text)
-            if not (results := replaying.on_device(op, args, kwargs)):
+            if not (results := opinfo_calls.on_device(op, args, kwargs)):
                 continue
             compared += 1
             others = {} if is_an_accident_of_the_cpu(op, args) else {"the CPU": on_cpu}

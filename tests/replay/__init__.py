@@ -1,0 +1,1 @@
+"""Shows that a change leaves the programs as they were."""
