@@ -12,6 +12,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 from tests.environment import HAS_LIBTPU
+from tests.for_tpu import compiling_for_tpu, lowering_for_tpu
 from tests.support import poisoned_padding, users_emitters
 from torch_tpu import _C
 
@@ -19,7 +20,6 @@ from . import tolerances
 from .canonical import CANONICAL, UNINITIALIZED
 from .case import SEED, Case, some
 from .compare import assert_same_types, misses_of
-from .libtpu import compiling_for_tpu, lowering_for_tpu
 from .seeding import drew_random_numbers
 from .transfer import copy_to, in_double, tensors_in, to_host
 

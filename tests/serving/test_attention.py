@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.conformance.libtpu import compiling_for_tpu
+from tests.for_tpu import compiling_for_tpu
 from torch_tpu._serving.attention import Attention, CacheShape, Chunk, pack
 
 PAGE, PAGES = 16, 64

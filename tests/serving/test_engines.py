@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from benchmarks.servers import environment, python_of, serving, smollm2
-from tests.conformance.libtpu import topology
+from tests.for_tpu import topology
 from tests.support import PROJECT
 from torch_tpu import _C, _compiler
 

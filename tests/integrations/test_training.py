@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from benchmarks.workloads import WORKLOADS, eager
 from examples.mingpt.model import GPT
-from tests.conformance.libtpu import compiling_for_tpu
+from tests.for_tpu import compiling_for_tpu
 from tests.support import PROJECT, compiles, total
 
 LAYERS = 3

@@ -17,7 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 from examples.common import images, loop, parallel, text
 from examples.dlrm.clicks import Criteo
 from tests.distributed.ranks import results
-from tests.models.support import losses
+from tests.integrations.support import losses
 
 RUN = "dlrm --steps=6 --log-every=1"
 SAVING = f"{RUN} --checkpoint=run.pt --save-every=2"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoFeatureExtractor, AutoTokenizer, pipeline
 
 from examples.common.images import Shapes
-from tests.models.support import on_each
+from tests.integrations.support import on_each
 
 slow = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

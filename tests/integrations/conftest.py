@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from tests.models.support import forget_accelerates_device
+from tests.integrations.support import forget_accelerates_device
 from tests.support import PROJECT
 
 

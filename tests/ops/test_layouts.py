@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from tests import opinfo_calls
+from tests.ops import opinfo_calls
 from tests.support import deterministic, fused_and_strict, on_both, total
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from scipy import special, stats
 
-from .conformance.libtpu import compiling_for_tpu
+from tests.for_tpu import compiling_for_tpu
 
 N = 20_000
 LEAST_P = 1e-4

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from examples.common.images import Shapes
-from tests.conformance.libtpu import compiling_for_tpu
-from tests.models.support import losses, on_each
+from tests.for_tpu import compiling_for_tpu
+from tests.integrations.support import losses, on_each
 from tests.support import PROJECT, compiles
 
 slow = pytest.mark.slow

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from tests.conformance.libtpu import compiling_for_tpu
-from tests.models.support import on_each, tiny_llama
+from tests.for_tpu import compiling_for_tpu
+from tests.integrations.support import on_each, tiny_llama
 from tests.support import compiles
 from torch_tpu import _C
 

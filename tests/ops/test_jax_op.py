@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from torch.tpu.pallas import jax_op
 from torch.utils._pytree import tree_leaves
 
-from tests import jax_kernels
-from tests.conformance.libtpu import compiling_for_tpu
-from tests.jax_kernels import CASES, matmul, normalize, signed_square
+from tests.for_tpu import compiling_for_tpu
+from tests.ops import jax_kernels
+from tests.ops.jax_kernels import CASES, matmul, normalize, signed_square
 from tests.support import compiles, to_cpu, total
 from torch_tpu import _C, _jax
 
@@ -336,7 +336,7 @@ def test_jax_is_optional_and_never_opens_the_tpu(python):
         import importlib.metadata, os, sys, torch
         import torch.nn.functional as F
         from unittest import mock
-        from tests.conformance.libtpu import compiling_for_tpu
+        from tests.for_tpu import compiling_for_tpu
 
         x = torch.ones(1, 1, 1100, 8, device="tpu")
         missing = importlib.metadata.PackageNotFoundError

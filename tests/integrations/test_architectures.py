@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.models.support import on_each
+from tests.integrations.support import on_each
 
 SMALL = {
     32: "hidden_size d_model n_embd embedding_size moe_intermediate_size output_hidden_size",

@@ -28,7 +28,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.models.support import on_each
+from tests.integrations.support import on_each
 from tests.support import PROJECT, to_cpu
 from torch_tpu.integrations.lightning import TPUAccelerator
 

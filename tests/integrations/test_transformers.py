@@ -13,7 +13,7 @@ from transformers import (
     pipeline,
 )
 
-from tests.models.support import on_each, tiny_llama
+from tests.integrations.support import on_each, tiny_llama
 from tests.support import compiles, to_cpu
 
 PROMPTS = torch.tensor([[0, 0, 5, 9], [3, 8, 21, 34]])

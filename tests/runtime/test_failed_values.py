@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import faults
-from tests.conformance.libtpu import lowering_for_tpu
+from tests.for_tpu import lowering_for_tpu
 from tests.support import spare_memory, total
 from torch_tpu import _C
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.extreme_programs import Program, kinds
+from tests.ops.extreme_programs import Program, kinds
 from tests.support import on_both
 
 pytestmark = pytest.mark.usefixtures("users_options", "exact_sizes")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.conformance.libtpu import compiling_for_tpu, topology
+from tests.for_tpu import compiling_for_tpu, topology
 from tests.support import on_both, to_cpu
 from torch_tpu import _C, _compiler
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainingArguments
 
 from tests.distributed.ranks import results
-from tests.models.support import tiny_llama
+from tests.integrations.support import tiny_llama
 
 
 def contents(folder):

@@ -1,0 +1,1 @@
+"""The text of the programs, for the CPU and for a TPU."""

@@ -1,0 +1,1 @@
+"""What only libtpu can check. It needs no TPU."""

@@ -1,0 +1,1 @@
+"""What each op computes, against PyTorch on the CPU."""

@@ -1,0 +1,1 @@
+"""Installing, and what users of the last release rely on."""

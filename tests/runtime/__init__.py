@@ -1,0 +1,1 @@
+"""Recording, compiling, launching and failing, and the features of PyTorch around them."""
