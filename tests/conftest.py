@@ -65,6 +65,19 @@ def mode(request):
         yield request.param
 
 
+@pytest.fixture(params=["fused", "strict"])
+def device(request):
+    """The tpu, in each of the modes that do not wait for every op."""
+    with torch.tpu.set_eager_mode(request.param):
+        yield torch.device("tpu")
+
+
+@pytest.fixture
+def both(device):
+    """`on_both`, in each of the modes that `device` sets."""
+    return support.on_both
+
+
 @pytest.fixture
 def fallback_allowed():
     policy = _C.get_fallback()
@@ -87,11 +100,6 @@ def program_of(tmp_path):
         return text
 
     return text
-
-
-@pytest.fixture
-def resident_mib():
-    return support.resident_mib
 
 
 @pytest.fixture

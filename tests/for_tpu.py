@@ -1,4 +1,4 @@
-"""Compiles what the device runs for a TPU that is not there."""
+"""Lowers and compiles for a TPU that is not there."""
 
 import contextlib
 import functools

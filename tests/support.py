@@ -20,6 +20,20 @@ def to_cpu(tree):
     return tree_map_only(torch.Tensor, lambda x: x.detach().to("cpu", copy=True), tree)
 
 
+def moved(tree, device):
+    return tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), tree)
+
+
+def on_tpu(function, *arguments):
+    """Calls the function on copies of the arguments on the tpu, and brings its result back."""
+    return moved(function(*moved(arguments, "tpu")), "cpu")
+
+
+def assert_as_on_cpu(function, *arguments, **tolerances):
+    got, want = on_tpu(function, *arguments), function(*moved(arguments, "cpu"))
+    torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
+
+
 def on_both(program):
     """Runs `program(device)` from one seed, and returns the tpu's result and the CPU's."""
     results = []

@@ -145,3 +145,31 @@ def test_random_programs_have_the_cpus_zeros_infinities_and_nans(run):
 )
 def test_more_random_programs(run, dtype, first):
     assert_same_kinds(run, range(first, first + 50), dtype)
+
+
+def test_wide_and_negative_integers(device):
+    """int64 stays exact past 2**31, and // and % follow Python.
+
+    pytorch/pytorch#78848, llvm/torch-mlir#3581
+    """
+    values = [2**31, -(2**31) - 1, 2**53 + 1, -(2**60) - 5, -13, 0]
+    x = torch.tensor(values, device=device)
+    assert (x + 2**35).tolist() == [v + 2**35 for v in values]
+    assert x.sum().item() == sum(values)
+    for divisor in (6, -6):
+        assert (x // divisor).tolist() == [v // divisor for v in values]
+        assert (x % divisor).tolist() == [v % divisor for v in values]
+    assert (torch.tensor([-5.5, 5.5], device=device) % 2).tolist() == [0.5, 1.5]
+
+
+def test_fusing_keeps_each_rounding(mode):
+    def program(device):
+        x = torch.randn(64).bfloat16().to(device)
+        return ((x * 0.1 + x) * x).float() * 3
+
+    assert_close(*on_both(program), rtol=0, atol=0)
+
+
+def test_numbers_are_not_reassociated(mode):
+    x = torch.tensor([1.0, 3.0], device="tpu")
+    assert ((x + 1e8) - 1e8).tolist() == [0, 0]

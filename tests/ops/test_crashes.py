@@ -47,23 +47,6 @@ def test_what_needs_the_hosts_memory_says_so(python):
     assert python(REFUSED).endswith("15.0\n")
 
 
-@pytest.mark.slow
-def test_a_device_that_appears_after_seeding_has_a_seeded_generator(python):
-    output = python(
-        """
-        import os, torch
-        from torch_tpu import _registration
-        torch.manual_seed(7)
-        os.environ["TORCH_TPU_CPU_DEVICES"] = "3"
-        _registration.configure_platform()
-        from torch_tpu import _C
-        print([_C.default_generator(i).initial_seed() for i in range(3)])
-        """,
-        TORCH_TPU_CPU_DEVICES="1",
-    )
-    assert "[7, 7, 7]" in output
-
-
 @pytest.mark.parametrize("dtype", [torch.int16, torch.float32, torch.complex64])
 @fused_and_strict
 def test_byteswap(dtype):

@@ -7,7 +7,8 @@ import scipy.special
 import torch
 import torch.nn.functional as F
 from torch import special
-from torch.utils._pytree import tree_map_only
+
+from tests.support import assert_as_on_cpu, moved
 
 NAN, INF = math.nan, math.inf
 SOURCE = torch.Generator().manual_seed(0)
@@ -21,13 +22,8 @@ def pairs(a, b):
     return [part.contiguous() for part in torch.cartesian_prod(a, b).T]
 
 
-def moved(tree, device):
-    return tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), tree)
-
-
 def check(function, *arguments, rtol=1e-5, atol=1e-6):
-    got, want = function(*moved(arguments, "tpu")), function(*moved(arguments, "cpu"))
-    torch.testing.assert_close(moved(got, "cpu"), want, rtol=rtol, atol=atol, equal_nan=True)
+    assert_as_on_cpu(function, *arguments, rtol=rtol, atol=atol)
 
 
 def check_exactly(function, *arguments):

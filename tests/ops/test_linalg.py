@@ -4,18 +4,10 @@ import pytest
 import torch
 from torch import linalg
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map_only
+
+from tests.support import assert_as_on_cpu, on_tpu
 
 NAN = float("nan")
-
-
-def on_tpu(function, *args):
-    result = function(*tree_map_only(torch.Tensor, lambda x: x.to("tpu"), args))
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
-
-
-def check(function, *args, **tolerances):
-    assert_close(on_tpu(function, *args), function(*args), equal_nan=True, **tolerances)
 
 
 def doubles(*shape):
@@ -26,11 +18,11 @@ def doubles(*shape):
 def test_lu_over_several_panels(shape):
     a = doubles(*shape)
     a[..., 66] = 0
-    check(linalg.lu_factor_ex, a)
+    assert_as_on_cpu(linalg.lu_factor_ex, a)
 
 
 def test_large_solve():
-    check(linalg.solve, doubles(2, 70, 70), doubles(70, 3))
+    assert_as_on_cpu(linalg.solve, doubles(2, 70, 70), doubles(70, 3))
 
 
 def test_large_singular_triangle_gives_no_finite_answer():
@@ -71,7 +63,7 @@ def test_bad_pivots_raise():
 def test_loops_end_on_values_that_are_not_finite():
     a = torch.eye(3).repeat(3, 1, 1)
     a[0, 1, 0], a[1, 1, 0] = torch.inf, NAN
-    check(linalg.matrix_exp, a)
+    assert_as_on_cpu(linalg.matrix_exp, a)
     assert on_tpu(linalg.svdvals, a[0]).isnan().all()
 
 
@@ -101,7 +93,7 @@ def test_eigh_with_repeated_and_huge_eigenvalues():
 @pytest.mark.parametrize("rank", [2, 3])
 def test_lstsq_has_residuals_only_at_full_rank(rank):
     a = doubles(6, rank) @ doubles(rank, 3)
-    check(lambda a, b: linalg.lstsq(a, b, driver="gelsd"), a, doubles(6, 2))
+    assert_as_on_cpu(lambda a, b: linalg.lstsq(a, b, driver="gelsd"), a, doubles(6, 2))
 
 
 @pytest.mark.parametrize("hermitian", [False, True])
@@ -112,7 +104,7 @@ def test_ldl_of_indefinite_matrices(hermitian):
 
     a, b = torch.randn(2, 6, 9, 9, dtype=torch.complex128 if hermitian else torch.float64)
     a.diagonal(dim1=-2, dim2=-1)[:3] = 0
-    check(factor_and_solve, a, b)
+    assert_as_on_cpu(factor_and_solve, a, b)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +117,7 @@ def test_grouped_mm_and_its_gradients(shapes):
         return y.detach(), torch.autograd.grad(y, (a, b), y.detach())
 
     a, b = (torch.randint(-3, 4, shape).float() for shape in shapes)
-    check(run, a, b, torch.tensor([20, 20, 292, 304], dtype=torch.int32))
+    assert_as_on_cpu(run, a, b, torch.tensor([20, 20, 292, 304], dtype=torch.int32))
 
 
 @pytest.mark.parametrize("ends", [[3, 2], [-1, 4], [2, 5]])
@@ -137,7 +129,7 @@ def test_grouped_mm_checks_its_offsets(ends):
 def test_scaled_mm_by_rows():
     a, b = torch.randn(5, 16).to(torch.float8_e4m3fn), torch.randn(16, 8).to(torch.float8_e5m2)
     scales = torch.rand(5, 1), torch.rand(1, 8)
-    check(
+    assert_as_on_cpu(
         lambda *args: torch._scaled_mm(*args, out_dtype=torch.float32),
         a,
         b,
@@ -159,7 +151,9 @@ def test_products_that_keep_their_accumulator():
 
 @pytest.mark.parametrize("gelu", [False, True])
 def test_addmm_activation(gelu):
-    check(lambda *args: torch._addmm_activation(*args, use_gelu=gelu), *torch.randn(3, 4, 4))
+    assert_as_on_cpu(
+        lambda *args: torch._addmm_activation(*args, use_gelu=gelu), *torch.randn(3, 4, 4)
+    )
 
 
 @pytest.mark.parametrize("p", [0, 0.5, 2, 3, torch.inf])
@@ -170,4 +164,4 @@ def test_pdist_with_equal_points(p):
 
     x = doubles(9, 3)
     x[4] = x[1]
-    check(run, x, doubles(36))
+    assert_as_on_cpu(run, x, doubles(36))

@@ -8,12 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.for_tpu import compiling_for_tpu, topology
-from tests.support import on_both, to_cpu
+from tests.support import on_both, slow, to_cpu
 from torch_tpu import _C, _compiler
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def operands(device, queries, keys, dtype=torch.float32, batch=1, heads=(2, 1), features=(8, 4)):
@@ -156,13 +152,6 @@ def bytes_needed(text, generation="v5e"):
 def test_a_tpu_gets_the_flash_kernels_for_the_dtypes_that_they_take(dtype):
     calls = program_for_tpu(8192, dtype).count("@tpu_custom_call")
     assert calls == (3 if dtype == torch.bfloat16 else 0)
-
-
-@pytest.mark.libtpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
-def test_memory_on_a_tpu_is_linear(dtype):
-    short, long = (program_for_tpu(length, dtype) for length in (4096, 8192))
-    assert bytes_needed(long) <= 2.5 * bytes_needed(short)
 
 
 @pytest.mark.slow

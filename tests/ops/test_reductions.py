@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from tests.support import moved, on_both
 
 NAN, INF = math.nan, math.inf
 SOURCE = torch.Generator().manual_seed(0)
@@ -17,10 +20,6 @@ def floats(*shape):
 
 def integers(end, *shape):
     return torch.randint(end, shape, generator=SOURCE)
-
-
-def moved(arguments, device):
-    return tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), arguments)
 
 
 def gradient_of(function):
@@ -157,3 +156,66 @@ def test_a_write_to_an_expanded_tensor_warns(write):
 def test_histc_counts_integers_as_cuda_does():
     ids = integers(8, 100).int()
     assert ids.to("tpu").histc(8, 0, 7).tolist() == ids.bincount(minlength=8).tolist()
+
+
+def test_empty_operands(device):
+    """Products and reductions of empty tensors give empty results or identities.
+
+    pytorch/pytorch#137406
+    """
+    rows = torch.empty(0, 4, device=device)
+    assert (rows @ torch.ones(4, device=device)).cpu().shape == (0,)
+    assert (rows.T @ rows).tolist() == [[0] * 4] * 4
+    assert rows.sum(0).tolist() == [0] * 4
+    assert rows.prod().item() == 1
+    assert math.isnan(rows.mean().item())
+
+
+def test_nan_wins_max_and_argmax(device):
+    """max, min, argmax and argmin all pick the NaN in a row.
+
+    pytorch/pytorch#130295
+    """
+    x = torch.tensor([[4, math.inf, math.nan, -1], [2, 8, -3, 8]], device=device)
+    assert math.isnan(x.max().item())
+    assert x.argmax(1).tolist() == [2, 1]
+    assert x.argmin(1).tolist() == [2, 2]
+    assert_close(x.min(1).values.cpu(), torch.tensor([math.nan, -3]), equal_nan=True)
+
+
+def test_half_precision_statistics_accumulate_wide(device):
+    """layer_norm and sum of 16-bit floats accumulate in float32.
+
+    pytorch/xla#3658
+    """
+    for dtype in (torch.float16, torch.bfloat16):
+        rows = (torch.tensor([96.0, 104.0]).repeat(2, 512)).to(device, dtype)
+        assert F.layer_norm(rows, (1024,)).tolist() == [[-1, 1] * 512] * 2
+        assert torch.ones(6144, dtype=dtype, device=device).sum().item() == 6144
+
+
+def test_duplicate_indices_accumulate(device):
+    """Expert outputs routed to one token are all summed, in every spelling.
+
+    torch-spyre/torch-spyre#3638
+    """
+    token = torch.tensor([2, 0, 2, 2, 0], device=device)
+    parts = torch.tensor([1.0, 2.0, 4.0, 8.0, 16.0], device=device)
+    start = torch.full((4,), 100.0, device=device)
+    want = [118, 100, 113, 100]
+    assert start.index_add(0, token, parts).tolist() == want
+    assert start.scatter_add(0, token, parts).tolist() == want
+    assert start.index_put((token,), parts, accumulate=True).tolist() == want
+
+
+def test_large_sums_and_softmaxes():
+    def program(device):
+        x = torch.randn(96, 64).to(device)
+        x[3, 5], x[7, 9], x[11] = torch.nan, torch.inf, -torch.inf
+        return x.sum(0), x.mean(1), x.softmax(1), x.log_softmax(0)
+
+    assert_close(*on_both(program), equal_nan=True)
+
+
+def test_long_column_sums():
+    assert_close(*on_both(lambda device: torch.rand(24, 512, 3).to(device).sum((0, 1))))

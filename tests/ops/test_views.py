@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 DTYPES = [
@@ -188,3 +189,112 @@ def test_writes_to_runs_of_a_flat_storage_do_not_reshape_it(program_of):
     text = program_of(fill)
     assert "tensor<12x8x" not in text and "tensor<24x4x" not in text
     assert bucket.tolist() == [0] * 16 + [1] * 32 + [0] * 48
+
+
+def test_in_place_update_of_a_transposed_tensor(device):
+    """addcdiv_ and addcmul_ on a transposed tensor update it and keep its strides.
+
+    pytorch/pytorch#118115
+    """
+    weight = torch.arange(8.0).reshape(4, 2).T.to(device)
+    top = torch.tensor([[2.0, 4, 6, 8], [10, 12, 14, 16]], device=device)
+    twos = torch.full_like(weight, 2.0)
+    weight.addcdiv_(top, twos, value=-1)
+    assert weight.tolist() == [[-1, 0, 1, 2], [-4, -3, -2, -1]]
+    weight.addcmul_(top, twos, value=0.25)
+    assert weight.tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert weight.stride() == twos.stride() == (1, 2)
+
+
+def test_as_strided_addresses_the_storage(device):
+    """as_strided on a slice starts at the slice's offset and can reach the whole base.
+
+    pytorch/xla#7859
+    """
+    base = torch.arange(12, device=device) * 10
+    tail = base[7:]
+    torch.tpu.synchronize()
+    assert tail.storage_offset() == 7
+    assert tail.as_strided((2, 2), (2, 1)).tolist() == [[70, 80], [90, 100]]
+    assert tail.as_strided((3,), (4,), 1).tolist() == [10, 50, 90]
+    tail.as_strided((3,), (4,), 1).neg_()
+    assert base[:6].tolist() == [0, -10, 20, 30, 40, -50]
+    assert tail.tolist() == [70, 80, -90, 100, 110]
+
+
+def test_view_as_another_dtype(device):
+    """view(dtype) reinterprets the bits of a computed value and writes through.
+
+    pytorch/pytorch#151272
+    """
+    bits = torch.tensor([0x3F7F, 0x3FFF], dtype=torch.int16, device=device) + 1
+    assert bits.view(torch.bfloat16).tolist() == [1.0, 2.0]
+    floats = torch.tensor([1.5, -3.0, 0.25], device=device)
+    floats[1:].view(torch.int32).bitwise_xor_(-(2**31))
+    assert floats.tolist() == [1.5, 3.0, -0.25]
+    assert floats.view(torch.uint8)[:4].tolist() == [0, 0, 0xC0, 0x3F]
+
+
+def test_expanded_and_overlapping_targets(device):
+    """An expanded view follows its base; copy_ into it or onto an overlap is refused.
+
+    pytorch/pytorch#89301
+    """
+    row = torch.tensor([1.0, 2.0, 3.0], device=device)
+    grid = row.expand(2, 3)
+    row.mul_(2)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        grid.copy_(torch.ones(2, 3, device=device))
+    with pytest.raises(RuntimeError, match="single memory location"):
+        row[1:].copy_(row[:-1])
+    assert grid.stride() == (0, 1)
+    assert grid.tolist() == [[2, 4, 6], [2, 4, 6]]
+
+
+def test_resize_then_copy(device):
+    """resize_ makes room for a host copy and keeps the old prefix when it grows again.
+
+    pytorch/xla#2881
+    """
+    buffer = torch.empty(0, device=device)
+    buffer.resize_(2, 2).copy_(torch.tensor([[3.0, 1.0], [4.0, 5.0]]))
+    assert buffer.tolist() == [[3, 1], [4, 5]]
+    buffer.resize_(7)
+    buffer[4:] = 9
+    assert buffer.tolist() == [3, 1, 4, 5, 9, 9, 9]
+
+
+def test_parameters_pointed_into_a_flat_buffer(device):
+    """.data and set_ repoint a parameter at a differently shaped part of a flat buffer.
+
+    pytorch/xla#3330
+    """
+    flat = torch.arange(10.0, device=device)
+    first = torch.nn.Parameter(torch.zeros(1, device=device))
+    second = torch.nn.Parameter(torch.zeros(1, device=device))
+    first.data = flat[:6].view(3, 2)
+    with torch.no_grad():
+        second.set_(flat.untyped_storage(), 6, (2, 2), (1, 2))
+        flat.add_(100)
+        second[0].zero_()
+    assert first.tolist() == [[100, 101], [102, 103], [104, 105]]
+    assert second.tolist() == [[0, 0], [107, 109]]
+    assert flat[6:].tolist() == [0, 107, 0, 109]
+
+
+def test_tied_weights_survive_to(both):
+    """An embedding tied to the output layer is still one parameter after .to().
+
+    pytorch/xla#7042
+    """
+
+    def program(dev):
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+        model[1].weight = model[0].weight
+        model.to(dev)
+        assert model[1].weight is model[0].weight
+        assert len(list(model.parameters())) == 1
+        model(torch.tensor([2, 2, 7], device=dev)).logsumexp(-1).sum().backward()
+        return model[0].weight.grad
+
+    assert_close(*both(program), rtol=1e-4, atol=1e-5)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import rnn
+from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 partial = functools.partial
@@ -196,3 +197,19 @@ def test_encoder_fast_path_does_not_compile_again_for_other_lengths():
         torch.testing.assert_close(got, encoder(x, src_key_padding_mask=padding))
         compiles.append(torch.tpu.metrics()["compiles"])
     assert compiles[1] == compiles[2]
+
+
+def test_bidirectional_lstm(both):
+    """A two-layer bidirectional LSTM gives the CPU's outputs, states and gradients.
+
+    pytorch/pytorch#94754
+    """
+
+    def program(dev):
+        lstm = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True).to(dev)
+        start = torch.randn(4, 2, 4).to(dev), torch.randn(4, 2, 4).to(dev)
+        out, (hidden, cell) = lstm(torch.randn(2, 5, 3).to(dev), start)
+        (out.square().sum() + cell.sum()).backward()
+        return out, hidden, cell, [p.grad for p in lstm.parameters()]
+
+    assert_close(*both(program), rtol=1e-4, atol=1e-5)

@@ -198,3 +198,28 @@ def test_a_broken_invariant_is_no_fallback(fallback_allowed, recwarn):
 def test_a_fallback_can_be_forbidden(cpu_only_op):
     with pytest.raises(NotImplementedError, match=r"test_errors::twice.*TORCH_TPU_FALLBACK"):
         cpu_only_op(torch.ones(2, device="tpu"))
+
+
+def test_token_id_beyond_the_vocabulary(device):
+    """An out-of-range token id raises IndexError instead of giving some other row.
+
+    pytorch/pytorch#154235
+    """
+    table = torch.arange(14.0, device=device).view(7, 2)
+    for bad in (7, -1):
+        with pytest.raises(IndexError):
+            F.embedding(torch.tensor([0, bad], device=device), table).cpu()
+    assert F.embedding(torch.tensor([6], device=device), table).tolist() == [[12, 13]]
+
+
+def test_index_add_with_a_bad_index(device):
+    """index_add with a negative or too large index raises; the process goes on.
+
+    intel/torch-xpu-ops#4284
+    """
+    bins, counts = torch.zeros(5, device=device), torch.ones(2, device=device)
+    for bad in (-2, 5):
+        with pytest.raises(IndexError):
+            bins.index_add(0, torch.tensor([1, bad], device=device), counts).cpu()
+    good = bins.index_add(0, torch.tensor([1, 4], device=device), counts)
+    assert good.tolist() == [0, 1, 0, 0, 1]

@@ -1,4 +1,4 @@
-"""Ordinary loops must not compile on every step."""
+"""Ordinary loops stop compiling, and run in bounded memory."""
 
 import math
 
@@ -8,8 +8,30 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from tests.support import compiles, resident_mib, to_cpu
+
 TOL = {"rtol": 1e-4, "atol": 1e-4}
 in_fused = pytest.mark.parametrize("device", ["fused"], indirect=True)
+
+
+@pytest.fixture
+def loop(device):
+    """Drains the generator `program(dev)` on both devices, reading each step's output.
+
+    Returns the device's outputs, the CPU's, and the compiles after `warmup` steps.
+    """
+
+    def run(program, warmup):
+        torch.manual_seed(0)
+        want = [to_cpu(out) for out in program(torch.device("cpu"))]
+        torch.manual_seed(0)
+        steps = program(device)
+        got = [to_cpu(next(steps)) for _ in range(warmup)]
+        before = compiles()
+        got += [to_cpu(out) for out in steps]
+        return got, want, compiles() - before
+
+    return run
 
 
 def log_bound(n):
@@ -135,3 +157,38 @@ def test_writing_the_next_column(loop):
     assert_close(got, want)
     assert got[-1][0, :4].tolist() == [1, 8, 43, 24]
     assert new == 0
+
+
+def test_gradient_accumulation_without_a_read(device):
+    """Accumulating 600 micro-batches of 1 MiB with no read or marker keeps memory flat.
+
+    pytorch/xla#3593
+    """
+    weight = torch.ones(512, device=device, requires_grad=True)
+
+    def micro_batch(step):
+        batch = torch.full((512, 512), float(step % 4)).to(device)
+        (batch * weight).mean(0).sum().backward()
+
+    for step in range(20):
+        micro_batch(step)
+    torch.tpu.synchronize()
+    start = peak = resident_mib()
+    for step in range(600):
+        micro_batch(step)
+        peak = max(peak, resident_mib())
+    assert weight.grad.tolist() == [930.0] * 512
+    assert max(peak, resident_mib()) - start < 256
+
+
+def test_a_fused_optimizer_stops_compiling():
+    weight = nn.Parameter(torch.ones(3, 11, device="tpu"))
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    for step in range(8):
+        if step == 3:
+            before = compiles()
+        optimizer.param_groups[0]["lr"] = 0.01 * (step + 1)
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        optimizer.step()
+    assert compiles() == before

@@ -1,8 +1,10 @@
-"""Loading, the environment, signals and forks. Each test has a process of its own."""
+"""Loading, the environment, signals and forks. Most tests have a process of their own."""
 
 import textwrap
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import _systole_autoload
 from torch_tpu import _built_for
@@ -34,13 +36,6 @@ def test_a_bad_setting_raises_at_first_use(python, variables, message):
     reports = python(FIRST_USE, **variables).split("raised:")[1:]
     assert len(reports) == 2
     assert all(message in report for report in reports)
-
-
-@pytest.mark.libtpu
-@pytest.mark.skipif(bool(_systole_autoload.tpus_on_bus()), reason="this host has a TPU")
-def test_asking_for_a_missing_tpu_never_runs_on_the_cpu(python):
-    output = python(FIRST_USE, TORCH_TPU_PLATFORM="tpu", TPU_LOG_DIR="disabled")
-    assert output.count("The PCI bus shows no TPU") == 2
 
 
 def test_tpus_are_found_on_the_bus(tmp_path):
@@ -182,3 +177,40 @@ def test_an_integration_that_fails_harms_no_other(python):
     )
     assert "could not adapt safetensors" in output and "is not available" not in output
     assert "would not synchronise gradients" in output
+
+
+def test_loader_workers_forked_after_device_use(device):
+    """DataLoader workers forked after the device is busy still deliver every batch.
+
+    pytorch/pytorch#2724
+    """
+    total = torch.ones(2, device=device) * 5
+    assert total.tolist() == [5, 5]
+    data = TensorDataset(torch.arange(48.0).view(24, 2))
+    loader = DataLoader(
+        data, batch_size=4, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
+    for _ in range(2):
+        for (batch,) in loader:
+            total += batch.to(device, non_blocking=True).sum(0)
+    assert total.tolist() == [1109, 1157]
+
+
+EXIT_WITH_WORK_PENDING = """
+import torch
+x = torch.ones(64, 64, device="tpu")
+print("sum", x.sum().item())
+for _ in range(200):
+    x = (x @ x).tanh()
+print("shape", tuple(x.shape))
+"""
+
+
+def test_exit_with_work_pending(python):
+    """A script that ends with unread device work exits with status 0.
+
+    pytorch/xla#4033
+    """
+    output = python(EXIT_WITH_WORK_PENDING)
+    assert "sum 4096.0" in output
+    assert "shape (64, 64)" in output

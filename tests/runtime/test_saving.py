@@ -196,3 +196,32 @@ def test_version_1_of_the_random_state():
     assert generator.get_state().view(torch.int64).tolist() == [7, 12]
     with pytest.raises(RuntimeError, match="16 bytes"):
         generator.set_state(torch.get_rng_state())
+
+
+def test_load_onto_the_device_keeps_sharing(device, tmp_path):
+    """torch.load(map_location=device) puts tensors there with views still shared.
+
+    pytorch/pytorch#125529
+    """
+    for origin in ("cpu", device):
+        grid = torch.arange(6.0, device=origin).view(2, 3)
+        torch.save({"grid": grid, "column": grid[:, 1]}, tmp_path / "state.pt")
+        state = torch.load(tmp_path / "state.pt", map_location=device.type)
+        assert {t.device.type for t in state.values()} == {device.type}
+        state["column"].fill_(-1)
+        assert state["grid"].tolist() == [[0, -1, 2], [3, -1, 5]]
+
+
+def test_copy_and_deepcopy(device):
+    """copy.copy aliases and deepcopy detaches a device tensor, both staying on the device.
+
+    pytorch/xla#876
+    """
+    base = torch.tensor([1.0, 2.0, 3.0, 4.0], device=device)
+    shallow = copy.copy(base)
+    deep, deep_tail = copy.deepcopy([base, base[2:]])
+    shallow.mul_(10)
+    deep_tail.neg_()
+    assert {t.device.type for t in (shallow, deep, deep_tail)} == {device.type}
+    assert base.tolist() == [10, 20, 30, 40]
+    assert deep.tolist() == [1, 2, -3, -4]

@@ -134,3 +134,25 @@ def test_ctrl_c_while_an_optimizer_compiles_undoes_its_step():
         _C.observe(_explain.before_compile, _explain.after_cut)
     assert (weight == 1).all()
     assert not optimizer.state
+
+
+def test_threads_run_ops_at_once(device):
+    """Four threads computing on the device at once each get their own answer.
+
+    pytorch/pytorch#197805
+    """
+    results, start = {}, threading.Barrier(4)
+
+    def work(index):
+        start.wait()
+        x = torch.arange(index + 2, device=device)
+        for _ in range(100):
+            x = (x + index).abs()
+        results[index] = x.tolist()
+
+    threads = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert results == {i: [v + 100 * i for v in range(i + 2)] for i in range(4)}

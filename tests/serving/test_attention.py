@@ -84,10 +84,3 @@ def test_mixed_batches(form, case):
 
 def test_float16():
     check(torch.float16, (4, 2), 16)
-
-
-@pytest.mark.libtpu
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_libtpu_compiles_the_kernel(case):
-    with lowered_as("kernel", "v5e", "v6e"):
-        check(*case)

@@ -1,1 +1,0 @@
-"""Faults that users of other backends reported in public. Each docstring names its report."""
