@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tests.ops.test_long_attention import bytes_needed, program_for_tpu
+from tests.ops.test_long_attention import bytes_needed, program_for_tpu, slow
 from tests.serving.test_attention import CASES, check, lowered_as
-from tests.support import slow
 
 pytestmark = pytest.mark.libtpu
 

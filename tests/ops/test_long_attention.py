@@ -8,8 +8,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.for_tpu import compiling_for_tpu, topology
-from tests.support import on_both, slow, to_cpu
+from tests.support import on_both, to_cpu
 from torch_tpu import _C, _compiler
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def operands(device, queries, keys, dtype=torch.float32, batch=1, heads=(2, 1), features=(8, 4)):
