@@ -108,7 +108,7 @@ def bytes_moved(_rounds: int) -> Iterator[Figure]:
     """libtpu's estimates for a v6e. Nothing is run on one."""
 
     def estimate(model: str, mode: str) -> float:
-        command = [sys.executable, "-m", "_systole_cli", "preflight", "--target", "v6e-1"]
+        command = [sys.executable, "-m", "_systole.cli", "preflight", "--target", "v6e-1"]
         command += ["--shapes-only", "--json", *alone.arguments(model, mode)]
         report = json.loads(subprocess.check_output(command, env=alone.ENVIRONMENT))
         return float(report["step_estimate"]["bytes_moved"])

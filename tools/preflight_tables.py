@@ -26,7 +26,7 @@ EXAMPLES = {
 
 def preflight(target: str, *arguments: str) -> dict[str, Any]:
     """The report, with the CPU time of all its processes and the memory of the largest."""
-    command = [sys.executable, "-m", "_systole_cli", "preflight", "--json", "--target", target]
+    command = [sys.executable, "-m", "_systole.cli", "preflight", "--json", "--target", target]
     with subprocess.Popen([*command, *arguments], cwd=PROJECT, stdout=subprocess.PIPE) as child:
         assert child.stdout
         report: dict[str, Any] = json.load(child.stdout)

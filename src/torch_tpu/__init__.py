@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os as _os
-
 import torch as _torch
 
-import _systole_autoload
+from _systole import name_clash as _name_clash
+from _systole import variables as _variables
 
 __version__ = "0.1.0"
 __all__: list[str] = []
@@ -15,7 +14,7 @@ __all__: list[str] = []
 def _load() -> None:
     from ._built_for import TORCH_VERSION
 
-    _systole_autoload.refuse_googles_package()
+    _name_clash.refuse_googles_package()
     # A mismatched extension may load and then misbehave, so this comes first.
     if _torch.__version__.partition("+")[0] != TORCH_VERSION:
         raise ImportError(
@@ -33,5 +32,5 @@ def _load() -> None:
     register()
 
 
-if _os.environ.get("TORCH_TPU_PLATFORM") != "none":
+if _variables.PLATFORM.read() != "none":
     _load()

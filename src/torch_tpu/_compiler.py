@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
+
+from _systole import variables
 
 from . import _C
 from ._settings import Setting
@@ -32,12 +33,7 @@ def default_options(target: _C.Target) -> dict[str, Option]:
 
 def initial_options(target: _C.Target) -> dict[str, Option]:
     _options.update(default_options(target))
-    for entry in os.environ.get("TORCH_TPU_COMPILER_OPTIONS", "").split():
-        name, equals, value = entry.partition("=")
-        if not (name and equals):
-            raise ValueError(
-                f"TORCH_TPU_COMPILER_OPTIONS has {entry!r}. Write name=value, with spaces between."
-            )
+    for name, value in variables.COMPILER_OPTIONS.read().items():
         _options[name] = _parsed(value)
     return dict(_options)
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import _systole_cache
-from _systole_autoload import tpus_on_bus
+from _systole import cache, variables
+from _systole.chips import tpus_on_bus
 
 from . import _C, _compiler
 from ._distributed import launch
@@ -30,8 +30,7 @@ _PACKAGES = {
         "'jax-cuda12-plugin[with-cuda]==0.10.2'",
     ),
 }
-_CHOICES = "TORCH_TPU_PLATFORM can be tpu, cpu, cuda, none, or the path of a PJRT plugin."
-_MOST_DEVICES = 64
+_CHOICES = f"{variables.PLATFORM.name} can be {variables.PLATFORM.values}."
 
 
 def from_environment() -> _C.Platform:
@@ -50,7 +49,7 @@ def from_environment() -> _C.Platform:
 
 
 def notice() -> str | None:
-    if os.environ.get("TORCH_TPU_PLATFORM") or tpus_on_bus():
+    if variables.PLATFORM.is_set() or tpus_on_bus():
         return None
     return (
         'Systole: no TPU was found, so "tpu" runs on XLA\'s CPU plugin. Set TORCH_TPU_PLATFORM=cpu '
@@ -59,7 +58,7 @@ def notice() -> str | None:
 
 
 def library_of(name: str) -> str:
-    if name == "tpu" and (path := os.environ.get("TPU_LIBRARY_PATH")):
+    if name == "tpu" and (path := variables.LIBTPU.read()):
         return path
     packages, file, requirement = _PACKAGES[name]
     for package in packages:
@@ -78,7 +77,7 @@ def library_of(name: str) -> str:
 
 def _choose_plugin(platform: _C.Platform) -> list[str]:
     """Returns the TPUs that it will drive."""
-    asked = os.environ.get("TORCH_TPU_PLATFORM", "")
+    asked = variables.PLATFORM.read()
     chips = tpus_on_bus() if asked in ("", "tpu") else []
     name = asked or ("tpu" if chips else "cpu")
     if name in _PACKAGES:
@@ -95,7 +94,7 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
 
     _C.set_target(_C.Target.__members__[name])
     if name == "cpu":
-        platform.device_count = _cpu_device_count()
+        platform.device_count = variables.CPU_DEVICES.read()
         platform.client_options = {"cpu_device_count": platform.device_count}
     elif name == "cuda":
         # By default the plugin takes three quarters of the memory at once.
@@ -117,38 +116,23 @@ def _visible(variable: str, present: Iterable[object]) -> int:
     return max(len(listed.split(",")) if listed else len(list(present)), 1)
 
 
-def _cpu_device_count() -> int:
-    text = os.environ.get("TORCH_TPU_CPU_DEVICES") or "1"
-    if not (text.isdecimal() and 1 <= int(text) <= _MOST_DEVICES):
-        raise ValueError(f"TORCH_TPU_CPU_DEVICES={text!r} must be from 1 to {_MOST_DEVICES}.")
-    return int(text)
-
-
-def _choice(variable: str, choices: Iterable[str], default: str) -> str:
-    value = os.environ.get(variable) or default
-    if value not in choices:
-        raise ValueError(f"{variable}={value!r} is not one of: {', '.join(choices)}.")
-    return value
-
-
-def _flag(variable: str, default: bool = False) -> bool:
-    return _choice(variable, ("0", "1"), str(int(default))) == "1"
+def _eager_mode() -> str:
+    """Google's variables count unless ours is set."""
+    blocks, fuses = variables.LAUNCH_BLOCKING.read(), variables.DEFER_AND_FUSE.read()
+    if variables.EAGER_MODE.is_set() or (fuses and not blocks):
+        return variables.EAGER_MODE.read()
+    return "debug" if blocks else "strict"
 
 
 def _apply_settings(platform: _C.Platform) -> None:
-    # Google's names for the modes count unless ours is given.
-    mode = "fused" if _flag("TORCH_TPU_DEFER_AND_FUSE", True) else "strict"
-    if _flag("TORCH_TPU_LAUNCH_BLOCKING"):
-        mode = "debug"
-    modes, policies = _C.Mode.__members__, _C.FallbackPolicy.__members__
-    _C.set_mode(modes[_choice("TORCH_TPU_EAGER_MODE", modes, mode)])
-    _C.set_fallback(policies[_choice("TORCH_TPU_FALLBACK", policies, "warn")])
-    _C.set_dynamic_shapes(_flag("TORCH_TPU_DYNAMIC_SHAPES", True))
-    _C.set_check_nan(_flag("TORCH_TPU_CHECK_NAN", True))
+    _C.set_mode(_C.Mode.__members__[_eager_mode()])
+    _C.set_fallback(_C.FallbackPolicy.__members__[variables.FALLBACK.read()])
+    _C.set_dynamic_shapes(variables.DYNAMIC_SHAPES.read())
+    _C.set_check_nan(variables.CHECK_NAN.read())
     platform.compile_options = _compiler.initial_options(_C.get_target())
-    platform.cache_directory = os.fsencode(_systole_cache.folder() or "")
-    platform.cache_limit = _systole_cache.limit_bytes()
-    if directory := os.environ.get("TORCH_TPU_DUMP_DIR"):
+    platform.cache_directory = os.fsencode(cache.folder() or "")
+    platform.cache_limit = variables.CACHE_SIZE.read()
+    if directory := variables.DUMP_DIR.read():
         try:
             Path(directory).mkdir(parents=True, exist_ok=True)
         except OSError as error:

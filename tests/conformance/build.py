@@ -20,7 +20,7 @@ _VARIABLES = ("TORCH_TPU_", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_LIBRARY_PATH")
 def _digest():
     """The tables are left out: they judge outcomes, and change none."""
     package, harness = Path(torch_tpu.__file__).parent, Path(__file__).parent
-    files = [Path(_C.__file__), *package.rglob("*.py"), *package.parent.glob("_systole_*.py")]
+    files = [Path(_C.__file__), *package.rglob("*.py"), *package.parent.glob("_systole/*.py")]
     files += [*harness.glob("*.py"), *harness.parent.glob("*.py")]
     versions = [d.version for n in _PACKAGES for d in importlib.metadata.distributions(name=n)]
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))

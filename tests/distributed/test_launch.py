@@ -71,7 +71,7 @@ def test_the_variables_of_a_slice(generation, world, given, bounds, name):
         ({"WORLD_SIZE": 12}, "12 ranks does not fit the topology 4x4x1"),
         ({"WORLD_SIZE": 8, "TORCH_TPU_TOPOLOGY": "4x4"}, "8 ranks does not fit the topology 4x4x1"),
         ({"WORLD_SIZE": 8, "TPU_WORKER_HOSTNAMES": hosts(4)}, "TPU_WORKER_HOSTNAMES lists 4"),
-        ({"WORLD_SIZE": 8, "TPU_TOPOLOGY": "big"}, "no shape of chips"),
+        ({"WORLD_SIZE": 8, "TPU_TOPOLOGY": "big"}, "takes a shape of chips"),
         ({"WORLD_SIZE": 8, "GROUP_RANK": 2}, "GROUP_RANK=2, but the world has only 2 hosts"),
         ({"WORLD_SIZE": 8}, "call init_process_group"),
         ({"WORLD_SIZE": 6}, "equal numbers of ranks"),

@@ -43,7 +43,7 @@ def run(*arguments, cwd=None, **variables):
 
 
 def preflight(*arguments, target="v5e-1", **settings):
-    return run("-m", "_systole_cli", "preflight", "--target", target, *arguments, **settings)
+    return run("-m", "_systole.cli", "preflight", "--target", target, *arguments, **settings)
 
 
 def script(folder, source, name="train.py"):

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-import _systole_cli
+from _systole import cli
 from tests.preflight.support import line_of, preflight, script
 from torch_tpu import _platform
 from torch_tpu._preflight import targets, tiles
@@ -129,7 +129,7 @@ def test_other_failures(tmp_path, source, flags, problem):
 def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys):
     def message(**changes):
         options = {"target": "v6e-8", "script": __file__, "html": None, "bundle": None} | changes
-        assert _systole_cli.preflight(argparse.Namespace(**options)) == 2
+        assert cli.preflight(argparse.Namespace(**options)) == 2
         return capsys.readouterr().err
 
     monkeypatch.setattr(os, "environ", dict(os.environ))

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-import _systole_cache
+from _systole.cache import entries
 from tests.preflight.support import keys_in, line_of, preflight, run
 from torch_tpu import _platform
 from torch_tpu._preflight import bundle, page, wording
@@ -24,7 +24,7 @@ def cache(job, tmp_path, monkeypatch):
 
 
 def names_in(cache):
-    return {path.name for path, _ in _systole_cache.entries(cache)}
+    return {path.name for path, _ in entries(cache)}
 
 
 def check_findings(job):
@@ -93,7 +93,7 @@ def check_against_other_runs(job, cache, tmp_path):
         PRETEND_KIND=job.run.report["target"]["kind"],
     )
     assert f"peak {job.run.report['memory']['tensor_peak_bytes']} " in real.out, real.err
-    imported = run("-m", "_systole_cli", "cache", "import", job.bundle, "--json")
+    imported = run("-m", "_systole.cli", "cache", "import", job.bundle, "--json")
     assert imported.status == 0 and imported.report["imported"] == len(keys_in(job.bundle)) >= 4
     assert names_in(cache) == names_in(tmp_path / "real")
 

@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -44,11 +45,23 @@ def check_out(commit, folder, jobs):
         (folder / "built").touch()
 
 
+def declare_entry_points(tree, folder):
+    """On the path, these hide the installed ones, which may name modules that the tree lacks."""
+    groups = tomllib.loads((tree / "pyproject.toml").read_text())["project"]["entry-points"]
+    lines = []
+    for group, entries in groups.items():
+        lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
+    distribution = folder / "torch_systole-0.dist-info"
+    distribution.mkdir(parents=True, exist_ok=True)
+    (distribution / "METADATA").write_text("Name: torch-systole\nVersion: 0\n")
+    (distribution / "entry_points.txt").write_text("\n".join(lines))
+
+
 def record(tree, workload, target, path):
     ours = ("TORCH_TPU_", "XLA_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     environment |= {
-        "PYTHONPATH": str(tree / "src"),
+        "PYTHONPATH": os.pathsep.join([str(tree / "src"), str(path.parent)]),
         "PYTHONHASHSEED": "0",
         "TORCH_TPU_PLATFORM": "cpu",
         "TORCH_TPU_CACHE_DIR": "none",
@@ -84,7 +97,8 @@ def main():
     commit = run("git", "rev-parse", *revision, cwd=PROJECT)
     then, now = options.folder.resolve() / commit, options.folder.resolve() / "now"
     check_out(commit, then, options.jobs)
-    now.mkdir(exist_ok=True)
+    declare_entry_points(then, then)
+    declare_entry_points(PROJECT, now)
 
     def compare(case):
         name = "{}-{}.json".format(*case)

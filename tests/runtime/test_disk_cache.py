@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from _systole import cache
 from tests.support import PROJECT
-from torch_tpu import _platform
+from torch_tpu import _C, _platform
 
 PROGRAM = """
 import torch
@@ -139,7 +140,7 @@ def test_processes_share_one_compile(run, tmp_path):
 
 def cli(*arguments, **variables):
     environment = os.environ | {"TORCH_TPU_PLATFORM": "cpu"} | variables
-    command = [sys.executable, "-m", "_systole_cli", *arguments, "--json"]
+    command = [sys.executable, "-m", "_systole.cli", *arguments, "--json"]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     return child.returncode, json.loads(child.stdout)
 
@@ -160,6 +161,32 @@ def test_cache_shows_prunes_and_clears_only_our_files(folder):
     assert len(list(folder.iterdir())) == 2
     folder.chmod(0o777)
     assert cli("cache", **here)[0] == 1
+
+
+def test_the_command_evicts_the_files_that_the_runtime_would(folder, tmp_path):
+    def store(limit, *keys):
+        for key in keys:
+            _C.DiskCache(os.fsencode(folder), limit).store(key, bytes(1000))
+
+    store(2**20, *(bytes([key]) for key in range(1, 9)))
+    assert sorted(path for path, _ in cache.entries(folder)) == sorted(folder.iterdir())
+    (folder / "systole-notes.program").write_bytes(bytes(9000))
+    for number, path in enumerate(entries(folder)):
+        os.utime(path, (number * 5 % 9, number * 5 % 9))
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    store(4096, b"new")
+    shutil.copy2(cache.entries(folder)[-1][0], copy)
+    # The runtime leaves an eighth of its limit free.
+    assert cache.prune(copy, 4096 * 7 // 8) == 6
+    assert sorted(os.listdir(copy)) == sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize("mode", [0o700, 0o755, 0o720, 0o702])
+def test_the_command_distrusts_the_folders_that_the_runtime_does(folder, mode):
+    folder.mkdir()
+    folder.chmod(mode)
+    _C.DiskCache(os.fsencode(folder), 2**20).store(b"key", b"program")
+    assert bool(entries(folder)) == (cache.problem(folder) is None) == (mode in (0o700, 0o755))
 
 
 def test_doctor_runs_an_op_and_names_what_is_wrong():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-import _systole_autoload
+from _systole import chips
 from torch_tpu import _built_for
 
 FIRST_USE = """
@@ -44,7 +44,7 @@ def test_tpus_are_found_on_the_bus(tmp_path):
         (tmp_path / str(slot)).mkdir()
         (tmp_path / f"{slot}/vendor").write_text(f"{vendor}\n")
         (tmp_path / f"{slot}/device").write_text(f"{device}\n")
-    assert sorted(_systole_autoload.tpus_on_bus(tmp_path)) == ["v5e", "v6e"]
+    assert sorted(chips.tpus_on_bus(tmp_path)) == ["v5e", "v6e"]
 
 
 CPU_PROGRAM = """
@@ -75,7 +75,7 @@ def test_a_cpu_program_keeps_its_results_and_opens_no_plugin(python):
     assert without[1].startswith("loaded False")
 
 
-@pytest.mark.skipif(bool(_systole_autoload.tpus_on_bus()), reason="this host has a TPU")
+@pytest.mark.skipif(bool(chips.tpus_on_bus()), reason="this host has a TPU")
 def test_the_lack_of_a_tpu_is_said_once(python):
     program = "import torch_tpu, torch; print(torch.ones(1, device='tpu').add(1).item())"
     notice, result = python(program, TORCH_TPU_PLATFORM=None).splitlines()

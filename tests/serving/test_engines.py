@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import random
 import subprocess
 import textwrap
@@ -200,7 +201,7 @@ def test_switching_off(engine, tmp_path):
     # SGLang's CPU platform needs a torchvision that loads, so only its choice is checked.
     ask = {
         "vllm": "from vllm.platforms import resolve_current_platform_cls_qualname as choose",
-        "sglang": "from _systole_engines import sglang_platform as choose",
+        "sglang": "from _systole.engines import sglang_platform as choose",
     }[engine]
     for variables, active in (({}, True), ({"TORCH_TPU_PLATFORM": "none"}, False), (own, False)):
         chosen = run(engine, tmp_path, ask, "result = str(choose())", **variables)
@@ -279,7 +280,8 @@ def test_lowered_for_a_tpu(engine, tmp_path, generations):
     (tmp_path / "sitecustomize.py").write_text(
         "import torch\nfrom torch_tpu import _C\n_C.set_target(_C.Target.tpu)\n"
     )
-    variables = {"PYTHONPATH": str(tmp_path), "TORCH_TPU_DUMP_DIR": str(dumps)}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": path, "TORCH_TPU_DUMP_DIR": str(dumps)}
     settings = SMALL | {"dtype": "float32", "pool_tokens": 1024}
     with serving(engine, tmp_path, (), variables, **settings) as server:
         for prompt in random_prompts([3, 40]):

@@ -9,7 +9,7 @@ import transformers
 from torch.testing import assert_close
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-import _systole_engines
+from _systole import engines as entry_points
 from torch_tpu._serving import configs, engines
 
 from .support import LONGROPE
@@ -44,7 +44,7 @@ def install(tmp_path, monkeypatch):
 )
 def test_an_engine_built_for_another_device_keeps_it(install, monkeypatch, engine, version, ours):
     install(engine, version)
-    choose = getattr(_systole_engines, f"{engine}_platform")
+    choose = getattr(entry_points, f"{engine}_platform")
     assert bool(choose()) == ours
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "tpu")
     monkeypatch.setenv("SGLANG_PLATFORM", "torch_tpu")
@@ -57,7 +57,7 @@ def test_the_usual_wheel_keeps_a_gpu(install, tmp_path, monkeypatch, gpus):
     (tmp_path / "vllm/_C.abi3.so").touch()
     install("vllm", "0.32.0", "vllm/_C.abi3.so,,\n")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert bool(_systole_engines.vllm_platform()) == (gpus == 0)
+    assert bool(entry_points.vllm_platform()) == (gpus == 0)
 
 
 def test_a_rank_keeps_to_loopback_unless_asked(monkeypatch):

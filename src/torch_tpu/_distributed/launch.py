@@ -5,19 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import re
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from _systole.chips import GENERATIONS, Generation
+from _systole.variables import BASE_PORT, TOPOLOGY
+
 from .. import _C
 
-_FIRST_PORT = 8476
 _MOST_RANKS_A_HOST = 64
 # Chips 0 to n - 1 of a host, on its grid.
 _HOST_GRIDS = {1: (1, 1, 1), 2: (2, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
-# These generations lie in a plane, and their slices are named by chips. The others count cores.
-_FLAT = {"v3": "v3", "v5e": "v5litepod", "v6e": "v6e"}
 _USE_TORCHRUN = "Launch with torchrun, one process a chip."
 
 
@@ -104,7 +103,8 @@ def libtpu_variables(known: Mapping[str, str], chips: Sequence[str]) -> dict[str
     host_grid = _HOST_GRIDS[ranks_here]
     if ranks_here == len(chips):
         host_grid = _grid(known, "TPU_CHIPS_PER_HOST_BOUNDS") or host_grid
-    grid = host_grid if hosts == 1 else _slice_grid(known, chips[0], host_grid, world)
+    generation = GENERATIONS[chips[0]]
+    grid = host_grid if hosts == 1 else _slice_grid(known, generation, host_grid, world)
     if math.prod(grid) != world or any(a % b for a, b in zip(grid, host_grid, strict=True)):
         raise ValueError(
             f"A world of {world} ranks does not fit the topology {_joined(grid, 'x')}, whose hosts "
@@ -112,10 +112,8 @@ def libtpu_variables(known: Mapping[str, str], chips: Sequence[str]) -> dict[str
             "or give its shape in TORCH_TPU_TOPOLOGY, as in 4x4."
         )
     worker, names = _worker(known, hosts), _host_names(known, hosts)
-    port = _number(known, "TORCH_TPU_BASE_PORT", _FIRST_PORT)
+    port = BASE_PORT.read(known)
     addresses = [f"{name}:{port + i}" for name in names for i in range(ranks_here)]
-    generation = chips[0]
-    family = _FLAT.get(generation, "tpu7x" if generation == "7x" else generation)
     derived = {
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
         "TPU_PROCESS_BOUNDS": _joined(grid),
@@ -125,7 +123,7 @@ def libtpu_variables(known: Mapping[str, str], chips: Sequence[str]) -> dict[str
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         # With these, libtpu has nothing to ask the cloud's metadata server.
         "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": f"{family}-{world * (1 if generation in ('v5e', 'v6e') else 2)}",
+        "TPU_ACCELERATOR_TYPE": f"{generation.accelerator_type}-{world * generation.cores}",
         "TPU_CHIPS_PER_HOST_BOUNDS": _joined(host_grid),
         "TPU_HOST_BOUNDS": _joined([a // b for a, b in zip(grid, host_grid, strict=True)]),
         "TPU_WORKER_ID": str(worker),
@@ -136,14 +134,14 @@ def libtpu_variables(known: Mapping[str, str], chips: Sequence[str]) -> dict[str
 
 
 def _slice_grid(
-    known: Mapping[str, str], generation: str, host_grid: Sequence[int], world: int
+    known: Mapping[str, str], generation: Generation, host_grid: Sequence[int], world: int
 ) -> tuple[int, ...]:
-    if given := _grid(known, "TORCH_TPU_TOPOLOGY") or _grid(known, "TPU_TOPOLOGY"):
+    if given := TOPOLOGY.read(known) or _grid(known, "TPU_TOPOLOGY"):
         return given
     if hosts := _grid(known, "TPU_HOST_BOUNDS"):
         return tuple(a * b for a, b in zip(hosts, host_grid, strict=True))
     # The cloud's usual slices double the last of their shortest sides.
-    grid, axes = list(host_grid), (1, 0) if generation in _FLAT else (2, 1, 0)
+    grid, axes = list(host_grid), (1, 0) if generation.is_flat else (2, 1, 0)
     while math.prod(grid) < world:
         grid[min(axes, key=grid.__getitem__)] *= 2
     return tuple(grid)
@@ -186,11 +184,8 @@ def _number(known: Mapping[str, str], name: str, default: int | None = None) -> 
 
 
 def _grid(known: Mapping[str, str], name: str) -> tuple[int, int, int] | None:
-    if not (text := known.get(name)):
-        return None
-    if not (sides := re.fullmatch(r"([1-9]\d*)[x,]([1-9]\d*)(?:[x,]([1-9]\d*))?", text)):
-        raise ValueError(f"{name}={text!r} is no shape of chips. Write it as in 4x4 or 2,2,4.")
-    return int(sides[1]), int(sides[2]), int(sides[3] or 1)
+    """One of libtpu's variables that is written like our own topology."""
+    return dataclasses.replace(TOPOLOGY, name=name).read(known)
 
 
 def _joined(sides: Sequence[int], separator: str = ",") -> str:

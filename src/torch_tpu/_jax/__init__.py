@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from _systole_autoload import tpus_on_bus
+from _systole.chips import tpus_on_bus
 
 from .. import _C
 

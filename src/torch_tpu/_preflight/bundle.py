@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import _systole_cache
-from _systole_autoload import tpus_on_bus
+from _systole import cache, variables
+from _systole.chips import tpus_on_bus
 
 from .. import _C, __version__
 from . import targets
@@ -25,7 +25,7 @@ _AGAIN = "Make it again with `torch-tpu preflight --bundle`"
 
 
 def _libtpu_name() -> str:
-    return os.environ.get("TPU_LIBRARY_PATH") or importlib.metadata.version("libtpu")
+    return variables.LIBTPU.read() or importlib.metadata.version("libtpu")
 
 
 def _flags() -> dict[str, str]:
@@ -71,7 +71,7 @@ def _check_host(manifest: dict[str, Any], wanted: Target | None) -> None:
     if wanted and made_for != str(wanted):
         raise ValueError(f"The bundle is for {made_for!r}, not {wanted}. {_AGAIN} for {wanted}.")
     chips = tpus_on_bus()
-    if chips and made_for.removeprefix("tpu").partition("-")[0] != chips[0]:
+    if chips and made_for.partition("-")[0] != chips[0]:
         raise ValueError(
             f"The bundle is for {made_for!r}, and this host has {chips[0]} chips. {_AGAIN}."
         )
@@ -99,22 +99,22 @@ def _check_size(archive: zipfile.ZipFile, limit: int) -> None:
 
 
 def _store(archive: zipfile.ZipFile, count: int, folder: Path, limit: int) -> None:
-    cache, keys = _C.DiskCache(os.fsencode(folder), limit), []
+    on_disk, keys = _C.DiskCache(os.fsencode(folder), limit), []
     for key, executable in _entries(archive, count):
-        cache.store(key, executable)
+        on_disk.store(key, executable)
         keys.append(key)
-    if missing := sum(not cache.has(key) for key in keys):
+    if missing := sum(not on_disk.has(key) for key in keys):
         raise ValueError(f"{missing} of {count} programs could not be written to {folder}.")
 
 
 def load(path: str, target: str | None) -> dict[str, Any]:
     """Fills the cache, once all of the bundle is checked. Raises ValueError with the reason."""
     wanted = Target.named(target) if target is not None else None
-    if (folder := _systole_cache.folder()) is None:
+    if (folder := cache.folder()) is None:
         raise ValueError("The cache is switched off. Set TORCH_TPU_CACHE_DIR to a folder.")
-    if problem := _systole_cache.problem(folder):
+    if problem := cache.problem(folder):
         raise ValueError(problem)
-    limit = _systole_cache.limit_bytes()
+    limit = variables.CACHE_SIZE.read()
     damage = (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, UnicodeError, KeyError)
     with open(path, "rb") as file:
         try:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-import _systole_cache
+from _systole import cache
 
 from .._patching import after_import
 from . import landlock, mounts
@@ -42,7 +42,7 @@ def _caches() -> list[str]:
     base = variables.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     hub = variables.get("HF_HOME") or f"{base}/huggingface"
     folders = [variables.get("HF_HUB_CACHE") or f"{hub}/hub", f"{hub}/xet", torch.hub.get_dir()]
-    return [os.path.abspath(folder) for folder in (*folders, _systole_cache.folder()) if folder]
+    return [os.path.abspath(folder) for folder in (*folders, cache.folder()) if folder]
 
 
 def _is_downloading() -> bool:

@@ -8,33 +8,9 @@ import math
 import os
 from collections.abc import Mapping
 
+from _systole.chips import GENERATIONS, Generation
+
 from .. import _C, _compiler, _platform
-
-_PLANES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_SOLIDS = (
-    *("1x1x1", "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"),
-    *("8x8x16", "8x16x16", "16x16x16"),
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Generation:
-    """The rates are a device's peaks, from the table in JAX's `tpu_info.py`."""
-
-    shapes: tuple[str, ...]
-    bf16_flops_per_second: float
-    hbm_bytes_per_second: float
-    matrix_unit: int = 128
-
-
-GENERATIONS = {
-    "v4": Generation(_SOLIDS, 275e12, 1.23e12),
-    "v5e": Generation(_PLANES, 197e12, 0.82e12),
-    "v5p": Generation((*_SOLIDS, "16x16x24", "16x20x28"), 459e12, 2.46e12),
-    "v6e": Generation(_PLANES, 920e12, 1.64e12, 256),
-    # Each of these chips is two devices.
-    "tpu7x": Generation((*_SOLIDS, "16x24x24"), 1155e12, 3.7e12, 256),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +25,8 @@ class Target:
             targets = {str(t): t for t in (Target(generation, shape) for shape in facts.shapes)}
             if name in targets:
                 return targets[name]
-            lines.append("  " + " ".join(targets))
+            if targets:
+                lines.append("  " + " ".join(targets))
         valid = "\n".join(lines)
         raise ValueError(f"{name!r} is not a target. These are, as GENERATION-CHIPS:\n{valid}")
 

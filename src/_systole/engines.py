@@ -1,8 +1,4 @@
-"""The entry points through which vLLM and SGLang find the "tpu" device.
-
-They stand outside `torch_tpu`, because importing that package would load the device on a machine
-where `import torch` has left it out.
-"""
+"""The entry points through which vLLM and SGLang find the "tpu" device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`torch-tpu`. It stands outside `torch_tpu`, so that it works when that package cannot load."""
+"""The `torch-tpu` command. It works, and says why, when `torch_tpu` cannot load."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import _systole_cache
-from _systole_autoload import tpus_on_bus
+from . import cache, variables
+from .chips import tpus_on_bus
 
 Report = dict[str, Any]
 _PACKAGES = ("torch-systole", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda12-plugin")
@@ -57,7 +57,7 @@ def _probe() -> Report:
 
 def doctor(_options: argparse.Namespace) -> Report:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    device, stored = _probe(), cache(argparse.Namespace(action="show"))
+    device, stored = _probe(), manage_cache(argparse.Namespace(action="show"))
     problems = device.pop("problems") + stored.pop("problems")
     return {
         "versions": versions,
@@ -68,27 +68,21 @@ def doctor(_options: argparse.Namespace) -> Report:
     }
 
 
-def cache(options: argparse.Namespace) -> Report:
+def manage_cache(options: argparse.Namespace) -> Report:
     if options.action == "import":
         return import_bundle(options)
-    folder = _systole_cache.folder()
+    folder = cache.folder()
     if folder is None:
         return {"folder": None, "entries": 0, "bytes": 0, "problems": []}
     report: Report = {"folder": str(folder)}
     try:
-        report["limit_bytes"] = keep = _systole_cache.limit_bytes()
-        entries = _systole_cache.entries(folder)
-        total = sum(size for _, size in entries)
+        report["limit_bytes"] = keep = variables.CACHE_SIZE.read()
         if options.action != "show":
             keep = -1 if options.action == "clear" else keep if options.to is None else options.to
-            report["removed"] = 0
-            while entries and total > keep:
-                path, size = entries.pop(0)
-                path.unlink(missing_ok=True)
-                total -= size
-                report["removed"] += 1
-        report |= {"entries": len(entries), "bytes": total}
-        problem = _systole_cache.problem(folder)
+            report["removed"] = cache.prune(folder, keep)
+        entries = cache.entries(folder)
+        report |= {"entries": len(entries), "bytes": sum(size for _, size in entries)}
+        problem = cache.problem(folder)
     except (OSError, ValueError) as error:
         problem = f"{error} (see TORCH_TPU_CACHE_DIR and TORCH_TPU_CACHE_SIZE)"
     return report | {"problems": [problem] if problem else []}
@@ -96,7 +90,7 @@ def cache(options: argparse.Namespace) -> Report:
 
 def _load_without_a_chip() -> None:
     """Whatever is chosen for other programs, these commands need the device and open no TPU."""
-    os.environ["TORCH_TPU_PLATFORM"] = "cpu"
+    os.environ[variables.PLATFORM.name] = "cpu"
     try:
         importlib.import_module("torch_tpu")
     except ImportError as error:
@@ -164,9 +158,9 @@ def main() -> None:
     caching.add_argument("file", nargs="?", help="for import: a bundle from `preflight --bundle`")
     caching.add_argument("--target", help="for import: refuse a bundle for any other")
     caching.add_argument(
-        "--to", type=_systole_cache.parse_size, metavar="SIZE", help="for prune, such as 500M"
+        "--to", type=variables.size, metavar="SIZE", help="for prune, such as 500M"
     )
-    caching.set_defaults(run=cache)
+    caching.set_defaults(run=manage_cache)
     flying = commands.add_parser("preflight", help="check that a script compiles and fits on a TPU")
     _add_preflight_arguments(flying)
     flying.set_defaults(run=preflight)
@@ -176,7 +170,7 @@ def main() -> None:
 
     if options.run is preflight:
         sys.exit(preflight(options))
-    if options.run is cache and (options.action == "import") != (options.file is not None):
+    if options.run is manage_cache and (options.action == "import") != (options.file is not None):
         caching.error("import takes a bundle's file, and the other actions take none")
     report = options.run(options)
     if options.json:

@@ -1,4 +1,4 @@
-"""Where the program cache is, and which files in it are ours. It needs no torch."""
+"""Where the program cache is, and which files in it are ours."""
 
 from __future__ import annotations
 
@@ -8,33 +8,20 @@ import re
 import stat
 from pathlib import Path
 
-DEFAULT_LIMIT = "2G"
+from . import variables
+
+# As the C++ `DiskCache` names them.
 _OURS = re.compile(r"systole-[0-9a-f]{16}(\.program|-\w{6}\.partial)")
 
 
 def folder() -> Path | None:
     """None if the cache is switched off."""
-    chosen = os.environ.get("TORCH_TPU_CACHE_DIR")
-    if chosen:
+    if chosen := variables.CACHE_DIR.read():
         return None if chosen == "none" else Path(os.path.abspath(os.path.expanduser(chosen)))
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
         if os.path.isabs(base):
             return Path(base, "systole")
     return None
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.upper(), re.ASCII)
-    if not match:
-        raise ValueError(f"{text!r} is not a size, such as 500M or 2G")
-    return min(int(float(match[1]) * 2 ** (10 * " KMGT".index(match[2] or " "))), 2**62)
-
-
-def limit_bytes() -> int:
-    try:
-        return parse_size(os.environ.get("TORCH_TPU_CACHE_SIZE") or DEFAULT_LIMIT)
-    except ValueError as error:
-        raise ValueError(f"TORCH_TPU_CACHE_SIZE={error}.") from None
 
 
 def entries(folder: Path) -> list[tuple[Path, int]]:
@@ -46,6 +33,17 @@ def entries(folder: Path) -> list[tuple[Path, int]]:
             if _OURS.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
                 found.append((status.st_mtime_ns, path, status.st_size))
     return [(path, size) for _, path, size in sorted(found)]
+
+
+def prune(folder: Path, keep: int) -> int:
+    """Removes the least recently used until at most `keep` bytes are left. Returns how many."""
+    found = entries(folder)
+    total, removed = sum(size for _, size in found), 0
+    for path, size in found:
+        if total > keep:
+            path.unlink(missing_ok=True)
+            total, removed = total - size, removed + 1
+    return removed
 
 
 def problem(folder: Path) -> str | None:

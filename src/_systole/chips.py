@@ -1,0 +1,54 @@
+"""The generations of TPU, and which of them this host has."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+_GOOGLE_VENDOR = "0x1ae0"
+_PLANES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_SOLIDS = (
+    *("1x1x1", "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"),
+    *("8x8x16", "8x16x16", "16x16x16"),
+)
+
+
+class Generation(NamedTuple):
+    pci_device: str
+    # libtpu names a slice by this and its number of cores, as in v5litepod-8.
+    accelerator_type: str
+    cores: int
+    # Whether a slice's chips lie in a plane, and not in a block.
+    is_flat: bool
+    # The slices that preflight can compile for.
+    shapes: tuple[str, ...] = ()
+    # A device's peak rates, from the table in JAX's `tpu_info.py`.
+    bf16_flops_per_second: float = 0
+    hbm_bytes_per_second: float = 0
+    matrix_unit: int = 128
+
+
+GENERATIONS = {
+    "v3": Generation("0x0027", "v3", 2, True),
+    "v4": Generation("0x005e", "v4", 2, False, _SOLIDS, 275e12, 1.23e12),
+    "v5e": Generation("0x0063", "v5litepod", 1, True, _PLANES, 197e12, 0.82e12),
+    "v5p": Generation(
+        "0x0062", "v5p", 2, False, (*_SOLIDS, "16x16x24", "16x20x28"), 459e12, 2.46e12
+    ),
+    "v6e": Generation("0x006f", "v6e", 1, True, _PLANES, 920e12, 1.64e12, 256),
+    # Each of these chips is two devices.
+    "tpu7x": Generation("0x0076", "tpu7x", 2, False, (*_SOLIDS, "16x24x24"), 1155e12, 3.7e12, 256),
+}
+
+
+def tpus_on_bus(bus: Path = Path("/sys/bus/pci/devices")) -> list[str]:
+    """The generation of each TPU on the PCI bus."""
+    devices = []
+    for entry in bus.glob("*/vendor"):
+        try:
+            if entry.read_text().strip() == _GOOGLE_VENDOR:
+                devices.append(entry.with_name("device").read_text().strip())
+        except OSError:
+            continue
+    names = {generation.pci_device: name for name, generation in GENERATIONS.items()}
+    return [names[device] for device in devices if device in names]
