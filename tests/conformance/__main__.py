@@ -26,12 +26,10 @@ def parse_arguments():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shard", default="1/1", help="run only the i-th of n parts")
     parser.add_argument("--timeout", type=float, default=600, help="seconds that one case may take")
-    parser.add_argument("--output", type=Path, help="write the outcomes to this file")
-    parser.add_argument(
-        "--resume",
-        action="store_true",
-        help="go on with an interrupted run of this build: skip the outcomes in --output",
-    )
+    parser.add_argument("--fallbacks", action="store_true", help="list the cases that fall back")
+    keep = parser.add_mutually_exclusive_group().add_argument
+    keep("--output", type=Path, metavar="FILE", help="write the outcomes there, afresh")
+    keep("--resume", type=Path, metavar="FILE", help="add to the outcomes there, and skip those")
     parser.add_argument(
         "--surprises-of",
         type=Path,
@@ -40,8 +38,7 @@ def parse_arguments():
         help="run only the cases whose outcomes in that run the tables do not expect",
     )
     arguments = parser.parse_args()
-    if arguments.resume and not arguments.output:
-        parser.error("--resume needs --output")
+    arguments.output = arguments.output or arguments.resume
     if arguments.output in (arguments.surprises_of or ()):
         parser.error("--output would overwrite the run that --surprises-of reads")
     return arguments
@@ -86,6 +83,8 @@ def main():
             write(outcome)
             if problem := surprise(outcome):
                 print("FAILED", outcome["id"], problem, flush=True)
+            elif arguments.fallbacks and outcome["fallbacks"]:
+                print("fallback", outcome["id"], *outcome["fallbacks"], flush=True)
 
     outcomes = [outcomes[case.id] for case in cases]
     print_summary(outcomes)
@@ -94,4 +93,5 @@ def main():
     sys.exit(1 if surprises else 0)
 
 
-main()
+if __name__ == "__main__":
+    main()
