@@ -20,6 +20,10 @@ from torch_tpu import _C
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite tests/ir/golden")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("libtpu") and not HAS_LIBTPU:
         pytest.skip("libtpu is not installed, so nothing is compiled for a TPU")

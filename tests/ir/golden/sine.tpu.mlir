@@ -1,0 +1,4 @@
+func.func @main(%in0: tensor<4xf32>) -> (tensor<4xf32>) {
+  %v0 = "stablehlo.sine"(%in0) : (tensor<4xf32>) -> (tensor<4xf32>)
+  return %v0 : tensor<4xf32>
+}
