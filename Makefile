@@ -10,52 +10,113 @@ PORT ?= 8000
 AGAINST ?= HEAD
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
-CPP = $(shell find csrc -name '*.cpp' -o -name '*.h')
+LOCK = requirements-dev.lock
+CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 # The accelerators' plugins take the whole device, so only the CPU plugin runs tests in parallel.
 WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
+# With the sources' paths made relative, ccache serves one checkout's objects to another.
+export CCACHE_BASEDIR ?= $(CURDIR)/csrc
 
-.PHONY: setup build demo test test-full replay bench kernels titan lint format
+PIP = $(BIN)/pip install --quiet
+# This project in place, with its dependencies. `make build` supplies the extension.
+EDITABLE = --no-build-isolation -Cwheel.cmake=false -Ceditable.mode=inplace --editable
+CONFIGURE = $(BIN)/cmake --log-level=WARNING -S . -G Ninja -DSYSTOLE_WERROR=ON \
+  -DPython_EXECUTABLE=$(BIN)/python
+HAS_DOCTEST := $(shell $(CXX) -E -x c++ -include doctest/doctest.h /dev/null > /dev/null 2>&1 && echo ON)
+RELEASE = -DCMAKE_BUILD_TYPE=Release -DSYSTOLE_UNIT_TESTS=$(or $(HAS_DOCTEST),OFF)
+NO_DOCTEST = The C++ unit tests need doctest, which Debian and Ubuntu call doctest-dev.
+
+# Some stamps hold the setting that they were made with. As a prerequisite,
+# `$(call unless_it_holds,STAMP,SETTING)` makes such a stamp again when the setting is another.
+unless_it_holds = $(shell test "$$(cat $(1) 2> /dev/null)" = '$(2)' || echo FORCE)
+
+.PHONY: setup setup-libtpu lock build debug demo test test-unit sanitize test-full replay bench
+.PHONY: golden kernels titan lint lint-quick format has-doctest FORCE
 .PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
 
-setup: build $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
+setup: build $(VENV)/.libtpu $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
-$(VENV)/.installed: pyproject.toml requirements-dev.txt
+$(VENV)/.torch: $(call unless_it_holds,$(VENV)/.torch,$(TORCH))
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet -r requirements-dev.txt
-	$(BIN)/pip install --quiet '$(LIBTPU)' || echo 'WARNING: $(LIBTPU) could not be installed.' \
-	  'Nothing can be compiled for a TPU without it, and the tests that do so will be skipped.' >&2
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . \
-	  -Cwheel.cmake=false -Ceditable.mode=inplace
+	$(PIP) -c $(LOCK) '$(TORCH)'
+	echo '$(TORCH)' > $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml requirements-dev.txt $(LOCK)
+	$(PIP) -c $(LOCK) -r requirements-dev.txt
+	$(PIP) -c $(LOCK) $(EDITABLE) '.[pallas]'
 	touch $@
+
+$(VENV)/.libtpu: $(call unless_it_holds,$(VENV)/.libtpu,$(LIBTPU)) | $(VENV)/.installed
+	$(PIP) '$(LIBTPU)' || echo 'WARNING: $(LIBTPU) could not be installed, and the tests that' \
+	  'compile for a TPU need it. `make setup-libtpu` tries again.' >&2
+	echo '$(LIBTPU)' > $@
+
+setup-libtpu: $(VENV)/.installed
+	$(PIP) '$(LIBTPU)'
+	echo '$(LIBTPU)' > $(VENV)/.libtpu
 
 $(VENV)/.cuda: $(VENV)/.installed
-	$(BIN)/pip install --quiet 'jax-cuda12-plugin[with-cuda]==0.10.2'
+	$(PIP) -c $(LOCK) $(EDITABLE) '.[cuda]'
 	touch $@
 
-$(BUILD)/build.ninja: | $(VENV)/.installed
-	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DSYSTOLE_WERROR=ON \
-	  -DPython_EXECUTABLE=$(BIN)/python
+# The lock leaves out torch and its CUDA packages, which `TORCH=` chooses.
+lock:
+	$(PYTHON) -m venv --clear $(BUILD)/lock
+	$(BUILD)/lock/bin/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	$(BUILD)/lock/bin/pip install --quiet $(EDITABLE) '.[pallas]'
+	$(BUILD)/lock/bin/pip freeze --exclude-editable > $(BUILD)/lock/frozen.txt
+	echo '# The exact versions of the development environment. `make lock` renews them.' > $(LOCK)
+	grep -viE '^(torch|triton|(nvidia|cuda)[-_].*)==' $(BUILD)/lock/frozen.txt >> $(LOCK)
 
-build: $(VENV)/.installed $(BUILD)/build.ninja
-	@$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+$(BUILD)/.configured: $(VENV)/.installed $(call unless_it_holds,$(BUILD)/.configured,$(RELEASE))
+	$(CONFIGURE) -B $(BUILD) $(RELEASE)
+	echo '$(RELEASE)' > $@
+
+build: $(BUILD)/.configured
+	@$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target _C
 	@$(BIN)/cmake --install $(BUILD) --prefix src > /dev/null
+
+debug: $(VENV)/.installed
+	$(CONFIGURE) -B $(BUILD)/debug -DCMAKE_BUILD_TYPE=Debug
+	$(BIN)/cmake --build $(BUILD)/debug -j $(JOBS) --target _C
+	$(BIN)/cmake --install $(BUILD)/debug --prefix src > /dev/null
 
 demo: setup
 	$(BIN)/python examples/mingpt/train.py $(ARGS)
 
-test: setup
+test: setup $(if $(HAS_DOCTEST),test-unit)
+	$(if $(HAS_DOCTEST),,@echo 'WARNING: $(NO_DOCTEST) They are skipped.' >&2)
 	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not engine' $(ARGS)
+
+has-doctest:
+	@$(if $(HAS_DOCTEST),,echo '$(NO_DOCTEST)' >&2; false)
+
+test-unit: has-doctest build
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target unit_tests
+	$(BUILD)/unit_tests
+
+ADDRESS_AND_UNDEFINED = address,undefined
+define run_sanitized
+	$(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Debug -DSYSTOLE_UNIT_TESTS=ON -DSYSTOLE_SANITIZE=$(2)
+	$(BIN)/cmake --build $(1) -j $(JOBS) --target unit_tests
+	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(1)/unit_tests
+endef
+
+# One program cannot have both the address and the thread sanitizer.
+sanitize: has-doctest $(VENV)/.installed
+	$(call run_sanitized,$(BUILD)/asan,$(ADDRESS_AND_UNDEFINED))
+	$(call run_sanitized,$(BUILD)/tsan,thread)
 
 # TorchTitan's pins clash with the other libraries', so it gets an environment on top of ours.
 titan: setup $(BUILD)/titan/.installed
 
-$(BUILD)/titan/.installed: | $(VENV)/.installed
+$(BUILD)/titan/.installed: $(VENV)/.torch | $(VENV)/.installed
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > $$(echo $(@D)/lib/python*/site-packages)/project.pth
-	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-warn-conflicts '$(TORCH)' torchtitan==0.3.0 triton
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile --no-warn-conflicts \
+	  '$(TORCH)' torchtitan==0.3.0 triton
 	touch $@
 
 # The engines' pins clash with each other's and with ours, so each has an environment of its own.
@@ -63,23 +124,23 @@ $(BUILD)/titan/.installed: | $(VENV)/.installed
 ENGINE_PIP = $(@D)/bin/pip install --quiet --no-compile
 define start_engine_environment
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(ENGINE_PIP) '$(TORCH)' $(shell grep -E '^(jax|scikit-build-core|wrapt|xla-cpu-pjrt)\b' requirements-dev.txt | xargs printf "'%s' ")
+	$(ENGINE_PIP) '$(TORCH)' scikit-build-core
 	! $(BIN)/pip show --quiet libtpu 2> /dev/null || $(ENGINE_PIP) '$(LIBTPU)'
-	$(ENGINE_PIP) --no-deps --no-build-isolation -e . -Cwheel.cmake=false -Ceditable.mode=inplace
+	$(ENGINE_PIP) $(EDITABLE) '.[pallas]'
 endef
 
 setup-vllm: setup .venv-vllm/.installed
 setup-sglang: setup .venv-sglang/.installed
 
 # From source and for no device, since its wheels are for CUDA.
-.venv-vllm/.installed: pyproject.toml | $(VENV)/.installed
+.venv-vllm/.installed: pyproject.toml $(VENV)/.torch $(VENV)/.libtpu
 	$(start_engine_environment)
 	$(ENGINE_PIP) setuptools wheel setuptools-scm setuptools-rust jinja2 packaging cmake ninja
 	VLLM_VERSION_OVERRIDE=0.32.0 VLLM_TARGET_DEVICE=empty \
 	  $(ENGINE_PIP) --no-build-isolation --no-binary vllm '$(TORCH)' vllm==0.32.0
 	touch $@
 
-.venv-sglang/.installed: pyproject.toml requirements-sglang.txt | $(VENV)/.installed
+.venv-sglang/.installed: pyproject.toml requirements-sglang.txt $(VENV)/.torch $(VENV)/.libtpu
 	$(start_engine_environment)
 	$(ENGINE_PIP) --no-warn-conflicts '$(TORCH)' -r requirements-sglang.txt
 	$(ENGINE_PIP) --no-deps sglang==0.5.21 torchvision==0.28.0
@@ -98,13 +159,16 @@ test-serving: setup-vllm setup-sglang
 bench-serving: setup-vllm setup-sglang
 	$(BIN)/python -m benchmarks serving_speed serving_step $(ARGS)
 
-test-full: setup titan setup-vllm setup-sglang
+test-full: setup test-unit titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
 	  --output $(BUILD)/conformance.jsonl $(ARGS)
 
 replay: setup
 	$(BIN)/python -m tests.replay --against '$(AGAINST)' --folder $(BUILD)/replay --jobs $(JOBS) $(ARGS)
+
+golden: setup
+	$(BIN)/pytest -q tests/ir/test_golden.py --update-golden
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -113,11 +177,15 @@ kernels: setup
 	$(BIN)/torch-tpu preflight --target $(TARGET) --shapes-only \
 	  --bundle $(BUILD)/kernels-$(TARGET).bundle tools/common_ops.py $(ARGS)
 
-lint: setup
+# What needs no build.
+lint-quick: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+lint: lint-quick build
 	$(BIN)/mypy
+	$(if $(HAS_DOCTEST),$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target unit_tests)
 	$(BIN)/python tools/tidy.py $(BUILD)
 
 format: $(VENV)/.installed
