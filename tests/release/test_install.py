@@ -1,21 +1,36 @@
 """The product as pip installs it, away from the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 
 import pytest
+from xla_plugins import xla_cpu_pjrt
 
 from tests.support import PROJECT
 
-pytestmark = pytest.mark.slow
+# On one worker, the second build finds the first one's objects in ccache.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]
 
 
 def run(*command, cwd):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture(autouse=True)
+def compiling_like_make(tmp_path, monkeypatch):
+    """With the flags and relative paths of `make build`, ccache has its objects for pip's build."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))
+    monkeypatch.setenv("SKBUILD_BUILD_DIR", "build")
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SYSTOLE_WERROR=ON")
+    # pip's own copy of these headers is in a folder with a random name.
+    monkeypatch.setenv("CXX", f"c++ -isystem {xla_cpu_pjrt.__path__[0]}/include")
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
 
 
 @pytest.mark.parametrize("source", ["git", "wheel"])
