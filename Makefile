@@ -182,6 +182,7 @@ lint-quick: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/python tools/check_layers.py
 
 lint: lint-quick build
 	$(BIN)/mypy

@@ -1,5 +1,5 @@
-// PyTorch's CPU kernels for these two ops only raise "not implemented". With real ones, a
-// convolution that we refuse falls back, or raises the CPU's own error, like any other op.
+#include "aten/convolution.h"
+
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <torch/library.h>
@@ -16,10 +16,13 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> convolution_backward(
                                   dilation, transposed, output_padding, groups, wanted);
 }
 
-TORCH_LIBRARY_IMPL(aten, CPU, m) {
-  m.impl("convolution_overrideable", at::convolution_symint);
-  m.impl("convolution_backward_overrideable", convolution_backward);
+}  // namespace
+
+void register_cpu_convolutions() {
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  library.impl("convolution_overrideable", at::convolution_symint);
+  library.impl("convolution_backward_overrideable", convolution_backward);
 }
 
-}  // namespace
 }  // namespace systole::aten

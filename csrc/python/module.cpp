@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "aten/capture.h"
+#include "aten/convolution.h"
 #include "aten/foreach.h"
 #include "aten/generator.h"
 #include "aten/kernel.h"
@@ -210,6 +211,7 @@ void bind_recovery(py::module_& module) {
              }));
   module.def("raise_if_failed",
              released([](const Tensors& tensors) { aten::raise_if_failed(tensors); }));
+  module.def("register_cpu_convolutions", aten::register_cpu_convolutions);
   module.def("mark_running_state",
              [](const at::Tensor& tensor) { aten::mark_running_state(tensor); });
 }

@@ -22,12 +22,14 @@ _PROBE = """
 import json, sys, torch, torch_tpu
 if not hasattr(torch, "tpu"):
     sys.exit("TORCH_TPU_PLATFORM=none keeps the device from loading. Unset it.")
+from torch_tpu._patches.table import PATCHES
 sys.excepthook = lambda kind, error, _: print(error, file=sys.stderr)
 two = torch.tensor(2, device="tpu")
 print(json.dumps({
     "platform": f"{torch_tpu._C.platform_name()} ({torch_tpu._C.platform_version().split()[0]})",
     "devices": [torch.tpu.get_device_name(i) for i in range(torch.tpu.device_count())],
     "test": f"2 + 2 = {(two + two).item()}",
+    "patches": {patch.name: f"{patch.state} (for {patch.checked_with})" for patch in PATCHES},
 }))
 """
 
@@ -52,7 +54,11 @@ def _probe() -> Report:
         cause = " ".join(child.stderr.splitlines()[-2:]) or "no message"
         return {"problems": [f"Running an op failed with status {child.returncode}: {cause}"]}
     report: Report = json.loads(child.stdout.splitlines()[-1])
-    return report | {"problems": [] if report["test"] == "2 + 2 = 4" else ["The result is wrong."]}
+    problems = [] if report["test"] == "2 + 2 = 4" else ["The result is wrong."]
+    for name, state in report["patches"].items():
+        if state.startswith("failed"):
+            problems.append(f"The patch {name} {state}.")
+    return report | {"problems": problems}
 
 
 def doctor(_options: argparse.Namespace) -> Report:

@@ -51,6 +51,7 @@ def sglang_platform() -> str | None:
 
 def sglang_hooks() -> None:
     if sglang_platform():
+        from torch_tpu._patches import on_request
         from torch_tpu.integrations._sglang import hooks
 
-        hooks.register()
+        on_request.SGLANG_HOOKS.apply(hooks.register)

@@ -120,6 +120,13 @@ CACHE_SIZE = Variable(
 DUMP_DIR = Variable(
     "TORCH_TPU_DUMP_DIR", "a folder", "", str, "Where to write the StableHLO text of each program"
 )
+SKIP_PATCHES = Variable(
+    "TORCH_TPU_SKIP_PATCHES",
+    "names, with commas between",
+    "",
+    lambda text: text.replace(",", " ").split(),
+    "The [patches](#patches) to leave off",
+)
 TOPOLOGY = Variable(
     "TORCH_TPU_TOPOLOGY",
     "a shape of chips, such as 4x4 or 2,2,4",

@@ -12,6 +12,7 @@ from _systole.chips import tpus_on_bus
 
 from . import _C, _compiler
 from ._distributed import launch
+from ._patches import table
 
 # libtpu asks the cloud's metadata server about its host unless it is told these.
 OFFLINE_LIBTPU = {
@@ -41,6 +42,7 @@ def from_environment() -> _C.Platform:
     try:
         chips = _choose_plugin(platform)
         _apply_settings(platform)
+        table.check_skipped_names()
         if chips or _C.get_target() == _C.Target.cpu:
             launch.configure(platform, chips)
     except (ValueError, OSError) as error:

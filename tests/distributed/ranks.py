@@ -137,7 +137,7 @@ def _threads(program, size, arguments):
 
     dist.distributed_c10d._world = ThreadLocalWorld()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    groups.ranks_are_threads = True
+    groups._has_xla_collectives = lambda: True
     store, values = dist.HashStore(), [None] * size
 
     def run(rank):

@@ -6,7 +6,8 @@ import tomllib
 import pytest
 
 from tests.support import PROJECT
-from torch_tpu import _jax, _platform
+from torch_tpu import _platform
+from torch_tpu._jax import loading
 from torch_tpu._preflight import targets
 
 EXTRAS = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -27,7 +28,7 @@ def test_nothing_installs_this_package_by_name():
         ("tpu", lambda: _platform.library_of("tpu")),
         ("tpu", targets.library),
         ("cuda", lambda: _platform.library_of("cuda")),
-        ("pallas", _jax.load.__wrapped__),
+        ("pallas", loading.load.__wrapped__),
     ],
 )
 def test_a_missing_extra_names_its_requirement(monkeypatch, extra, use):

@@ -5,6 +5,7 @@ import re
 
 from _systole import variables
 from tests.support import PROJECT
+from torch_tpu._patches.table import PATCHES
 
 VARIABLES = [one for one in vars(variables).values() if isinstance(one, variables.Variable)]
 
@@ -28,3 +29,9 @@ def test_only_the_table_reads_our_variables():
         if isinstance(node, ast.Constant) and re.fullmatch(r"TORCH_TPU_\w+", str(node.value))
     }
     assert named == {"variables.py"}
+
+
+def test_the_reference_lists_the_patches():
+    declared = [[f"`{one.name}`", one.reason, one.when, one.checked_with] for one in PATCHES]
+    assert table_under("Patches") == declared
+    assert len({one.name for one in PATCHES}) == len(PATCHES)

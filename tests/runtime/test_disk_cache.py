@@ -190,7 +190,9 @@ def test_the_command_distrusts_the_folders_that_the_runtime_does(folder, mode):
 
 
 def test_doctor_runs_an_op_and_names_what_is_wrong():
-    status, report = cli("doctor")
+    status, report = cli("doctor", TORCH_TPU_SKIP_PATCHES="byteswap")
+    states = [report["patches"][name] for name in ("printing", "byteswap", "peft_save")]
+    assert [state.split()[0] for state in states] == ["applied", "left", "waits"]
     assert (status, report["test"], report["problems"]) == (0, "2 + 2 = 4", [])
     status, report = cli("doctor", TORCH_TPU_PLATFORM="gpu")
     assert status == 1

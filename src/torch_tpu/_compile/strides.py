@@ -6,7 +6,6 @@ Tracing fixes those decisions, from rules that were written for other devices.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,31 +20,27 @@ from .. import _C
 Order = list[int]
 
 
-def trace_with_our_strides() -> None:
-    """Makes tracing ask each op's lowering how its results lie in memory."""
-    trace = FakeTensorMode._dispatch_impl
-
-    @functools.wraps(trace)
-    def with_our_strides(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        traced: Any = trace(mode, op, types, args, kwargs)
-        results = traced if isinstance(traced, tuple | list) else [traced]
-        chosen = [i for i, result in enumerate(results) if _has_a_layout(result)]
-        if not chosen or not _makes_new_tensors(op):
-            return traced
-        if not _C.is_open() and not torch.compiler.is_compiling():
-            return traced
-        real = _dry_run(op, args, kwargs, results[chosen[0]].fake_device)
-        if len(real) != len(results):
-            return traced
-        restrided = list(results)
-        with mode:
-            for i in chosen:
-                restrided[i] = _like(results[i], real[i])
-        if isinstance(traced, tuple):
-            return tuple(restrided)
-        return restrided if isinstance(traced, list) else restrided[0]
-
-    FakeTensorMode._dispatch_impl = with_our_strides  # type: ignore[method-assign,assignment]
+def with_our_strides(
+    trace: Any, mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    """Traces an op, and asks its lowering how its results lie in memory."""
+    traced: Any = trace(mode, op, types, args, kwargs)
+    results = traced if isinstance(traced, tuple | list) else [traced]
+    chosen = [i for i, result in enumerate(results) if _has_a_layout(result)]
+    if not chosen or not _makes_new_tensors(op):
+        return traced
+    if not _C.is_open() and not torch.compiler.is_compiling():
+        return traced
+    real = _dry_run(op, args, kwargs, results[chosen[0]].fake_device)
+    if len(real) != len(results):
+        return traced
+    restrided = list(results)
+    with mode:
+        for i in chosen:
+            restrided[i] = _like(results[i], real[i])
+    if isinstance(traced, tuple):
+        return tuple(restrided)
+    return restrided if isinstance(traced, list) else restrided[0]
 
 
 def order_of(traced: object) -> Order | None:

@@ -20,7 +20,8 @@ from jax._src.checkify import ErrorEffect
 from jax._src.pallas import pallas_call
 from jax.experimental import checkify
 
-from .._patching import wrap
+from .._patches import on_request
+from .._patches.patch import wrap
 from . import Function
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
@@ -113,7 +114,7 @@ def _kernel_in_32_bits(
     return call_narrowed
 
 
-wrap(pallas_call, "_pallas_call", _kernel_in_32_bits)
+on_request.PALLAS_WIDTHS.apply(lambda: wrap(pallas_call, "_pallas_call", _kernel_in_32_bits))
 
 
 def _lower_kernel(context: Any, *operands: Any, **parameters: Any) -> Any:

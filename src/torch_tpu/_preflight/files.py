@@ -20,7 +20,7 @@ import torch
 
 from _systole import cache
 
-from .._patching import after_import
+from .._patches.patch import after_import
 from . import landlock, mounts
 from .hollow import LARGE_BYTES
 

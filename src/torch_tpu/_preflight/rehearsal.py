@@ -13,6 +13,7 @@ import torch
 
 from .. import _C, _compiler
 from .._distributed import groups
+from .._patches import on_request
 from . import hollow
 from .files import Overlay
 from .trace import Job
@@ -78,9 +79,9 @@ def main(job_file: str) -> None:
         [] if job.has_real_values else [Overlay(job.scratch), Uploads()]
     )
     for guard in guards:
-        guard.install()
+        on_request.PREFLIGHT_GUARDS.apply(guard.install)
     if job.shapes_only:
-        hollow.install()
+        on_request.PREFLIGHT_SHAPES.apply(hollow.install)
     if job.target.chips > 1:
         groups.stand_in_for_world(job.ranks)
     watcher = Watcher(job.steps)

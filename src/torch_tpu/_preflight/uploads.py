@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._patching import after_import, wrap
+from .._patches.patch import after_import, wrap
 
 # Pushing calls these of the Hub's API. They seem to succeed, so that the script goes on.
 _PUSHES = ("create_commit", "upload_file", "upload_folder", "upload_large_folder")

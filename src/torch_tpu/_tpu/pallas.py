@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from torch.library import CustomOpDef
 
-from .. import _jax
+from .._jax.loading import load as _load_jax
 
 __all__ = ["jax_op"]
 
@@ -40,7 +40,7 @@ def jax_op(  # type: ignore[misc]
             "A jax_op runs on one chip, so it takes no mesh or partition specs. Pass it each "
             "rank's own shard, and use torch.distributed for collectives."
         )
-    _jax.load()
+    _load_jax()
     from .._jax.op import define
 
     donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums or ())

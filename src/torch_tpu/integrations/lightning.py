@@ -14,7 +14,8 @@ from lightning.pytorch.utilities import memory
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .. import _tpu
-from .._patching import wrap
+from .._patches import on_request
+from .._patches.patch import wrap
 
 __all__ = ["TPUAccelerator"]
 
@@ -24,7 +25,7 @@ def _is_out_of_memory(original: Any, exception: BaseException) -> bool:
 
 
 # The batch size finder knows this error only by the word CUDA in it.
-wrap(memory, "is_cuda_out_of_memory", _is_out_of_memory)
+on_request.LIGHTNING_MEMORY.apply(lambda: wrap(memory, "is_cuda_out_of_memory", _is_out_of_memory))
 
 
 def _for_tpu(scaler: torch.amp.GradScaler, is_users: bool) -> torch.amp.GradScaler:

@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
+from .._patches import on_request
+
 __all__: list[str] = []
 
 
@@ -55,16 +57,20 @@ def _adapt_to_torch_2_13() -> None:
         sys.argv += ["--parallelism.spmd-backend", "partial_dtensor"]
 
 
+def _replace_flex_attention(attention: Any) -> None:
+    attention._compiled_create_block_mask = flex.create_block_mask
+    # Deterministic mode assigns `_compiled_flex_attn` anew, so its caller is what is replaced.
+    attention.FlexAttention.compiled_flex_attn = staticmethod(_masked_attention)
+
+
 def _main() -> None:
     if torch.__version__.startswith("2.13."):
-        _adapt_to_torch_2_13()
+        on_request.TORCHTITAN_OLD_TORCH.apply(_adapt_to_torch_2_13)
     try:
         attention: Any = importlib.import_module("torchtitan.models.common.attention")
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}. Run `pip install torchtitan==0.3.0 triton`.")
-    attention._compiled_create_block_mask = flex.create_block_mask
-    # Deterministic mode assigns `_compiled_flex_attn` anew, so its caller is what is replaced.
-    attention.FlexAttention.compiled_flex_attn = staticmethod(_masked_attention)
+    on_request.TORCHTITAN_ATTENTION.apply(lambda: _replace_flex_attention(attention))
     importlib.import_module("torchtitan.train").main()
 
 

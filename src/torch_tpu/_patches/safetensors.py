@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._patching import after_import
+from .patch import Patch, When
 
 
 class _Moved:
@@ -44,12 +44,8 @@ class _Moved:
         return {name: self.get_tensor(name) for name in self._source.offset_keys()}
 
 
-def install() -> None:
-    after_import("safetensors", _patch)
-
-
-def _patch(safetensors: Any) -> None:
-    native = safetensors.safe_open
+def _replace_safe_open() -> None:
+    native = sys.modules["safetensors"].safe_open
 
     class safe_open(abc.ABC):  # noqa: B024
         __doc__ = native.__doc__
@@ -64,3 +60,15 @@ def _patch(safetensors: Any) -> None:
     for name in ("safetensors", "safetensors.torch"):
         if getattr(module := sys.modules.get(name), "safe_open", None) is native:
             vars(module)["safe_open"] = safe_open
+
+
+PATCHES = [
+    Patch(
+        "safetensors",
+        When.IMPORT,
+        "safetensors 0.8",
+        "`safe_open` accepts the device, which PEFT and accelerate pass to it unasked",
+        function=_replace_safe_open,
+        needs=["safetensors:safe_open(filename, framework, device, ...)"],
+    )
+]

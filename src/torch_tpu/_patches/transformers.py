@@ -8,16 +8,7 @@ from typing import Any
 import torch
 
 from .. import _tpu
-from .._patching import after_import, wrap
-
-
-def install() -> None:
-    after_import("transformers.trainer", _patch)
-
-
-def _patch(module: Any) -> None:
-    wrap(module.Trainer, "_save_rng_state", _save)
-    wrap(module.Trainer, "_load_rng_state", _load)
+from .patch import Patch, When
 
 
 def _file(trainer: Any, folder: str) -> Path:
@@ -34,3 +25,17 @@ def _load(original: Any, trainer: Any, checkpoint: str | None) -> None:
     original(trainer, checkpoint)
     if checkpoint is not None and (file := _file(trainer, checkpoint)).is_file():
         _tpu.set_rng_state_all(torch.load(file, weights_only=True)[: _tpu.device_count()])
+
+
+PATCHES = [
+    Patch(
+        "trainer_random_state",
+        When.FIRST_USE,
+        "transformers 5.27",
+        "`Trainer` saves and restores the device's random state",
+        {
+            "transformers.trainer:Trainer._save_rng_state(self, output_dir)": _save,
+            "transformers.trainer:Trainer._load_rng_state(self, checkpoint)": _load,
+        },
+    )
+]

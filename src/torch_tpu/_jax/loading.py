@@ -1,0 +1,77 @@
+"""Imports JAX when it is first needed, and answers the runtime's requests for its functions."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+from typing import NoReturn
+
+import torch
+
+from _systole.chips import tpus_on_bus
+
+from .. import _C
+from .._patches import on_request
+from . import FUNCTIONS, Function
+
+# The lowering uses JAX's internals, which change between its releases.
+_SERIES = "0.10."
+
+
+def _problem() -> str | None:
+    try:
+        version = importlib.metadata.version("jax")
+    except importlib.metadata.PackageNotFoundError:
+        return "JAX, which is not installed"
+    return None if version.startswith(_SERIES) else f"JAX {_SERIES}x, but {version} is installed"
+
+
+def _no_tpu() -> NoReturn:
+    raise RuntimeError("The PCI bus shows no TPU.")
+
+
+@functools.cache
+def load() -> None:
+    """Imports JAX, and keeps it off the accelerator that we hold, which has one owner."""
+    if problem := _problem():
+        raise ImportError(f"jax_op needs {problem}. Run `pip install jax==0.10.2`.")
+    before = set(os.environ)
+    flags = os.environ.get("LIBTPU_INIT_ARGS")
+    import jax
+    from jax._src import xla_bridge
+
+    held = _C.get_target()
+    if held == _C.Target.cpu and tpus_on_bus():
+        return
+    # A TPU that is absent is left out too, or libtpu would ask the cloud's metadata server for it.
+    barred = {"tpu", "cuda", "gpu"} if held == _C.Target.cuda else {"tpu"}
+    if (asked := jax.config.values["jax_platforms"]) or held != _C.Target.cpu:
+        others = [name for name in (asked or "cpu").split(",") if name not in barred]
+        jax.config.update("jax_platforms", ",".join(others) or "cpu")
+    elif not xla_bridge.backends_are_initialized():
+        on_request.JAX_WITHOUT_TPU.apply(
+            lambda: xla_bridge.register_backend_factory("tpu", _no_tpu, fail_quietly=True)
+        )
+    # The import sets libtpu up for JAX's own use, telemetry included.
+    for name in set(os.environ) - before:
+        del os.environ[name]
+    if flags is not None:
+        os.environ["LIBTPU_INIT_ARGS"] = flags
+
+
+@torch._disable_dynamo
+def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
+    """Answers `lowering::call_jax`."""
+    function: Function | None = FUNCTIONS.get(request.function)
+    if function is None and _problem():
+        return None
+    load()
+    from . import flash, lowering, paged
+
+    if function is None:
+        kernels: dict[str, Function] = dict(flash.KERNELS, paged_attention=paged.attention)
+        if request.function not in kernels:
+            return None
+        function = functools.partial(kernels[request.function], *request.constants)
+    return lowering.lower(function, request.operands, request.target)

@@ -1,0 +1,1 @@
+"""Every change that Systole makes to another library. `table.py` gathers them."""

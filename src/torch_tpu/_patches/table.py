@@ -1,0 +1,44 @@
+"""All of the patches. A test holds the table in docs/reference.md to this one."""
+
+from __future__ import annotations
+
+from _systole.variables import SKIP_PATCHES
+
+from . import (
+    accelerate,
+    compiling,
+    distributed,
+    host_copies,
+    on_request,
+    safetensors,
+    saving,
+    training,
+    transformers,
+)
+from .patch import When
+
+PATCHES = [
+    *host_copies.PATCHES,
+    *training.PATCHES,
+    *compiling.PATCHES,
+    *distributed.PATCHES,
+    *saving.PATCHES,
+    *safetensors.PATCHES,
+    *accelerate.PATCHES,
+    *transformers.PATCHES,
+    *on_request.PATCHES,
+]
+
+
+def schedule(when: When) -> None:
+    for patch in PATCHES:
+        if patch.when == when:
+            patch.schedule()
+
+
+def check_skipped_names() -> None:
+    if unknown := set(SKIP_PATCHES.read()) - {patch.name for patch in PATCHES}:
+        raise ValueError(
+            f"{SKIP_PATCHES.name} names {min(unknown)!r}, which is no patch. "
+            f"These are: {', '.join(patch.name for patch in PATCHES)}."
+        )
