@@ -14,14 +14,13 @@ from torch.testing import assert_close
 from tests.support import total
 from torch_tpu import _C
 from torch_tpu._serving.attention import CacheShape, Chunk
-from torch_tpu._serving.replay import Replay, boundary
+from torch_tpu._serving.fixed import fixed
 from torch_tpu._serving.runner import Limits, Runner
 from torch_tpu._serving.sampling import Edit, Sampler, Sampling
+from torch_tpu._serving.tracing import TracedFunction, boundary
 
 WORDS, LENGTH = 50, 64
 CACHE = CacheShape(layers=3, page_size=16, heads=1, features=8, dtype=torch.float32)
-# A runner switches dynamic shapes off, and some here outlive a test.
-pytestmark = pytest.mark.usefixtures("exact_sizes")
 
 
 class Model(nn.Module):
@@ -132,7 +131,28 @@ def test_layers_share_a_program_that_writes_the_cache_in_place(tmp_path):
     assert sum("tensor<1001x16x16xf32> {tf.aliasing_output" in line for line in headers) == 2
 
 
-def test_a_replay_refuses_a_write_that_it_would_miss():
+def test_a_runner_leaves_dynamic_shapes_on():
+    runner = Runner(Model().to("tpu"), CACHE, 17, Limits(8, 4, LENGTH), Sampler(2, True, False))
+    runner.sample(runner.forward([Chunk([3], 0, [1])]), [0], [Sampling()])
+    assert _C.get_dynamic_shapes()
+
+
+@pytest.mark.parametrize("kind", [fixed, TracedFunction])
+def test_a_function_has_one_program_whatever_is_around_it(kind, exact_sizes):
+    halve = kind(lambda x: x / 2)
+    # Large enough that a program would take over its buffer.
+    kept = torch.ones(512, 512).to("tpu")
+    assert halve(kept).cpu().unique().tolist() == [0.5]
+    pending = kept + 1
+    pending.cpu()
+    with torch.tpu.forbid_compiles():
+        pending = kept + 1
+        assert halve(torch.ones(512, 512).to("tpu")).cpu().unique().tolist() == [0.5]
+        halve(kept)
+        assert halve(pending).cpu().unique().tolist() == [1]
+
+
+def test_a_traced_function_refuses_a_write_that_it_would_miss():
     def function(x):
         y = x * 2
         part = y[:2]
@@ -141,4 +161,4 @@ def test_a_replay_refuses_a_write_that_it_would_miss():
         return y + 1
 
     with pytest.raises(NotImplementedError, match="two views"):
-        Replay(function, [torch.ones(4, device="tpu")])
+        TracedFunction(function)(torch.ones(4, device="tpu"))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import _C
 from .debugging import CompileDebug
 from .grouping import is_random
-from .runner import Runner
+from .runner import GraphRunner
 from .updates import Boxed, guarding_weights
 
 # Google's backend takes these. Here only `debug_callback` has an effect.
@@ -51,7 +51,7 @@ def compile_graph(
     def runner(stage: str, part: fx.GraphModule, _inputs: list[Any]) -> Boxed:
         if callback is not None:
             debug.note(stage, part)
-        return guarding_weights(Runner(part), part)
+        return guarding_weights(GraphRunner(part), part)
 
     # Other ranks that are waiting for this one can then say why.
     _C.note_tracing(1)

@@ -65,12 +65,12 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def groups(graph: fx.Graph, on_host: Collection[str] = ()) -> list[Group]:
+def groups(nodes: list[fx.Node], on_host: Collection[str] = ()) -> list[Group]:
     """In the order to run them. The host's arithmetic moves aside, so that it splits no program."""
     done, early, current, late = [], Group(None), Group(None), Group(None)
     group_of: dict[fx.Node, Group] = {}
-    for node in graph.nodes:
-        if node.op != "call_function" or node in group_of:
+    for node in nodes:
+        if node in group_of:
             continue
         device = None if node.name in on_host else _device_of(node)
         waits = any(group_of.get(source) is current for source in node.all_input_nodes)

@@ -20,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import replay
 from .buckets import TILE_ROWS, for_tpu, upload
+from .tracing import boundary
 
 Integers = Sequence[int] | npt.NDArray[np.integer]
 _LANES = 128
@@ -137,7 +137,7 @@ class Attention(NamedTuple):
         soft_cap: float = 0.0,
     ) -> Tensor:
         """On [token, head, feature]. A query sees `window` keys, its own included, or all if 0."""
-        replay.boundary()
+        boundary()
         batch, cache = self.batch, self.caches[layer]
         count, heads, features = key.shape
         entries = torch.cat([key, value], 2).to(query.dtype)

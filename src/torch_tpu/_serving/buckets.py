@@ -39,8 +39,3 @@ class Buckets:
 
 def upload(array: npt.NDArray[np.generic]) -> Tensor:
     return torch.from_numpy(array).to("tpu")
-
-
-def launch() -> None:
-    """Ends a program here, so that it is the same one whatever comes before and after it."""
-    _C.cut_for_settings()

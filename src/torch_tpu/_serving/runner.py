@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -14,9 +15,10 @@ from torch import Tensor
 from .. import _C
 from .._tpu import set_dynamic_shapes
 from .attention import Attention, Batch, CacheShape, Chunk, Integers, pack
-from .buckets import Buckets, for_tpu, launch, upload
-from .replay import Replay
+from .buckets import Buckets, for_tpu, upload
+from .fixed import fixed
 from .sampling import Logprobs, Sampler, Sampling
+from .tracing import TracedFunction
 
 
 class Model(Protocol):
@@ -47,18 +49,18 @@ class Runner:
     def __init__(
         self, model: Model, cache: CacheShape, pages: int, limits: Limits, sampler: Sampler
     ) -> None:
-        self._model, self._sampler, self._page_size = model, sampler, cache.page_size
-        # The buckets are all compiled at start-up, and must not be taken for sizes that vary.
-        set_dynamic_shapes(False)
-        if _C.get_target() == _C.Target.cpu:
-            _store_transposed(model.module)
-        self._caches = cache.allocate(pages)
+        self._sampler, self._page_size = sampler, cache.page_size
+        # Weights and caches of several sizes must not be taken for sizes that vary.
+        with set_dynamic_shapes(False):
+            if _C.get_target() == _C.Target.cpu:
+                _store_transposed(model.module)
+            self._caches = cache.allocate(pages)
         self._table_width = min((limits.length - 1) // cache.page_size + 1, pages)
         # Beyond this a pass gains no speed, so a larger step takes several and needs no bucket.
         self._tokens = Buckets(min(limits.tokens, 2048 if for_tpu() else 512))
         self._rows = Buckets(limits.sequences)
-        self._forwards: dict[int, Replay] = {}
-        self._heads: dict[int, Replay] = {}
+        self._body = TracedFunction(functools.partial(_hidden_states, model))
+        self._head = TracedFunction(functools.partial(_first_logits, model))
         self._no_states: Tensor | None = None
 
     def warm_up(self, report: Callable[[str], None]) -> None:
@@ -105,44 +107,46 @@ class Runner:
     @torch.no_grad()
     def _forward(self, chunks: Sequence[Chunk], size: int) -> Tensor:
         table = min(size, self._rows.largest), self._table_width
-        inputs = *pack(chunks, size, table, self._page_size), *self._caches
-        if size not in self._forwards:
-            self._forwards[size] = Replay(self._hidden_states, inputs)
-        return self._forwards[size](*inputs)
-
-    def _hidden_states(self, *inputs: Tensor) -> Tensor:
-        batch, caches = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
-        return self._model.hidden_states(batch.tokens, batch.positions, Attention(batch, caches))
+        return self._body(*pack(chunks, size, table, self._page_size), *self._caches)
 
     @torch.no_grad()
     def _logits(self, passes: Sequence[Pass], rows: Integers) -> Tensor:
-        picked, size = self._pick(passes, rows), self._rows.fit(len(rows))
-        if size not in self._heads:
-            self._heads[size] = Replay(lambda states: self._head(states[:size]), [picked])
-        return self._heads[size](picked)
-
-    def _head(self, states: Tensor) -> Tensor:
-        # A view of a padded vocabulary would need other programs than edited logits do.
-        return self._model.logits(states).float().clone(memory_format=torch.contiguous_format)
+        return self._head(self._pick(passes, rows), rows=self._rows.fit(len(rows)))
 
     def _pick(self, passes: Sequence[Pass], rows: Integers) -> Tensor:
-        """Padded to the most rows, so that no program depends on both kinds of bucket."""
+        """The rows' states, padded to the most rows, so that no program has two buckets."""
         if self._no_states is None:
-            self._no_states = passes[0].states.new_zeros(
-                self._rows.largest, passes[0].states.shape[1]
-            )
-            launch()
+            self._no_states = _zero_rows(passes[0].states, self._rows.largest)
         wanted = np.full(self._rows.largest, -1)
         wanted[: len(rows)] = rows
         picked = self._no_states
         for first, count, states in passes:
             inside = (wanted >= first) & (wanted < first + count)
             if inside.any():
-                places = upload(np.where(inside, wanted - first, -1))
-                merged = torch.where(places[:, None] >= 0, states[places], picked)
-                launch()
-                picked = merged
+                picked = _take(upload(np.where(inside, wanted - first, -1)), states, picked)
         return picked
+
+
+def _hidden_states(model: Model, *inputs: Tensor) -> Tensor:
+    """Takes a batch's tensors, and then the caches, which it writes in place."""
+    batch, caches = Batch(*inputs[: len(Batch._fields)]), inputs[len(Batch._fields) :]
+    return model.hidden_states(batch.tokens, batch.positions, Attention(batch, caches))
+
+
+def _first_logits(model: Model, states: Tensor, rows: int) -> Tensor:
+    # The logits may be a view of a padded vocabulary, for which sampling has no programs.
+    return model.logits(states[:rows]).float().clone(memory_format=torch.contiguous_format)
+
+
+@fixed
+def _zero_rows(states: Tensor, count: int) -> Tensor:
+    return states.new_zeros(count, states.shape[1])
+
+
+@fixed
+def _take(places: Tensor, states: Tensor, others: Tensor) -> Tensor:
+    """The rows of `states` at `places`, and those of `others` where a place is negative."""
+    return torch.where(places[:, None] >= 0, states[places], others)
 
 
 def _store_transposed(module: torch.nn.Module) -> None:
@@ -150,7 +154,7 @@ def _store_transposed(module: torch.nn.Module) -> None:
     for parameter in module.parameters():
         if parameter.dim() == 2:
             parameter.data = parameter.data.t().contiguous().t()
-            launch()
+            torch.accelerator.synchronize()
 
 
 def _divided(chunks: Sequence[Chunk], most: int) -> Iterator[list[Chunk]]:

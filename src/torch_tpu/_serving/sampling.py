@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from .attention import Integers
-from .buckets import launch, upload
+from .buckets import upload
+from .fixed import fixed
 
 _EDITS_AT_ONCE = 2048
 # A request's numbers are held within this, or float32 would make infinity and then NaN of them.
@@ -112,15 +113,16 @@ class Sampler:
         edited = _edited(logits, rows)
         temperatures = _column([min(row.temperature, _HUGE) for row in rows])
         if any(row.temperature > 0 for row in rows):
-            weights = _run(_weights, edited, temperatures)
+            weights = _weights(edited, temperatures)
             limits = [
                 (min(row.top_k or vocabulary, vocabulary), row.top_p, row.min_p) for row in rows
             ]
             if any(limit != (vocabulary, 1, 0) for limit in limits):
-                weights = _run(self._truncate, weights, upload(np.array(limits, np.float32)))
-            tokens = _run(_draw, edited, weights, temperatures, upload(_keys(rows)))
+                table = upload(np.array(limits, np.float32))
+                weights = _truncate(weights, table, self.renormalizes)
+            tokens = _draw(edited, weights, temperatures, upload(_keys(rows)))
         else:
-            tokens = _run(_greedy, edited)
+            tokens = _greedy(edited)
         if not any(row.logprobs for row in rows):
             return tokens.tolist()[:count], None
         if not self.processed_logprobs:
@@ -141,37 +143,12 @@ class Sampler:
         self(logits, [Sampling()])
         self(logits, [Sampling(1.0, 1, edits=[Edit([0])], allowed=allowed, logprobs=True)])
 
-    def _truncate(self, weights: Tensor, limits: Tensor) -> Tensor:
-        """Tokens that tie with the last one that a limit admits are kept too."""
-        top_k, top_p, min_p = limits.split(1, 1)
-        level_for_mass = torch.ops.systole.level_for_mass
-        level = torch.maximum(level_for_mass(weights, torch.ones_like(weights), top_k), min_p)
-        whole = torch.where(weights >= level, weights, 0) if self.renormalizes else weights
-        mass = (top_p * whole.sum(1, keepdim=True)).clamp(min=1)
-        nucleus = torch.where(top_p < 1, level_for_mass(weights, weights, mass), 0)
-        return torch.where(weights >= torch.maximum(level, nucleus), weights, 0)
-
     def _read_logprobs(
         self, logits: Tensor, temperatures: Tensor, tokens: Tensor, count: int
     ) -> Logprobs:
-        table = _run(self._logprobs, logits, temperatures, tokens).cpu().numpy()[:count]
-        named, values = np.hsplit(table[:, :-1], 2)
-        return Logprobs(named.copy(), values.copy().view(np.float32), table[:, -1].copy())
-
-    def _logprobs(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
-        logprobs = _tempered(logits, temperatures).log_softmax(1)
-        own = logprobs.gather(1, tokens[:, None])
-        best, best_tokens = logprobs.topk(min(self.most_logprobs, logits.shape[1]))
-        ranks = (logprobs >= own).sum(1, keepdim=True, dtype=torch.int32)
-        named = torch.cat([tokens[:, None], best_tokens], 1).int()
-        return torch.cat([named, torch.cat([own, best], 1).view(torch.int32), ranks], 1)
-
-
-def _run(stage: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """The operands live until the launch: a program that may reuse one is another program."""
-    result = stage(*operands)
-    launch()
-    return result
+        table = _logprobs(logits, temperatures, tokens, self.most_logprobs).cpu().numpy()
+        named, values = np.hsplit(table[:count, :-1], 2)
+        return Logprobs(named.copy(), values.copy().view(np.float32), table[:count, -1].copy())
 
 
 def _column(values: Sequence[float]) -> Tensor:
@@ -208,28 +185,31 @@ def _edited(logits: Tensor, rows: Sequence[Sampling]) -> Tensor:
             # The padding repeats the last entry, and so writes the same value again.
             part = entries.take(np.arange(first, first + _EDITS_AT_ONCE), 0, mode="clip").T
             places, amounts = part[:2].astype(np.int64, "C"), part[2:].astype(np.float32, "C")
-            logits = _run(_edit, logits, upload(places), upload(amounts))
+            logits = _edit(logits, upload(places), upload(amounts))
     if any(row.allowed is not None for row in rows):
         masks = np.full((len(rows), (vocabulary + 31) // 32), -1, np.int32)
         for mask, row in zip(masks, rows, strict=True):
             if row.allowed is not None:
                 mask[: len(row.allowed)] = row.allowed[: len(mask)]
                 mask[len(row.allowed) :] = 0
-        logits = _run(_mask, logits, upload(masks))
+        logits = _mask(logits, upload(masks))
     return logits
 
 
+@fixed
 def _edit(logits: Tensor, places: Tensor, amounts: Tensor) -> Tensor:
     where, (add, penalty) = places.unbind(), amounts.unbind()
     old = logits[where]
     return logits.index_put(where, torch.where(old > 0, old / penalty, old * penalty) + add)
 
 
+@fixed
 def _mask(logits: Tensor, masks: Tensor) -> Tensor:
     bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
     return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
+@fixed
 def _greedy(logits: Tensor) -> Tensor:
     return logits.argmax(1)
 
@@ -238,9 +218,33 @@ def _tempered(logits: Tensor, temperatures: Tensor) -> Tensor:
     return (logits - logits.amax(1, keepdim=True)) / torch.where(temperatures > 0, temperatures, 1)
 
 
+@fixed
 def _weights(logits: Tensor, temperatures: Tensor) -> Tensor:
     """The probabilities over the greatest one."""
     return _tempered(logits, temperatures).exp()
+
+
+@fixed
+def _truncate(weights: Tensor, limits: Tensor, renormalizes: bool) -> Tensor:
+    """Tokens that tie with the last one that a limit admits are kept too."""
+    top_k, top_p, min_p = limits.split(1, 1)
+    level_for_mass = torch.ops.systole.level_for_mass
+    level = torch.maximum(level_for_mass(weights, torch.ones_like(weights), top_k), min_p)
+    whole = torch.where(weights >= level, weights, 0) if renormalizes else weights
+    mass = (top_p * whole.sum(1, keepdim=True)).clamp(min=1)
+    nucleus = torch.where(top_p < 1, level_for_mass(weights, weights, mass), 0)
+    return torch.where(weights >= torch.maximum(level, nucleus), weights, 0)
+
+
+@fixed
+def _logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor, most: int) -> Tensor:
+    """The columns of `Logprobs` side by side, so that the host reads one array."""
+    logprobs = _tempered(logits, temperatures).log_softmax(1)
+    own = logprobs.gather(1, tokens[:, None])
+    best, best_tokens = logprobs.topk(min(most, logits.shape[1]))
+    ranks = (logprobs >= own).sum(1, keepdim=True, dtype=torch.int32)
+    named = torch.cat([tokens[:, None], best_tokens], 1).int()
+    return torch.cat([named, torch.cat([own, best], 1).view(torch.int32), ranks], 1)
 
 
 def _keys(rows: Sequence[Sampling]) -> npt.NDArray[np.int32]:
@@ -256,6 +260,7 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16) & 0xFFFF
 
 
+@fixed
 def _draw(logits: Tensor, weights: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
     """A race of exponential clocks, whose winner a rounding in the logits seldom changes."""
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)

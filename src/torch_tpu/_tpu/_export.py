@@ -28,7 +28,7 @@ def export_stablehlo(
     from torch.export.graph_signature import InputKind, OutputKind
     from torch.export.passes import move_to_device_pass
 
-    from .._compile.runner import Interpreter
+    from .._compile.runner import GraphRunner
 
     if isinstance(model, torch.nn.Module):
         model = torch.export.export(model, args, kwargs)
@@ -59,7 +59,7 @@ def export_stablehlo(
     def run(placeholders: list[Tensor]) -> list[Tensor]:
         given = iter(placeholders)
         values = [next(given) if isinstance(x, Tensor) else x for x in traced]
-        results = Interpreter(program.graph_module).run(*values, enable_io_processing=False)
+        results = GraphRunner(program.graph_module, op_by_op=True)(values)
         return [result for result in results if isinstance(result, Tensor)]
 
     return StableHLOModule(_C.capture_text(run, inputs), weights)

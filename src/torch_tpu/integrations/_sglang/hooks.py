@@ -84,7 +84,7 @@ def _start_rank(original: _Original, **options: Any) -> None:
     original(**options)
 
 
-# SGLang wraps these two in custom ops, inside which a replay could not see them.
+# SGLang wraps these two in custom ops, inside which tracing could not see the collectives.
 def _all_reduce(_: _Original, group: Any, tensor: Tensor) -> Tensor:
     if group.world_size > 1:
         dist.all_reduce(tensor, group=group.cpu_group if tensor.is_cpu else group.device_group)
