@@ -27,7 +27,7 @@ def with_libtpu(request):
 
 
 def chips_of(name, with_libtpu):
-    target = targets.Target.named(name)
+    target = targets.Slice.named(name)
     if with_libtpu:
         return _C.chips_of(targets.topology(target))
     sides = [range(int(side)) for side in target.shape.split("x")]

@@ -147,7 +147,7 @@ def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys)
 @pytest.mark.libtpu
 def test_libtpu_has_every_target():
     for generation, facts in targets.GENERATIONS.items():
-        for target in (targets.Target(generation, shape) for shape in facts.shapes):
+        for target in (targets.Slice(generation, shape) for shape in facts.shapes):
             each = 2 if generation == "tpu7x" else 1
             assert targets.topology(target).device_count() == each * target.chips
 

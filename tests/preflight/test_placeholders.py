@@ -8,12 +8,12 @@ import pytest
 
 from tests.preflight.support import script
 from torch_tpu._preflight import command, landlock, mounts, uploads
-from torch_tpu._preflight.targets import Target
+from torch_tpu._preflight.targets import Slice
 from torch_tpu._preflight.trace import Job
 
 
 @pytest.fixture
-def rehearse(tmp_path, monkeypatch):
+def dry_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
@@ -22,9 +22,9 @@ def rehearse(tmp_path, monkeypatch):
 
     def run(source):
         (scratch := tmp_path / "scratch").mkdir()
-        chip = Target.named("v6e-1"), [(0, [0, 0, 0])], "TPU v6 lite", 1 << 30
+        chip = Slice.named("v6e-1"), [(0, [0, 0, 0])], "TPU v6 lite", 1 << 30
         job = Job(str(script(tmp_path, source)), [], *chip, True, None, scratch)
-        return command._rehearse(job, sys.stdout)
+        return command._dry_run(job, sys.stdout)
 
     return run
 
@@ -45,25 +45,25 @@ WRITERS = """
 
 
 @pytest.mark.parametrize("missing", [landlock, pytest.param(mounts, marks=pytest.mark.slow)])
-def test_no_writer_reaches_a_real_file(rehearse, tmp_path, monkeypatch, missing):
+def test_no_writer_reaches_a_real_file(dry_run, tmp_path, monkeypatch, missing):
     monkeypatch.setattr(missing, "write_only_under", lambda _: False)
     (tmp_path / "hf/hub").mkdir(parents=True)
     files = [tmp_path / "model.pt", tmp_path / "hf/hub/model.pt"]
     for file in files:
         file.write_text("trained")
     try:
-        trace = rehearse(WRITERS)
+        trace = dry_run(WRITERS)
     except ValueError:
         pytest.skip(f"this system has only {missing.__name__}")
     assert trace.error is None
     assert [file.read_text() for file in files] == ["trained"] * 2
 
 
-def test_a_script_that_cannot_be_held_back_does_not_run(rehearse, tmp_path, monkeypatch):
+def test_a_script_that_cannot_be_held_back_does_not_run(dry_run, tmp_path, monkeypatch):
     for way in (landlock, mounts):
         monkeypatch.setattr(way, "write_only_under", lambda _: False)
     with pytest.raises(ValueError, match="neither Landlock"):
-        rehearse("open('ran', 'w')")
+        dry_run("open('ran', 'w')")
     assert not (tmp_path / "ran").exists()
 
 
@@ -131,8 +131,8 @@ PUSHERS = """
 
 
 @pytest.mark.slow
-def test_nothing_is_pushed_and_downloads_still_work(rehearse, requests_to_the_hub, tmp_path):
-    trace = rehearse(PUSHERS)
+def test_nothing_is_pushed_and_downloads_still_work(dry_run, requests_to_the_hub, tmp_path):
+    trace = dry_run(PUSHERS)
     assert trace.error is None
     sent = {path for method, path in requests_to_the_hub if method not in ("GET", "HEAD")}
     assert sent <= {"/api/validate-yaml"}

@@ -50,7 +50,7 @@ def draws():
 
 
 def main():
-    from torch_tpu._preflight import bundle, targets
+    from torch_tpu._preflight import bundle
 
     torch.manual_seed(2026)
     torch.rand(5, device="tpu")
@@ -61,7 +61,7 @@ def main():
 
     with contextlib.chdir(STORED), open("job.bundle", "wb") as file:
         os.environ["TPU_LIBRARY_PATH"] = "story.txt"
-        bundle.write(file, targets.Target.named("v6e-1"), BUNDLED)
+        bundle.write(file, "v6e-1", BUNDLED)
 
 
 if __name__ == "__main__":

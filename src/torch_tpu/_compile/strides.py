@@ -31,7 +31,7 @@ def with_our_strides(
         return traced
     if not _C.is_open() and not torch.compiler.is_compiling():
         return traced
-    real = _dry_run(op, args, kwargs, results[chosen[0]].fake_device)
+    real = _without_values(op, args, kwargs, results[chosen[0]].fake_device)
     if len(real) != len(results):
         return traced
     restrided = list(results)
@@ -79,7 +79,7 @@ def _makes_new_tensors(op: object) -> bool:
     )
 
 
-def _dry_run(op: Any, args: Any, kwargs: Any, device: torch.device) -> list[Any]:
+def _without_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> list[Any]:
     """The op's results on unwritten tensors, in a capture that is dropped. Empty if it raises."""
     results: list[Any] = []
 

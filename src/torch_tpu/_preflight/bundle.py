@@ -16,7 +16,7 @@ from _systole.chips import tpus_on_bus
 
 from .. import _C, __version__
 from . import targets
-from .targets import Target
+from .targets import Slice
 
 FORMAT, VERSION = "systole bundle", 1
 _MANIFEST, _MOST_MANIFEST_BYTES = "manifest.json", 1 << 16
@@ -32,7 +32,7 @@ def _flags() -> dict[str, str]:
     return {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
 
 
-def write(file: IO[bytes], target: Target, executables: Mapping[bytes, bytes]) -> None:
+def write(file: IO[bytes], target: Slice, executables: Mapping[bytes, bytes]) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -66,7 +66,7 @@ def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
     return manifest
 
 
-def _check_host(manifest: dict[str, Any], wanted: Target | None) -> None:
+def _check_host(manifest: dict[str, Any], wanted: Slice | None) -> None:
     made_for = manifest["target"]
     if wanted and made_for != str(wanted):
         raise ValueError(f"The bundle is for {made_for!r}, not {wanted}. {_AGAIN} for {wanted}.")
@@ -109,7 +109,7 @@ def _store(archive: zipfile.ZipFile, count: int, folder: Path, limit: int) -> No
 
 def load(path: str, target: str | None) -> dict[str, Any]:
     """Fills the cache, once all of the bundle is checked. Raises ValueError with the reason."""
-    wanted = Target.named(target) if target is not None else None
+    wanted = Slice.named(target) if target is not None else None
     if (folder := cache.folder()) is None:
         raise ValueError("The cache is switched off. Set TORCH_TPU_CACHE_DIR to a folder.")
     if problem := cache.problem(folder):

@@ -19,10 +19,10 @@ from typing import IO
 from .. import _C
 from . import bundle, files, page, report, targets, wording
 from .compiling import Libtpu, Outcome
-from .targets import Target
+from .targets import Slice
 from .trace import Job, Trace
 
-_REHEARSE = "import sys, torch_tpu._preflight.rehearsal as r; r.main(sys.argv[1])"
+_DRY_RUN = "import sys, torch_tpu._preflight.dry_run as d; d.main(sys.argv[1])"
 
 
 def _check_paths(options: argparse.Namespace) -> None:
@@ -49,12 +49,12 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def _rehearse(job: Job, output: IO[str]) -> Trace:
+def _dry_run(job: Job, output: IO[str]) -> Trace:
     job_file = job.scratch / "job"
     job_file.write_bytes(pickle.dumps(job))
     # A script that uses JAX itself must not look for a TPU either.
     environment = {"JAX_PLATFORMS": "cpu"} | os.environ
-    command = [sys.executable, "-P", "-c", _REHEARSE, str(job_file)]
+    command = [sys.executable, "-P", "-c", _DRY_RUN, str(job_file)]
     confine = None if job.has_real_values else functools.partial(files.make_read_only, job.scratch)
     try:
         status = subprocess.run(
@@ -99,7 +99,7 @@ def _write_bundle(path: Path, job: Job, trace: Trace, outcomes: dict[int, Outcom
 
 def run(options: argparse.Namespace) -> bool:
     """Returns whether the job passed. Raises ValueError for what is wrong with the command."""
-    target = Target.named(options.target)
+    target = Slice.named(options.target)
     _check_paths(options)
     targets.library()
     # So that the script's process and the scratch folder go too.
@@ -120,7 +120,7 @@ def run(options: argparse.Namespace) -> bool:
             options.steps,
             Path(scratch),
         )
-        trace = _rehearse(job, sys.stderr if options.json else sys.stdout)
+        trace = _dry_run(job, sys.stderr if options.json else sys.stdout)
         outcomes = _compile(libtpu, trace, serialize=options.bundle is not None)
 
     found = report.make(job, trace, outcomes)
@@ -134,4 +134,4 @@ def run(options: argparse.Namespace) -> bool:
     if options.html:
         with _replacing(options.html) as file:
             file.write(page.render(found).encode(errors="replace"))
-    return bool(found["passed"])
+    return found["passed"]

@@ -19,7 +19,7 @@ from .. import _C
 from .._compiler import Option
 from .._distributed.groups import Chip
 from . import targets
-from .targets import Analysis, Target
+from .targets import Analysis, Slice
 from .trace import Call, Program, Trace
 
 _T = TypeVar("_T")
@@ -57,7 +57,7 @@ def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
 
-def _load(target: Target) -> _C.Topology:
+def _load(target: Slice) -> _C.Topology:
     topology = targets.topology(target)
     # libtpu would answer these with a stack dump.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -65,7 +65,7 @@ def _load(target: Target) -> _C.Topology:
     return topology
 
 
-def _describe(target: Target) -> tuple[list[Chip], str, int]:
+def _describe(target: Slice) -> tuple[list[Chip], str, int]:
     topology = _load(target)
     capacity = int(topology.attributes()["device_memory_bytes_limit"])
     # A rank has the first device of its chip.
@@ -73,7 +73,7 @@ def _describe(target: Target) -> tuple[list[Chip], str, int]:
     return sorted((id, list(place)) for place, id in chips.items()), topology.kind(), capacity
 
 
-def _compile(text: str, target: Target, options: dict[str, Option], serialize: bool) -> Outcome:
+def _compile(text: str, target: Slice, options: dict[str, Option], serialize: bool) -> Outcome:
     _load(target)
     start = time.process_time()
     try:
@@ -85,7 +85,7 @@ def _compile(text: str, target: Target, options: dict[str, Option], serialize: b
 
 
 class Libtpu:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Slice) -> None:
         self.target = target
         self.pool: ProcessPoolExecutor | None = None
         self.alone: dict[str, Outcome] = {}
@@ -154,7 +154,7 @@ class Libtpu:
 
     def _first_failing(self, calls: list[Call], options: dict[str, Option]) -> Call | None:
         nothing = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
-        # Then the options are at fault, and no op is.
+        # If even this fails, the options are at fault, and no op is.
         if self._try(nothing, options).error:
             return None
         for call in (call for call in calls if call.results):

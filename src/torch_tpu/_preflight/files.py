@@ -22,7 +22,7 @@ from _systole import cache
 
 from .._patches.patch import after_import
 from . import landlock, mounts
-from .hollow import LARGE_BYTES
+from .host_placeholders import LARGE_BYTES
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _lstat, _open = os.lstat, io.open
@@ -112,40 +112,40 @@ class Overlay:
         note = f"Values here may be placeholders, so these were left as they were: {listed}."
         return [note] if paths else []
 
-    def _twin(self, path: Any, dir_fd: int | None = None) -> str | None:
-        """The path in the mirror, or None for what may be written."""
+    def _mirrored(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """The path's place in the mirror, or None if the real one may be written."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         folder = "" if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
         whole = os.path.abspath(os.path.join(folder, os.fsdecode(path)))
-        # A script may save over a model that it has downloaded.
+        # Only a download may write to a cache: the script might save over a model in there.
         if _is_under(whole, self.free) or (_is_under(whole, self.caches) and _is_downloading()):
             return None
         return self.mirror + whole
 
-    def _real(self, twin: str) -> str:
-        return twin.removeprefix(self.mirror)
+    def _real(self, copy: str) -> str:
+        return copy.removeprefix(self.mirror)
 
     def _for_reading(self, path: Any, dir_fd: int | None = None) -> Any:
-        twin = self._twin(path, dir_fd)
-        if twin is None or not _exists(twin):
+        copy = self._mirrored(path, dir_fd)
+        if copy is None or not _exists(copy):
             return path
-        return path if os.path.isdir(twin) and _exists(self._real(twin)) else twin
+        return path if os.path.isdir(copy) and _exists(self._real(copy)) else copy
 
     def _for_writing(self, path: Any, dir_fd: int | None = None, keep: bool = False) -> Any:
-        if (twin := self._twin(path, dir_fd)) is None:
+        if (copy := self._mirrored(path, dir_fd)) is None:
             return path
-        real = self._real(twin)
+        real = self._real(copy)
         self.spared[real] = None
         if _exists(os.path.dirname(real)):
-            os.makedirs(os.path.dirname(twin), exist_ok=True)
-        if keep and not _exists(twin) and os.path.isfile(real):
-            with _open(real, "rb") as old, _open(twin, "wb") as new:
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+        if keep and not _exists(copy) and os.path.isfile(real):
+            with _open(real, "rb") as old, _open(copy, "wb") as new:
                 shutil.copyfileobj(old, new)
-        return twin
+        return copy
 
     def _open(self, open: Any, file: Any, mode: str = "r", *rest: Any, **options: Any) -> Any:
-        # An opener ends in os.open.
+        # An opener calls os.open, which is redirected too.
         if options.get("opener") is None:
             writes = bool(set(mode) & set("wax+"))
             keep = "w" not in mode
@@ -160,8 +160,8 @@ class Overlay:
         return open(path, flags, *rest, **options)
 
     def _mkdir(self, mkdir: Any, path: Any, *rest: Any, **options: Any) -> None:
-        twin = self._twin(path, options.get("dir_fd"))
-        if twin is not None and _exists(self._real(twin)):
+        copy = self._mirrored(path, options.get("dir_fd"))
+        if copy is not None and _exists(self._real(copy)):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
         mkdir(self._for_writing(path, options.get("dir_fd")), *rest, **options)
 
@@ -169,27 +169,28 @@ class Overlay:
         return read(self._for_reading(path, options.get("dir_fd")), *rest, **options)
 
     def _change(self, change: Any, path: Any, *rest: Any, **options: Any) -> None:
-        twin = self._twin(path, options.get("dir_fd"))
-        if twin is None or self._for_reading(path, options.get("dir_fd")) == twin:
-            change(twin or path, *rest, **options)
-        elif _exists(self._real(twin)):
-            self.spared[self._real(twin)] = None
+        """Changes only what the script has made. For a real file it does nothing, and succeeds."""
+        copy = self._mirrored(path, options.get("dir_fd"))
+        if copy is None or self._for_reading(path, options.get("dir_fd")) == copy:
+            change(copy or path, *rest, **options)
+        elif _exists(self._real(copy)):
+            self.spared[self._real(copy)] = None
 
     def _rename(self, rename: Any, src: Any, dst: Any, **options: Any) -> None:
-        twin = self._twin(src, options.get("src_dir_fd"))
+        copy = self._mirrored(src, options.get("src_dir_fd"))
         dst = self._for_writing(dst, options.get("dst_dir_fd"))
-        if twin is not None and _exists(self._real(twin)):
-            self.spared[self._real(twin)] = None
+        if copy is not None and _exists(self._real(copy)):
+            self.spared[self._real(copy)] = None
         else:
-            rename(twin or src, dst, **options)
+            rename(copy or src, dst, **options)
 
     def _link(self, link: Any, src: Any, dst: Any, *rest: Any, **options: Any) -> None:
-        """A link in the mirror would lead a write back to a real file."""
-        if self._twin(dst, options.get("dst_dir_fd", options.get("dir_fd"))) is None:
+        """Makes none in the mirror, where it would lead a write back to a real file."""
+        if self._mirrored(dst, options.get("dst_dir_fd", options.get("dir_fd"))) is None:
             link(src, dst, *rest, **options)
 
     def _save(self, save: Any, obj: Any, f: Any, *rest: Any, **options: Any) -> None:
-        """A file gets holes for its tensors' values, and so takes no room."""
+        """Leaves the tensors' values out of a file, as holes that take no room."""
         in_memory = isinstance(f, io.BytesIO)
         with contextlib.nullcontext() if in_memory else torch.serialization.skip_data():
             save(obj, self._for_writing(f), *rest, **options)

@@ -6,15 +6,22 @@ import bisect
 import collections
 import itertools
 import shlex
-from typing import Any
 
 from . import tiles
 from .compiling import Outcome
+from .schema import (
+    VERSION,
+    Memory,
+    Point,
+    ProgramRow,
+    Recompile,
+    Report,
+    StepEstimate,
+    TensorRow,
+)
 from .trace import Call, Job, Program, Trace
 
-Report = dict[str, Any]
-VERSION = 1
-# The first step makes the optimizer's state, so the second is the first of its kind too.
+# Compiles are expected in two steps: the first makes the optimizer's state, the second uses it.
 WARM_UP_STEPS = 2
 _MOST_POINTS, _MOST_TENSORS = 1000, 10
 
@@ -35,13 +42,14 @@ def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
     if outcome.analysis:
         return outcome.analysis.data
     everything = sum(arrays.bytes * arrays.number for arrays in trace.programs[number].arrays)
-    others = max(launch.bystanders for launch in trace.launches if launch.program == number)
+    others = max(launch.other_bytes for launch in trace.launches if launch.program == number)
     return max(everything - others, outcome.bytes_wanted)
 
 
-def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
+def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Point]:
     own: dict[int, int] = {}
-    points, code = [], 0
+    points: list[Point] = []
+    code = 0
     for index, launch in enumerate(trace.launches):
         if launch.program not in own:
             outcome = outcomes[launch.program]
@@ -52,7 +60,7 @@ def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
                 "launch": index,
                 "step": bisect.bisect_right(trace.step_ends, index) + 1,
                 "program": launch.program,
-                "hbm_bytes": launch.bystanders + own[launch.program] + code,
+                "hbm_bytes": launch.other_bytes + own[launch.program] + code,
                 "tensor_bytes": launch.tensors,
                 "code_bytes": code,
             }
@@ -60,12 +68,12 @@ def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
     return points
 
 
-def _largest_tensors(program: Program, names: dict[str, str]) -> list[Report]:
+def _largest_tensors(program: Program, names: dict[str, str]) -> list[TensorRow]:
     counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
     for arrays in program.arrays:
         counts[arrays.type, arrays.line, arrays.bytes] += arrays.number
     rows = [(type, line, each, number, False) for (type, line, each), number in counts.items()]
-    # One of each size a line, since the others are mostly its reshapes and transposes.
+    # Of a line's temporaries, one of each size is listed: the rest are mostly its reshapes.
     seen = {(line, each) for _, line, each in counts}
     for call in program.calls:
         for type in call.results:
@@ -86,34 +94,48 @@ def _largest_tensors(program: Program, names: dict[str, str]) -> list[Report]:
     ]
 
 
-def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
+def _fullest(points: list[Point]) -> Point:
+    return max(points, key=lambda point: point["hbm_bytes"])
+
+
+def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Memory:
     points = _timeline(trace, outcomes)
     tensors = max([trace.most_tensor_bytes, *(launch.tensors for launch in trace.launches)])
-    memory: Report = {"capacity_bytes": job.capacity, "tensor_peak_bytes": tensors}
-    memory |= {"peak_bytes": tensors, "fullest_launch": None, "largest_tensors": []}
+    stride = -(-len(points) // _MOST_POINTS) or 1
+    memory: Memory = {
+        "capacity_bytes": job.capacity,
+        "tensor_peak_bytes": tensors,
+        "peak_bytes": tensors,
+        "fullest_launch": None,
+        "largest_tensors": [],
+        "timeline": [_fullest(points[i : i + stride]) for i in range(0, len(points), stride)],
+    }
     if points:
-        top = max(points, key=lambda point: point["hbm_bytes"])
+        top = _fullest(points)
         program, analysis = trace.programs[top["program"]], outcomes[top["program"]].analysis
         scratch = analysis.scratch if analysis else None
-        memory["fullest_launch"] = top | {"line": program.line, "scratch_bytes": scratch}
+        memory["fullest_launch"] = {**top, "line": program.line, "scratch_bytes": scratch}
         # The runtime refuses tensors beyond the capacity, even those that XLA would fuse away.
         memory["peak_bytes"] = max(top["hbm_bytes"], tensors)
         memory["largest_tensors"] = _largest_tensors(program, trace.names)
-    stride = -(-len(points) // _MOST_POINTS) or 1
-    memory["timeline"] = [
-        max(points[start : start + stride], key=lambda point: point["hbm_bytes"])
-        for start in range(0, len(points), stride)
-    ]
     return memory
 
 
-def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: int) -> Report:
+def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: int) -> ProgramRow:
     program, facts = trace.programs[number], job.target.facts
-    row: Report = {"number": number, "line": program.line, "ops": len(program.calls)}
-    row |= {"launches": launches, "compile_cpu_seconds": outcome.cpu_seconds, "error": None}
+    row: ProgramRow = {
+        "number": number,
+        "line": program.line,
+        "ops": len(program.calls),
+        "launches": launches,
+        "compile_cpu_seconds": outcome.cpu_seconds,
+        "error": None,
+    }
     if (analysis := outcome.analysis) is None:
-        culprit = outcome.culprit and {"op": outcome.culprit.op, "line": outcome.culprit.line}
-        return row | {"error": outcome.error, "too_large": outcome.too_large, "culprit": culprit}
+        culprit = outcome.culprit
+        row["error"], row["too_large"] = outcome.error, outcome.too_large
+        row["culprit"] = {"op": culprit.op, "line": culprit.line} if culprit else None
+        return row
     sent = (
         tiles.bytes_of(type)
         for call in program.calls
@@ -137,7 +159,7 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
     }
 
 
-def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
+def _step_estimate(trace: Trace, programs: dict[int, ProgramRow]) -> StepEstimate | None:
     """Of the last step of training, the costliest step of another loop, or else the whole run."""
     if not programs or any(row["error"] for row in programs.values()):
         return None
@@ -148,17 +170,20 @@ def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
     costs = [sum(row["roofline_seconds"] for row in rows) for rows in steps]
     index = len(steps) - 1 if trace.has_optimizer else costs.index(max(costs))
     rows = steps[index]
-    totals = ("flops", "bytes_moved", "collective_bytes")
-    times = ("compute_seconds", "memory_seconds", "roofline_seconds")
-    estimate = {name: sum(row[name] for row in rows) for name in totals + times}
-    return estimate | {
+    return {
+        "flops": sum(row["flops"] for row in rows),
+        "bytes_moved": sum(row["bytes_moved"] for row in rows),
+        "collective_bytes": sum(row["collective_bytes"] for row in rows),
+        "compute_seconds": sum(row["compute_seconds"] for row in rows),
+        "memory_seconds": sum(row["memory_seconds"] for row in rows),
+        "roofline_seconds": costs[index],
         "step": index + 1 if trace.step_ends else None,
         "launches": len(rows),
         "has_loop": any(row["has_loop"] for row in rows),
     }
 
 
-def _recompiles(trace: Trace) -> list[Report]:
+def _recompiles(trace: Trace) -> list[Recompile]:
     steps: dict[int, int] = {}
     trained = len(trace.step_ends) if trace.has_optimizer else 0
     for index, launch in enumerate(trace.launches):
@@ -170,7 +195,7 @@ def _recompiles(trace: Trace) -> list[Report]:
     ]
 
 
-def _problems(job: Job, trace: Trace, memory: Report, programs: list[Report]) -> list[str]:
+def _problems(job: Job, trace: Trace, memory: Memory, programs: list[ProgramRow]) -> list[str]:
     problems, hbm = [], f"{size(job.capacity)} of HBM"
     if trace.error:
         problems.append(f"The script {trace.error}")
@@ -181,15 +206,16 @@ def _problems(job: Job, trace: Trace, memory: Report, programs: list[Report]) ->
         )
     if not programs and not trace.error:
         problems.append("The script ran nothing on the tpu device in its main process.")
-    for row in (row for row in programs if row["error"]):
+    for row in programs:
+        if not row["error"]:
+            continue
         message = row["error"].partition("\n")[0][:400]
         if row["too_large"]:
             problems.append(f"The program of {row['line']} does not fit in HBM: {message}")
+        elif culprit := row["culprit"]:
+            problems.append(f"{culprit['op']} at {culprit['line']} does not compile: {message}")
         else:
-            where = "{op} at {line}" if row["culprit"] else "The program of {line}"
-            problems.append(
-                f"{where.format_map(row['culprit'] or row)} does not compile: {message}"
-            )
+            problems.append(f"The program of {row['line']} does not compile: {message}")
     if memory["peak_bytes"] > job.capacity:
         problems.append(
             f"The job needs {size(memory['peak_bytes'])}, and a device has {hbm}. Use smaller "
@@ -208,9 +234,8 @@ def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
     failed = [outcome for outcome in outcomes.values() if outcome.error]
     too_large = trace.out_of_memory or any(outcome.too_large for outcome in failed)
     notes = list(trace.notes)
-    if (top := memory["fullest_launch"]) and top["hbm_bytes"] <= job.capacity < memory[
-        "peak_bytes"
-    ]:
+    top = memory["fullest_launch"]
+    if top and top["hbm_bytes"] <= job.capacity < memory["peak_bytes"]:
         notes.append("Each launch fits, but the runtime refuses live tensors beyond the capacity.")
     if job.target.chips > 1 and calls and not any(map(_is_collective, calls)):
         notes.append("The script ran no collective, so this is what each chip needs by itself.")

@@ -14,15 +14,17 @@ from .. import _C, _compiler, _platform
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Slice:
+    """Chips of one generation that are wired together, as `--target` names them."""
+
     generation: str
     shape: str
 
     @staticmethod
-    def named(name: str) -> Target:
+    def named(name: str) -> Slice:
         lines = []
         for generation, facts in GENERATIONS.items():
-            targets = {str(t): t for t in (Target(generation, shape) for shape in facts.shapes)}
+            targets = {str(t): t for t in (Slice(generation, shape) for shape in facts.shapes)}
             if name in targets:
                 return targets[name]
             if targets:
@@ -70,7 +72,7 @@ def library() -> str:
 
 
 @functools.cache
-def topology(target: Target) -> _C.Topology:
+def topology(target: Slice) -> _C.Topology:
     """Loads libtpu into this process, and keeps it from asking the cloud about the host."""
     os.environ.update(_platform.OFFLINE_LIBTPU, TPU_LOG_DIR="disabled")
     # On a v4 host, PJRT joins a chip's two cores into one device.
@@ -89,7 +91,7 @@ def analyse(
 ) -> Analysis:
     """Compiles StableHLO that was lowered for a TPU. Raises RuntimeError if libtpu refuses it."""
     chosen = _compiler.default_options(_C.Target.tpu) if options is None else dict(options)
-    found = topology(Target.named(target)).analyse(text, chosen, serialize)
+    found = topology(Slice.named(target)).analyse(text, chosen, serialize)
     costs = found.pop("costs")
     # An op whose cost is unknown counts as -1.
     flops, accessed = (max(costs.get(name, 0.0), 0.0) for name in ("flops", "bytes accessed"))

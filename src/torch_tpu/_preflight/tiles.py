@@ -6,8 +6,9 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .schema import WastefulShape
 from .trace import Call
 
 LANES, SUBLANES = 128, 8
@@ -81,7 +82,7 @@ def mean_passes(text: str) -> float:
     return sum(product.flops * product.passes for product in products) / total if total else 1
 
 
-def wasteful(calls: Iterable[Call], matrix_unit: int) -> list[dict[str, Any]]:
+def wasteful(calls: Iterable[Call], matrix_unit: int) -> list[WastefulShape]:
     """Arrays and then products that are mostly padding, the costliest of each first."""
     arrays: dict[str, tuple[float, float, Call]] = {}
     products: dict[str, tuple[float, float, Call]] = {}

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._compiler import Option
-from .targets import Target
+from .targets import Slice
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     script: str
     arguments: list[str]
-    target: Target
+    target: Slice
     # Of the target's devices: each rank's id and place, their name, and the HBM bytes of one.
     ranks: list[tuple[int, list[int]]]
     kind: str
@@ -68,7 +68,7 @@ class Program:
 class Launch(NamedTuple):
     program: int
     # Bytes of the arrays on the device that are not its inputs.
-    bystanders: int
+    other_bytes: int
     # The most that `memory_allocated()` was since the launch before.
     tensors: int
 

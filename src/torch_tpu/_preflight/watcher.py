@@ -70,7 +70,7 @@ class Watcher:
         self.names: dict[str, str] = {}
 
     def attach(self) -> None:
-        """Call once the device is open, so that its cut comes before the end of a step."""
+        """Call once the device is open. Its own hook then launches a step before ours counts."""
         _C.observe(self.before_compile, self.after_wait)
         register_optimizer_step_post_hook(self.after_step)
 
@@ -90,7 +90,10 @@ class Watcher:
 
     @_untraced
     def on_read(self, op: str, type: str) -> bool:
-        """A placeholder is 1, which is a valid count, divisor and index. An alarm stays off."""
+        """Whether the read gets 1 or 0.
+
+        A number is 1, which is a valid count, divisor and index. A flag says that all is well.
+        """
         self.reads[self._site(), type] += 1
         return op.startswith(_REASSURING) if type.startswith("i1[") else "non_finite" not in op
 
@@ -104,7 +107,7 @@ class Watcher:
         explained = _explain._programs[-1]
         first = self.first_seen.setdefault((explained.line, hash(explained.ops)), self.pauses)
         self.misses[miss.number] = str(explained.line), explained.reason, first < self.pauses
-        # The search is slow, and the model may be gone by the end.
+        # Modules are looked for now, as they may be gone by the end, but seldom, as that is slow.
         if len(self.misses) in (1, 4, 16, 64):
             self._find_names()
         return line

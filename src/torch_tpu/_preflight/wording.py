@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .report import Report, size
+from .report import size
+from .schema import ProgramRow, Report
 
 DISCLAIMER = "libtpu compiled the programs, and no TPU ran them. Times and costs are estimates."
 _MOST_ROWS = 8
@@ -86,8 +88,8 @@ def findings(report: Report) -> list[Table]:
     ]
     reads = "Host reads, which got placeholders" if report["shapes_only"] else "Host reads"
 
-    def rows(name: str, *fields: str) -> list[tuple[str, ...]]:
-        return [tuple(field.format_map(row) for field in fields) for row in report[name]]
+    def rows(found: Sequence[Mapping[str, object]], *fields: str) -> list[tuple[str, ...]]:
+        return [tuple(field.format_map(row) for field in fields) for row in found]
 
     return [
         Table(
@@ -98,27 +100,35 @@ def findings(report: Report) -> list[Table]:
         Table(
             "CPU fallbacks",
             ("Count", "Op", "Why", "Line"),
-            rows("fallbacks", "{count}", "{op}", "{why}", "{line}"),
+            rows(report["fallbacks"], "{count}", "{op}", "{why}", "{line}"),
         ),
-        Table(reads, ("Count", "Type", "Line"), rows("host_reads", "{count}", "{type}", "{line}")),
         Table(
-            "Recompiles", ("Step", "Why", "Line"), rows("recompiles", "{step}", "{why}", "{line}")
+            reads,
+            ("Count", "Type", "Line"),
+            rows(report["host_reads"], "{count}", "{type}", "{line}"),
+        ),
+        Table(
+            "Recompiles",
+            ("Step", "Why", "Line"),
+            rows(report["recompiles"], "{step}", "{why}", "{line}"),
         ),
         Table(
             "Shapes that waste tiles",
             ("Shape", "Fills", "Op", "Line"),
-            rows("wasteful_shapes", "{shape}", "{fill:.0%} of the {unit}", "{op}", "{line}"),
+            rows(
+                report["wasteful_shapes"], "{shape}", "{fill:.0%} of the {unit}", "{op}", "{line}"
+            ),
         ),
     ]
 
 
 def programs(report: Report) -> Table:
-    def row_of(row: Report) -> tuple[str, ...]:
+    def row_of(row: ProgramRow) -> tuple[str, ...]:
         costs = ["does not compile", "", "", ""]
         if not row["error"]:
             costs = [size(row["scratch_bytes"]), flops(row["flops"]), size(row["bytes_moved"])]
             costs.append(seconds(row["roofline_seconds"]))
-        return *(str(row[name]) for name in ("number", "ops", "launches")), *costs, row["line"]
+        return *map(str, (row["number"], row["ops"], row["launches"])), *costs, row["line"]
 
     header = ("Program", "Ops", "Launches", "Scratch", "Work", "Moved", "Roofline", "Cut at")
     return Table("Programs, with estimates", header, [row_of(row) for row in report["programs"]])

@@ -14,7 +14,7 @@ import torch
 from .. import _C, _compiler
 from .._distributed import groups
 from .._patches import on_request
-from . import hollow
+from . import host_placeholders
 from .files import Overlay
 from .trace import Job
 from .uploads import Uploads
@@ -81,7 +81,7 @@ def main(job_file: str) -> None:
     for guard in guards:
         on_request.PREFLIGHT_GUARDS.apply(guard.install)
     if job.shapes_only:
-        on_request.PREFLIGHT_SHAPES.apply(hollow.install)
+        on_request.PREFLIGHT_SHAPES.apply(host_placeholders.install)
     if job.target.chips > 1:
         groups.stand_in_for_world(job.ranks)
     watcher = Watcher(job.steps)

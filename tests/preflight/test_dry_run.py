@@ -4,7 +4,7 @@ import sys
 
 from tests.preflight.support import script
 from torch_tpu._preflight import command
-from torch_tpu._preflight.targets import Target
+from torch_tpu._preflight.targets import Slice
 from torch_tpu._preflight.trace import Job
 
 GROWING = """
@@ -22,8 +22,8 @@ def test_sizes_are_bounded_alike_with_and_without_values(tmp_path, monkeypatch, 
     path, texts = script(tmp_path, GROWING), []
     for shapes_only, total in ((False, 512 * (1 + 201 * 101)), (True, 1)):
         (scratch := tmp_path / str(shapes_only)).mkdir()
-        chip = Target.named("v6e-1"), [(0, [0, 0, 0])], "TPU v6 lite", 1 << 30
-        trace = command._rehearse(Job(str(path), [], *chip, shapes_only, None, scratch), sys.stdout)
+        chip = Slice.named("v6e-1"), [(0, [0, 0, 0])], "TPU v6 lite", 1 << 30
+        trace = command._dry_run(Job(str(path), [], *chip, shapes_only, None, scratch), sys.stdout)
         assert trace.error is None and f"202 {total}.0" in capfd.readouterr().out
         first, *_, last = programs = list(trace.programs.values())
         assert len(programs) == 3 and "padded" in last.why and "padded" not in first.why

@@ -1,4 +1,7 @@
-"""Keeps weights that the script loads or copies out of memory. `aten/hollow.cpp` does the rest."""
+"""With shapes only, keeps the large CPU tensors that a script loads or copies out of memory.
+
+Those that it computes are skipped in C++, by the dry run.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def _load_by_mapping() -> None:
 
 
 def _copy_nothing_deeply() -> None:
-    """`copy.deepcopy` copies a tensor as bytes, which the backend cannot tell from integers."""
+    """`copy.deepcopy` copies a tensor as bytes, and the dry run skips only ops on floats."""
     copy = torch.TypedStorage._deepcopy
 
     @functools.wraps(copy)
