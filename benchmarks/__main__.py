@@ -9,10 +9,10 @@ import sys
 import torch
 
 from .attention import long_attention
-from .compilation import compiled_steps, disk_cache, many_programs
+from .compilation import disk_cache, many_programs
 from .distributed import large_worlds, two_ranks
 from .dynamic_shapes import bounded_steps, growing_cache
-from .eager_modes import memory, row_write, tiny_ops, training_steps
+from .eager_modes import memory, row_write, tiny_ops
 from .real_models import bytes_moved, compile_by_depth, decoding, six_models, ten_times
 from .serving import serving_speed, serving_step
 from .timing import Figure, tpu
@@ -28,10 +28,8 @@ BENCHMARKS = {
         growing_cache,
         bounded_steps,
         tiny_ops,
-        training_steps,
         memory,
         row_write,
-        compiled_steps,
         disk_cache,
         many_programs,
         long_attention,

@@ -1,10 +1,9 @@
-"""`torch.compile`, and what programs cost to make and to keep."""
+"""What programs cost to make and to keep."""
 
 from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,31 +12,8 @@ from pathlib import Path
 
 import torch
 
-from .timing import Figure, interleaved, resident_bytes, tpu
-from .workloads import WORKLOADS, Transform, eager
-
-
-def compiled_steps(rounds: int) -> Iterator[Figure]:
-    """The loss is compiled, and so its backward; the optimizer is the stock one for all."""
-    variants: dict[str, tuple[str, Transform]] = {
-        "cpu Inductor": ("cpu", torch.compile),
-        "fused": ("tpu", eager),
-        "fused compiled": ("tpu", torch.compile),
-    }
-    over_inductor = []
-    for name, workload in WORKLOADS.items():
-        torch._dynamo.reset()
-        rivals = {}
-        for variant, (device, transform) in variants.items():
-            torch.manual_seed(0)
-            rivals[variant] = workload(device, transform)
-        seconds = interleaved(rivals, rounds)
-        print(f"{name}:", ", ".join(f"{m} {s * 1e3:.2f} ms" for m, s in seconds.items()))
-        inductor, fused, compiled = seconds.values()
-        over_inductor.append(inductor / compiled)
-        yield Figure(f"{name}, compiled speed over Fused", fused / compiled, at_least=1)
-    mean = statistics.geometric_mean(over_inductor)
-    yield Figure("compiled speed over Inductor, mean", mean, at_least=1.1)
+from .models import SIX, step_of
+from .timing import Figure, resident_bytes, tpu
 
 
 def in_new_process(function: Callable[..., list[float]], cache: str, *args: int) -> list[float]:
@@ -52,8 +28,8 @@ def in_new_process(function: Callable[..., list[float]], cache: str, *args: int)
 def seconds_for_programs() -> list[float]:
     from torch_tpu import _C
 
-    for workload in WORKLOADS.values():
-        step = workload("tpu", eager)
+    for model in SIX:
+        step = step_of(model, "tpu")
         step(), step()
     tpu.synchronize()
     log = _C.compile_log()
@@ -65,7 +41,7 @@ def disk_cache(_rounds: int) -> Iterator[Figure]:
         (compiling, _), (compiling_again, loading) = (
             in_new_process(seconds_for_programs, cache) for _ in range(2)
         )
-    print(f"the workloads' programs: {compiling:.2f} s to compile, {loading:.2f} s to load")
+    print(f"the six models' programs: {compiling:.2f} s to compile, {loading:.2f} s to load")
     yield Figure("loading over compiling", (loading + compiling_again) / compiling, at_most=0.2)
 
 

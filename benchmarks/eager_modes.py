@@ -1,14 +1,13 @@
-"""The eager modes against PyTorch's CPU kernels."""
+"""What the eager modes cost the host: time for an op, and memory over many steps."""
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator
 
 import torch
 
+from .models import step_of
 from .timing import Figure, Work, interleaved, resident_bytes, tpu
-from .workloads import WORKLOADS, eager
 
 DEVICES = {"cpu": "cpu", "strict": "tpu", "fused": "tpu"}
 
@@ -34,26 +33,9 @@ def tiny_ops(rounds: int) -> Iterator[Figure]:
     yield Figure("tiny op, Strict over CPU", seconds["strict"] / seconds["cpu"], at_most=4)
 
 
-def training_steps(rounds: int) -> Iterator[Figure]:
-    over_cpu, over_strict = [], []
-    for name in ("gpt-3x48", "gpt-4x256", "mlp", "gru"):
-        rivals = {}
-        for mode, device in DEVICES.items():
-            torch.manual_seed(0)
-            rivals[mode] = WORKLOADS[name](device, eager)
-        seconds = interleaved(rivals, rounds)
-        print(f"{name}:", ", ".join(f"{m} {s * 1e3:.2f} ms" for m, s in seconds.items()))
-        over_cpu.append(seconds["cpu"] / seconds["fused"])
-        over_strict.append(seconds["strict"] / seconds["fused"])
-        yield Figure(f"{name}, Fused speed over CPU", over_cpu[-1], at_least=0.8)
-    yield Figure("Fused speed over CPU, mean", statistics.geometric_mean(over_cpu), at_least=1)
-    yield Figure(
-        "Fused speed over Strict, mean", statistics.geometric_mean(over_strict), at_least=1.5
-    )
-
-
 def memory(_rounds: int) -> Iterator[Figure]:
-    step, resident = WORKLOADS["gpt-3x48"]("tpu", eager), []
+    step = step_of("mingpt", "tpu", batch=16, layers=3, width=48, heads=3, tokens=32)
+    resident = []
     for _ in range(20):
         for _ in range(100):
             step()

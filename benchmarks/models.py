@@ -12,7 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .workloads import Loss, Step, Transform, eager, training
+Step = Callable[[], Tensor]
+Loss = Callable[..., Tensor]
+# Such as torch.compile.
+Transform = Callable[[Loss], Loss]
 
 
 class Task(NamedTuple):
@@ -21,11 +24,13 @@ class Task(NamedTuple):
     batch: tuple[Tensor, ...]
 
 
-def mingpt(batch: int = 8, layers: int = 6) -> Task:
+def mingpt(
+    batch: int = 8, layers: int = 6, width: int = 192, heads: int = 6, tokens: int = 128
+) -> Task:
     from examples.mingpt.model import GPT
 
-    model = GPT(128, 128, layers, 192, 6)
-    return Task(model, model.loss, tuple(torch.randint(128, (2, batch, 128))))
+    model = GPT(128, tokens, layers, width, heads)
+    return Task(model, model.loss, tuple(torch.randint(128, (2, batch, tokens))))
 
 
 def _decoder(kind: str, batch: int, layers: int, **sizes: Any) -> Task:
@@ -110,6 +115,10 @@ def ensemble(members: int = 50) -> Task:
     return Task(model, loss, (torch.randn(256, 64), torch.randint(10, (256,))))
 
 
+def eager(loss: Loss) -> Loss:
+    return loss
+
+
 SIX = ("mingpt", "llama", "qwen", "resnet", "dlrm", "unet")
 MODELS: dict[str, Callable[..., Task]] = {
     builder.__name__: builder for builder in (mingpt, llama, qwen, resnet, dlrm, unet, ensemble)
@@ -125,6 +134,17 @@ MODES: dict[str, tuple[str, str, Transform]] = {
 
 
 def step_of(name: str, device: str, transform: Transform = eager, **sizes: int) -> Step:
+    """A full AdamW step, with its batch copied from the host."""
     torch.manual_seed(0)
-    model, loss, batch = MODELS[name](**sizes)
-    return training(model.train(), transform(loss), device, *batch)
+    model, loss_of, batch = MODELS[name](**sizes)
+    loss_of = transform(loss_of)
+    optimizer = torch.optim.AdamW(model.train().to(device).parameters(), lr=1e-4)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(*(part.to(device) for part in batch))
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .servers import ENGINES, Server, serving, smollm2
+from tools.servers import ENGINES, Server, serving, smollm2
+
 from .timing import Figure
 
 # By the number of clients: the requests in a round, and the target.

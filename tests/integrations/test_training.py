@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.workloads import WORKLOADS, eager
 from examples.mingpt.model import GPT
 from tests.for_tpu import compiling_for_tpu
+from tests.small_models import TRAINING_STEPS, eager
 from tests.support import PROJECT, compiles, total
 
 LAYERS = 3
@@ -62,7 +62,7 @@ def test_fused_settles_after_three_steps(dropout):
 def test_other_models_follow_the_cpu(name):
     def run(device):
         torch.manual_seed(0)
-        step = WORKLOADS[name](device, eager)
+        step = TRAINING_STEPS[name](device, eager)
         return [step().item() for _ in range(4)]
 
     assert_close(run("tpu"), run("cpu"), rtol=0, atol=1e-4)

@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.workloads import WORKLOADS, eager
 from examples.mingpt.model import GPT
+from tests.small_models import TRAINING_STEPS, eager
 from tests.support import compiles, to_cpu, total
 from torch_tpu._compile import runner
 
@@ -64,11 +64,11 @@ def test_a_broadcast_attention_bias_gets_the_cpus_gradient(shape):
         assert_close(gradient(variant, "tpu"), gradient(attend, "cpu"))
 
 
-@pytest.mark.parametrize("name", ["gpt-3x48", "mlp", "gru", "cnn"])
+@pytest.mark.parametrize("name", ["gpt", "mlp", "gru", "cnn"])
 def test_training_matches_eager(name):
     def losses(transform):
         torch.manual_seed(0)
-        step = WORKLOADS[name]("tpu", transform)
+        step = TRAINING_STEPS[name]("tpu", transform)
         return [step().item() for _ in range(3)]
 
     assert_close(losses(torch.compile), losses(eager), rtol=0, atol=1e-4)

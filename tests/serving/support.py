@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.servers import ENGINES
+from tools.servers import ENGINES
 
 WORDS = 500
 # One worker of pytest's takes all of an engine's tests, so that they can share a server.

@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.servers import environment, python_of, serving, smollm2
 from tests.for_tpu import topology
 from tests.support import PROJECT
+from tools.servers import environment, python_of, serving, smollm2
 from torch_tpu import _C, _compiler
 
 from .network import listening, private_network

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.servers import serving
+from tools.servers import serving
 
 from .network import listening, private_network
 from .support import (
