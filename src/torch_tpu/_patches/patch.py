@@ -23,8 +23,8 @@ TORCH = "torch 2.13"
 
 
 class When(enum.StrEnum):
-    IMPORT = "at `import torch`"
-    FIRST_USE = "at the device's first use"
+    IMPORT = "from `import torch`"
+    FIRST_USE = "from the device's first use"
     ON_REQUEST = "on request"
 
 

@@ -24,7 +24,7 @@ def _is_out_of_memory(original: Any, exception: BaseException) -> bool:
     return isinstance(exception, torch.OutOfMemoryError) or bool(original(exception))
 
 
-# The batch size finder knows this error only by the word CUDA in it.
+# Lightning knows this error only by the word CUDA in it.
 on_request.LIGHTNING_MEMORY.apply(lambda: wrap(memory, "is_cuda_out_of_memory", _is_out_of_memory))
 
 
