@@ -151,6 +151,6 @@ class Attention(NamedTuple):
             )
             return mixed.view(query.shape)
 
-        # Each gives zeros for the rows of the other.
+        # Single tokens and longer chunks attend apart. Each call gives zeros in the others' rows.
         mixed = attend(batch.single_tiles, 1)
         return mixed + attend(batch.block_tiles, min(count, TILE_ROWS)) if count > 1 else mixed

@@ -114,7 +114,10 @@ class Runner:
         return self._head(self._pick(passes, rows), rows=self._rows.fit(len(rows)))
 
     def _pick(self, passes: Sequence[Pass], rows: Integers) -> Tensor:
-        """The rows' states, padded to the most rows, so that no program has two buckets."""
+        """The rows' states, padded to the most rows.
+
+        Otherwise each pair of a bucket of tokens and a bucket of rows would need a program.
+        """
         if self._no_states is None:
             self._no_states = _zero_rows(passes[0].states, self._rows.largest)
         wanted = np.full(self._rows.largest, -1)

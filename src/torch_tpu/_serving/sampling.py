@@ -22,12 +22,12 @@ from .buckets import upload
 from .fixed import fixed
 
 _EDITS_AT_ONCE = 2048
-# A request's numbers are held within this, or float32 would make infinity and then NaN of them.
+# A request's numbers are clamped to this, or in float32 they would become infinite, and then NaN.
 _HUGE = 1e15
 
 
 class Edit(NamedTuple):
-    """Lowers the logits of distinct tokens by a factor, and then adds to them.
+    """Lowers the logits of distinct tokens by the factor `penalty`, and then adds `add` to them.
 
     It passes over tokens that the model lacks, of which a tokenizer may have some.
     """
@@ -35,7 +35,7 @@ class Edit(NamedTuple):
     tokens: Integers
     add: npt.ArrayLike = 0.0
     penalty: float = 1.0
-    # Whether it is left out where it bans all that a mask still allows.
+    # Whether it is dropped if it would ban every token that `Sampling.allowed` leaves.
     gives_way: bool = False
 
 
@@ -146,9 +146,9 @@ class Sampler:
     def _read_logprobs(
         self, logits: Tensor, temperatures: Tensor, tokens: Tensor, count: int
     ) -> Logprobs:
-        table = _logprobs(logits, temperatures, tokens, self.most_logprobs).cpu().numpy()
-        named, values = np.hsplit(table[:count, :-1], 2)
-        return Logprobs(named.copy(), values.copy().view(np.float32), table[:count, -1].copy())
+        table = _logprobs(logits, temperatures, tokens, self.most_logprobs).cpu().numpy()[:count]
+        named, values = np.hsplit(table[:, :-1], 2)
+        return Logprobs(named.copy(), values.copy().view(np.float32), table[:, -1].copy())
 
 
 def _column(values: Sequence[float]) -> Tensor:
@@ -262,7 +262,10 @@ def _scramble(x: Tensor) -> Tensor:
 
 @fixed
 def _draw(logits: Tensor, weights: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
-    """A race of exponential clocks, whose winner a rounding in the logits seldom changes."""
+    """Divides each weight by exponential noise, and takes the greatest.
+
+    That draws in proportion to the weights, and a rounding in the logits seldom changes the choice.
+    """
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     bits = _scramble(_scramble(tokens + keys[:, :1]) ^ keys[:, 1:]) & 0x7FFFFFFF
     uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)

@@ -64,7 +64,7 @@ def boundary() -> None:
 
 
 def _captured_at_first_call(function: Function, device: int) -> Function:
-    """Only then are its inputs there, with their strides."""
+    """Captures `function` when it is first called, since only then are its inputs known."""
     captured: Function | None = None
 
     def call(tensors: list[Tensor]) -> list[Any]:
@@ -146,7 +146,7 @@ class _Tracer(TorchDispatchMode):
         if op.namespace == "c10d":
             collective = Statement(_collective(op, template), inputs, ())
             self.runs += [_Run([collective], is_collective=True), _Run()]
-            # It writes to its first argument, and the peers are not asked yet.
+            # Tracing must not involve the peers. A collective's result is its first argument.
             return args[0], torch._C._distributed_c10d.FakeWork().boxed()
         results = op(*args, **kwargs)
         outputs, written = self.number_all(_on_device(results)), _written_by(op, args, kwargs)
