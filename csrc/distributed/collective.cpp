@@ -4,27 +4,30 @@
 
 #include "base/memo.h"
 #include "graph/relay.h"
-#include "hlo/reduction.h"
+#include "hlo/attributes.h"
 
 namespace systole::distributed {
 namespace {
 
+using hlo::Opcode;
 using hlo::Value;
 using Kind = Collective::Kind;
 
 Value combine(Reduction reduction, const Value& a, const Value& b) {
-  constexpr std::array names{"add", "multiply", "minimum", "maximum", "and", "or", "xor"};
-  return hlo::binary(names[static_cast<size_t>(reduction)], a, b);
+  constexpr std::array opcodes{Opcode::add,     Opcode::multiply, Opcode::minimum, Opcode::maximum,
+                               Opcode::bit_and, Opcode::bit_or,   Opcode::bit_xor};
+  return hlo::binary(opcodes[static_cast<size_t>(reduction)], a, b);
 }
 
 // The size of a group, and the number of replicas in all groups.
 struct Ranks {
   int64_t count, replicas;
   operator int64_t() const { return count; }
+  hlo::ReplicaGroups groups() const { return {replicas / count, count}; }
 };
 
-Value among_all(std::string_view name, const Value& x, const Dims& dims, Ranks ranks,
-                const std::string& attributes, std::optional<Reduction> reduction = {}) {
+Value among_all(Opcode opcode, const Value& x, const Dims& dims, hlo::Attributes&& attributes,
+                std::optional<Reduction> reduction = {}) {
   std::vector<hlo::Block> regions;
   if (reduction) {
     const Type element{x.dtype(), {}};
@@ -32,25 +35,17 @@ Value among_all(std::string_view name, const Value& x, const Dims& dims, Ranks r
       return hlo::Values{combine(*reduction, pair[0], pair[1])};
     }));
   }
-  std::string groups;
-  for (int64_t first = 0; first < ranks.replicas; first += ranks)
-    groups += concat(first > 0 ? ", " : "", to_string(range(first, first + ranks)));
-  return hlo::emit(name, {x}, {x.dtype(), dims},
-                   {concat(attributes, "replica_groups = dense<[", groups, "]> : tensor<",
-                           ranks.replicas / ranks, "x", ranks.count, "xi64>"),
-                    {}},
-                   std::move(regions));
+  return hlo::emit(opcode, {x}, {x.dtype(), dims}, std::move(attributes), std::move(regions));
 }
 
 Value all_gather(const Value& x, Ranks ranks) {
-  return among_all("all_gather", x, with(x.dims(), 0, x.size(0) * ranks), ranks,
-                   "all_gather_dim = 0 : i64, ");
+  return among_all(Opcode::all_gather, x, with(x.dims(), 0, x.size(0) * ranks),
+                   hlo::attr::AllGather{.dim = 0, .groups = ranks.groups()});
 }
 
 Value all_to_all(const Value& x, Ranks ranks) {
-  return among_all("all_to_all", x, x.dims(), ranks,
-                   concat("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ",
-                          ranks.count, " : i64, "));
+  return among_all(Opcode::all_to_all, x, x.dims(),
+                   hlo::attr::AllToAll{.split_dim = 0, .concat_dim = 0, .groups = ranks.groups()});
 }
 
 Value by_rank(const Value& joined, int64_t ranks) {
@@ -78,7 +73,8 @@ bool reduces_natively(Reduction reduction, const Value& x) {
 
 Value all_reduce(Reduction reduction, const Value& x, Ranks ranks) {
   if (!reduces_natively(reduction, x)) return reduce_parts(reduction, all_gather(x, ranks), ranks);
-  return among_all("all_reduce", x, x.dims(), ranks, "", reduction);
+  return among_all(Opcode::all_reduce, x, x.dims(), hlo::attr::AllReduce{ranks.groups()},
+                   reduction);
 }
 
 // XLA's own broadcast is in neither plugin. Adding bits keeps every value as it is.
@@ -86,7 +82,7 @@ Value broadcast(const Value& x, int root, Ranks ranks) {
   if (is_wide(x)) return hlo::narrow(all_gather(x, ranks), 0, root * x.size(0), x.size(0));
   const bool is_pred = x.dtype() == pred;
   const Value bits = is_pred ? x.to(u8) : hlo::bitcast(x, unsigned_of_size(item_size(x.dtype())));
-  const Value is_root = hlo::emit("replica_id", {}, {u32, {}}) == root;
+  const Value is_root = hlo::emit(Opcode::replica_id, {}, {u32, {}}) == root;
   const Value total = all_reduce(Reduction::sum, hlo::select(is_root, bits, 0), ranks);
   return is_pred ? total.to(pred) : hlo::bitcast(total, x.dtype());
 }
@@ -100,8 +96,9 @@ Value formula(const Collective& collective, const Value& x, Ranks ranks) {
     case Kind::reduce_scatter:
       if (!reduces_natively(collective.reduction, x))
         return reduce_parts(collective.reduction, all_to_all(x, ranks), ranks);
-      return among_all("reduce_scatter", x, collective.result_dims(x.dims(), ranks), ranks,
-                       "scatter_dimension = 0 : i64, ", collective.reduction);
+      return among_all(Opcode::reduce_scatter, x, collective.result_dims(x.dims(), ranks),
+                       hlo::attr::ReduceScatter{.dim = 0, .groups = ranks.groups()},
+                       collective.reduction);
     case Kind::all_to_all:
       return all_to_all(x, ranks);
     case Kind::broadcast:
@@ -109,8 +106,8 @@ Value formula(const Collective& collective, const Value& x, Ranks ranks) {
     case Kind::transfer:
       break;
   }
-  return hlo::emit("collective_permute", {x}, x.type(),
-                   {"source_target_pairs = dense<[[0, 1]]> : tensor<1x2xi64>", {}});
+  return hlo::emit(Opcode::collective_permute, {x}, x.type(),
+                   hlo::attr::CollectivePermute{.source = 0, .target = 1});
 }
 
 Value formula_alone(const Collective& collective, const Value& x, Ranks ranks) {

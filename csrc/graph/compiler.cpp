@@ -11,7 +11,6 @@
 #include "graph/metrics.h"
 #include "graph/rehearsal.h"
 #include "graph/timeline.h"
-#include "hlo/library.h"
 
 namespace systole::graph {
 namespace {
@@ -73,14 +72,14 @@ Compiler::Compiler(const pjrt::Client& client, const std::string& library,
                    const std::string& cache_folder, int64_t cache_limit)
     : client_(client), disk_(cache_folder, cache_limit), identity_(identity_of(client, library)) {}
 
-void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options) {
+void Compiler::start(ProgramPtr program, hlo::library::ModuleText text, pjrt::Options options) {
   const std::lock_guard lock(mutex_);
   if (!dump_directory_.empty()) {
     std::ofstream(concat(dump_directory_, "/program-", getpid(), "-", program->number, ".mlir"))
-        << text;
+        << text.with_definitions();
   }
   if (Rehearsal* rehearsal = Rehearsal::current()) {
-    rehearsal->note_program(program->number, text, options);
+    rehearsal->note_program(program->number, text.with_definitions(), options);
     if (Rehearsal::shapes_only()) return program->compiled.set();
     options = rehearsal->setup.local_options;
   }
@@ -111,14 +110,16 @@ void Compiler::start(ProgramPtr program, std::string text, pjrt::Options options
   }).detach();
 }
 
-bool Compiler::build(Program& program, const std::string& text, const pjrt::Options& options) {
-  const std::string key = disk_.usable() ? cache_key(identity_, text, options) : "";
+bool Compiler::build(Program& program, const hlo::library::ModuleText& text,
+                     const pjrt::Options& options) {
+  const std::string key =
+      disk_.usable() ? cache_key(identity_, text.with_definitions(), options) : "";
   // Nobody writes an entry in place, so the claim is only needed after a miss.
   if (load(program, key)) return true;
   const DiskCache::Claim claim(disk_, key);
   if (load(program, key)) return true;
   program.executable = client_.compile(
-      client_.platform() == "tpu" ? text : hlo::library::with_stand_ins(text), options);
+      client_.platform() == "tpu" ? text.with_definitions() : text.with_stand_ins(), options);
   try {
     if (disk_.usable()) disk_.store(key, program.executable.executable().serialize());
   } catch (const Error& error) {

@@ -22,7 +22,7 @@ class Compiler {
 
   // Returns at once. The work is done on a thread, so that the caller can wait for
   // `program->compiled` without its locks, and be interrupted.
-  void start(ProgramPtr program, std::string text, pjrt::Options options);
+  void start(ProgramPtr program, hlo::library::ModuleText text, pjrt::Options options);
   void wait();
   bool busy();
   // Where to write each program's text; nowhere if empty.
@@ -30,7 +30,7 @@ class Compiler {
 
  private:
   // Returns whether it came from the disk.
-  bool build(Program& program, const std::string& text, const pjrt::Options& options);
+  bool build(Program& program, const hlo::library::ModuleText& text, const pjrt::Options& options);
   bool load(Program& program, const std::string& key);
 
   const pjrt::Client& client_;

@@ -19,7 +19,7 @@ uint64_t mixed(uint64_t hash, uint64_t word) {
 
 uint64_t sizes_of(const Tape& tape) {
   uint64_t hash = 0;
-  for (const Node& node : tape.nodes()) hash = mixed(hash, node.fragment->outline->hash);
+  for (const Node& node : tape.nodes()) hash = mixed(hash, node.fragment->skeleton->hash);
   return hash;
 }
 
@@ -30,7 +30,7 @@ std::atomic<uint64_t> last_origin = 0;
 uint64_t structure_of(const Tape& tape) {
   uint64_t hash = tape.inputs().size();
   for (const Node& node : tape.nodes()) {
-    hash = mixed(hash, node.fragment->outline->structure);
+    hash = mixed(hash, node.fragment->skeleton->structure);
     for (Slot slot : tape.operands(node)) hash = mixed(hash, static_cast<uint32_t>(slot));
   }
   return hash;
@@ -41,7 +41,7 @@ void Family::start(const Tape& tape, Cut cut) {
   *this = {};
   inputs_ = std::move(inputs);
   for (const Node& node : tape.nodes()) {
-    members_.push_back({node.fragment->outline});
+    members_.push_back({node.fragment->skeleton});
     first_words_.push_back(node.first_word);
   }
   words_ = tape.words();
@@ -105,7 +105,7 @@ bool Family::observe(const Tape& tape, Cut cut) {
     Member& member = members_[i];
     const Node& node = tape.nodes()[i];
     const Dims changed = changed_scalars(tape, node);
-    if (!member.now && changed.empty() && node.fragment->outline->hash == member.first->hash)
+    if (!member.now && changed.empty() && node.fragment->skeleton->hash == member.first->hash)
       continue;
     member.now = padding::compare(*node.fragment, *member.first, member.now.get(), changed);
     varies_ = varies_ || !member.now->sizes.empty();

@@ -37,7 +37,7 @@ class Family {
 
  private:
   struct Member {
-    std::shared_ptr<const hlo::Outline> first;
+    std::shared_ptr<const hlo::Skeleton> first;
     padding::VariationPtr now;
   };
   struct Input {

@@ -43,7 +43,7 @@ hlo::FragmentPtr merge(const Tape& tape, std::span<const Slot> results) {
   }
   function.body.results.insert(function.body.results.end(), statuses.begin(), statuses.end());
   hlo::prune(function);
-  whole->outline = std::make_shared<hlo::Outline>(function);
+  whole->skeleton = std::make_shared<hlo::Skeleton>(function);
 
   key.push_back(std::ssize(results));
   // An input that no node reads has left no trace in the tape's key.

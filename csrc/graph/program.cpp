@@ -5,10 +5,9 @@
 
 #include "graph/relay.h"
 #include "hlo/as_written.h"
+#include "hlo/channels_last.h"
 #include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
-#include "hlo/layout.h"
-#include "hlo/library.h"
 #include "hlo/movement.h"
 
 namespace systole::graph {
@@ -40,7 +39,8 @@ hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
 }
 
 // Each result takes over the buffer of its donor, if it has one.
-std::string module_text(const hlo::Function& program, std::span<const Tape::Output> outputs = {}) {
+hlo::library::ModuleText module_text(const hlo::Function& program,
+                                     std::span<const Tape::Output> outputs = {}) {
   hlo::Function function = hlo::with_cpu_forms(program);
   hlo::follow_convolutions(function);
   function = hlo::as_written(function);
@@ -57,9 +57,9 @@ std::string module_text(const hlo::Function& program, std::span<const Tape::Outp
   for (hlo::Id id : function.body.results) types.push_back(hlo::type_text(function.types[id]));
   hlo::Printer body;
   const Names results = body.inline_call(function, arguments);
-  return concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
-                body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n",
-                hlo::library::definitions_for(body.text()));
+  return {concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
+                 body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n"),
+          hlo::library::callees(function)};
 }
 
 }  // namespace
@@ -112,7 +112,7 @@ bool WordPlan::shares_fit(const Tape& tape) const {
       shared_, [&](uint32_t i) { return tape.words()[i] == tape.words()[passed_[positions_[i]]]; });
 }
 
-std::string program_text(const Tape& tape, const WordPlan& words, bool here) {
+hlo::library::ModuleText program_text(const Tape& tape, const WordPlan& words, bool here) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
   for (const ArrayPtr& input : tape.inputs())
@@ -164,7 +164,7 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   }
   program.body.results = inline_call(program, function, arguments, precision);
   program.body.results.resize(fragment.results.size());
-  return module_text(program);
+  return module_text(program).with_definitions();
 }
 
 }  // namespace systole::graph

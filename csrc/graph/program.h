@@ -4,6 +4,7 @@
 
 #include "graph/signal.h"
 #include "graph/tape.h"
+#include "hlo/library.h"
 
 namespace systole::graph {
 
@@ -34,7 +35,7 @@ class WordPlan {
 // The program takes the tape's inputs and then, if any are passed, the words. It returns the
 // tape's outputs and then, if there are checks, their results. `here` replaces the collectives
 // whose peers are absent.
-std::string program_text(const Tape& tape, const WordPlan& words, bool here = false);
+hlo::library::ModuleText program_text(const Tape& tape, const WordPlan& words, bool here = false);
 
 // A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,

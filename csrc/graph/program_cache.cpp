@@ -57,8 +57,8 @@ ProgramPtr ProgramCache::create(const Tape& tape, int64_t number, const std::str
       std::make_shared<Program>(number, WordPlan(tape, earlier ? &earlier->words : nullptr));
   program->description =
       concat("program ", number, ", made for ", users_line, ", of ", ops_of(tape));
-  std::string text = program_text(tape, program->words, /*here=*/true);
-  add(tape, program, std::ranges::count(text, '\n'));
+  hlo::library::ModuleText text = program_text(tape, program->words, /*here=*/true);
+  add(tape, program, std::ranges::count(text.with_definitions(), '\n'));
   pjrt::Options options = option_sets_[tape.key().back()];
   if (tape.meeting() && !tape.meeting()->team->absent)
     options[pjrt::kReplicaChips] = tape.meeting()->team->chips;

@@ -67,7 +67,7 @@ void Rehearsal::note_launch(Tape& tape, const Program& program, int64_t tensor_b
   if (recording.calls.empty()) {
     if (tape.meeting()) {
       // What ran here has stand-ins for its collectives.
-      recording.text = program_text(tape, program.words);
+      recording.text = program_text(tape, program.words).with_definitions();
       recording.options[pjrt::kReplicaChips] = tape.meeting()->team->chips;
     }
     for (const Node& node : tape.nodes()) {

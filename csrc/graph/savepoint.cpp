@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/device.h"
+#include "hlo/library.h"
 
 namespace systole::graph {
 namespace {
@@ -10,9 +11,7 @@ namespace {
 // Products and foreign code are what a plugin may compile and then refuse to run.
 bool may_fail_at_first_launch(const Tape& tape) {
   return std::ranges::any_of(tape.nodes(), [](const Node& node) {
-    const auto& instructions = node.fragment->function.body.instructions;
-    return node.fragment->has_matmul ||
-           std::ranges::count(instructions, "func.call", &hlo::Instruction::name) > 0;
+    return node.fragment->has_matmul || !hlo::library::callees(node.fragment->function).empty();
   });
 }
 

@@ -1,13 +1,11 @@
 #include "hlo/as_written.h"
 
 #include <algorithm>
-#include <bit>
 #include <optional>
 #include <span>
 #include <unordered_map>
-#include <unordered_set>
 
-#include "hlo/cpu_forms.h"
+#include "hlo/attributes.h"
 #include "hlo/rebuilder.h"
 
 namespace systole::hlo {
@@ -29,53 +27,59 @@ struct Rule {
   std::optional<Origins> gives;
 };
 
-bool is_function(std::string_view name) {
-  static const auto& names = *new std::unordered_set<std::string_view>{
-      // clang-format off
-      "atan2", "cosine", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic",
-      "power", "rsqrt", "sine", "sqrt", "tan", "tanh"
-      // clang-format on
-  };
-  return names.contains(name) ||
-         (name.starts_with("chlo.") && name != "chlo.top_k" && name != "chlo.next_after");
-}
-
 bool adds(const Instruction& instruction) {
-  return !instruction.regions.empty() &&
-         std::ranges::count(instruction.regions[0].instructions, "add", &Instruction::name) > 0;
+  return !instruction.regions.empty() && std::ranges::count(instruction.regions[0].instructions,
+                                                            Opcode::add, &Instruction::opcode) > 0;
 }
 
 // XLA makes a plain product of a contraction that has nothing to sum.
-bool multiplies(const Instruction& instruction, const Values& operands) {
-  if (instruction.name == "dot_general")
-    return product(pick(operands[0].dims(), instruction.attributes.lists[2])) == 1;
-  if (instruction.name == "convolution") return operands[1].numel() == operands[1].size(-1);
-  return instruction.name == "multiply";
+bool sums_nothing(const Instruction& contraction, const Values& operands) {
+  if (contraction.opcode == Opcode::convolution) return operands[1].numel() == operands[1].size(-1);
+  const Dims& summed = attributes_of<attr::Dot>(contraction).contraction.left;
+  return product(pick(operands[0].dims(), summed)) == 1;
 }
 
-bool compares(const Instruction& instruction, std::string_view direction) {
-  return instruction.name == "compare" &&
-         instruction.attributes.text.find(concat(" ", direction, ">")) != std::string::npos;
+bool compares(const Instruction& instruction, Comparison direction) {
+  return instruction.opcode == Opcode::compare &&
+         attributes_of<attr::Compare>(instruction).direction == direction;
 }
 
 Rule rule_for(const Instruction& instruction, const Values& operands) {
-  const std::string_view name = instruction.name;
-  if (name == "constant" || name == "iota") return {.gives = kLiteral};
-  if (name == "while" || name == "func.call") return {.gives = kAny};
-  if (operands.empty() || !is_inexact(operands[0].dtype()))
-    return name == "convert" ? Rule{.gives = kLiteral} : Rule{};
-  if (name == "add" || name == "subtract") return {kAny, 0};
-  if (multiplies(instruction, operands)) return {kLiteral | kFunction, kProduct};
-  if (name == "divide") return {kLiteral | kFunction, kFunction};
-  if (is_function(name) || (name == "abs" && is_complex(operands[0].dtype())))
-    return {kProduct | kFunction, kFunction};
-  // XLA takes abs(x) >= 0 to be true of NaN too.
-  if (compares(instruction, "GE") || compares(instruction, "LE")) return {.hides = kLiteral};
-  // It merges a sum with the next, and makes a product of the sum of a broadcast.
-  if (adds(instruction)) return {kProduct, kProduct | kFunction};
-  if (name == "dot_general" || name == "convolution" || name == "optimization_barrier")
-    return {.gives = 0};
-  return {};
+  constexpr Rule kOfProduct{kLiteral | kFunction, kProduct};
+  constexpr Rule kOfFunction{kProduct | kFunction, kFunction};
+  const bool is_exact = operands.empty() || !is_inexact(operands[0].dtype());
+  if (is_exact && instruction.opcode == Opcode::convert) return {.gives = kLiteral};
+  // Arithmetic on integers comes out the same however it is rearranged.
+  const auto if_inexact = [&](Rule rule) { return is_exact ? Rule{} : rule; };
+  switch (traits(instruction.opcode).algebra) {
+    case Algebra::literal:
+      return {.gives = kLiteral};
+    case Algebra::unknown:
+      return {.gives = kAny};
+    case Algebra::sum:
+      return if_inexact({kAny, 0});
+    case Algebra::product:
+      return if_inexact(kOfProduct);
+    case Algebra::quotient:
+      return if_inexact({kLiteral | kFunction, kFunction});
+    case Algebra::function:
+      return if_inexact(kOfFunction);
+    case Algebra::magnitude:
+      return is_complex(operands[0].dtype()) ? kOfFunction : Rule{};
+    case Algebra::comparison:
+      // XLA takes abs(x) >= 0 to be true of NaN too.
+      return compares(instruction, Comparison::ge) || compares(instruction, Comparison::le)
+                 ? if_inexact({.hides = kLiteral})
+                 : Rule{};
+    case Algebra::contraction:
+      return if_inexact(sums_nothing(instruction, operands) ? kOfProduct : Rule{.gives = 0});
+    case Algebra::barrier:
+      return if_inexact({.gives = 0});
+    case Algebra::none:
+      break;
+  }
+  // XLA merges a sum with the next, and makes a product of the sum of a broadcast.
+  return adds(instruction) ? if_inexact({kProduct, kProduct | kFunction}) : Rule{};
 }
 
 class Hider : public Rebuilder {
@@ -94,7 +98,7 @@ class Hider : public Rebuilder {
     const Rule rule = rule_for(instruction, operands);
     Values inputs = operands;
     // Hiding a scatter's target would copy an array that is otherwise updated in place.
-    for (Value& input : std::span(inputs).subspan(instruction.name == "scatter" ? 1 : 0)) {
+    for (Value& input : std::span(inputs).subspan(instruction.opcode == Opcode::scatter ? 1 : 0)) {
       if ((origins_of(input) & rule.hides) != 0) input = hidden(input);
     }
     const Values results = copy_with_regions(instruction, inputs);
@@ -109,7 +113,7 @@ class Hider : public Rebuilder {
   Values copy_with_regions(const Instruction& instruction, const Values& operands) {
     if (instruction.regions.empty()) return copy(instruction, operands);
     // XLA lets a loop use a value from outside, but not a reducer or a comparison.
-    in_combiner_ = instruction.name != "while";
+    in_combiner_ = instruction.opcode != Opcode::while_loop;
     Values results = copy(instruction, operands);
     in_combiner_ = false;
     return results;
@@ -125,19 +129,20 @@ class Hider : public Rebuilder {
   // Hiding more than is needed would be right too, but it changes what XLA fuses.
   Origins inherited(const Instruction& instruction, const Values& operands,
                     const Value& result) const {
-    const std::string_view name = instruction.name;
-    const bool takes_bits = name == "bitcast_convert" || !is_inexact(result.dtype());
+    const Opcode opcode = instruction.opcode;
+    const bool takes_bits = opcode == Opcode::bitcast_convert || !is_inexact(result.dtype());
     Origins of_any = 0, of_all = kAny;
     for (const Value& x : operands) {
       if (!takes_bits && !is_inexact(x.dtype())) continue;
       of_any |= origins_of(x);
       of_all &= origins_of(x);
     }
-    const bool may_keep_one = name == "concatenate" || name == "and" || name == "or" ||
-                              (name == "select" && (origins_of(operands[0]) & kLiteral) != 0);
+    const bool may_keep_one =
+        opcode == Opcode::concatenate || opcode == Opcode::bit_and || opcode == Opcode::bit_or ||
+        (opcode == Opcode::select && (origins_of(operands[0]) & kLiteral) != 0);
     const Origins literal = (may_keep_one ? of_any : of_all) & kLiteral;
     // No rewrite sees through the rounding to a narrow float.
-    const bool rounds = name == "convert" && item_size(result.dtype()) < 4;
+    const bool rounds = opcode == Opcode::convert && item_size(result.dtype()) < 4;
     return rounds ? literal : literal | (of_any & ~kLiteral);
   }
 
@@ -157,27 +162,25 @@ class Hider : public Rebuilder {
   // The number in each of the result's elements, in the cases that a constant coefficient leads to.
   std::optional<double> evaluated(const Instruction& instruction, const Values& operands,
                                   const Value& result) const {
-    const std::string_view name = instruction.name;
-    if (name == "constant" && (result.dtype() == f32 || result.dtype() == f64)) {
-      const int64_t bits = instruction.attributes.lists[0][0];
-      return result.dtype() == f64 ? std::bit_cast<double>(bits)
-                                   : std::bit_cast<float>(static_cast<uint32_t>(bits));
-    }
-    if (name == "broadcast_in_dim" || name == "reshape" || name == "transpose" ||
-        (name == "complex" && number_of(operands[1]) == 0)) {
+    const Opcode opcode = instruction.opcode;
+    if (opcode == Opcode::constant && (result.dtype() == f32 || result.dtype() == f64))
+      return float_value(attributes_of<attr::Constant>(instruction));
+    if (opcode == Opcode::broadcast_in_dim || opcode == Opcode::reshape ||
+        opcode == Opcode::transpose || (opcode == Opcode::complex && number_of(operands[1]) == 0)) {
       return number_of(operands[0]);
     }
-    if (!compares(instruction, "EQ")) return std::nullopt;
+    if (!compares(instruction, Comparison::eq)) return std::nullopt;
     const std::optional<double> a = number_of(operands[0]), b = number_of(operands[1]);
     return a && b ? std::optional(*a == *b ? 1.0 : 0.0) : std::nullopt;
   }
 
   // XLA could not drop the multiplication by a hidden `alpha=1`, so that is done here.
   Value unchanged_operand(const Instruction& instruction, const Values& operands) const {
-    const std::string_view name = instruction.name;
-    if (name == "multiply" && number_of(operands[0]) == 1) return operands[1];
-    if ((name == "multiply" || name == "divide") && number_of(operands[1]) == 1) return operands[0];
-    if (name == "select" && number_of(operands[0]))
+    const Opcode opcode = instruction.opcode;
+    if (opcode == Opcode::multiply && number_of(operands[0]) == 1) return operands[1];
+    if ((opcode == Opcode::multiply || opcode == Opcode::divide) && number_of(operands[1]) == 1)
+      return operands[0];
+    if (opcode == Opcode::select && number_of(operands[0]))
       return operands[number_of(operands[0]) == 1 ? 1 : 2];
     return {};
   }

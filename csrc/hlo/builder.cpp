@@ -4,14 +4,15 @@
 #include <utility>
 
 #include "base/invariant.h"
+#include "hlo/attributes.h"
 
 namespace systole::hlo {
 namespace {
 
 thread_local Builder* innermost = nullptr;
 
-std::vector<Id> ids_of(const Values& values) {
-  std::vector<Id> ids;
+Ids ids_of(const Values& values) {
+  Ids ids;
   ids.reserve(values.size());
   for (const Value& value : values) {
     expect(value.defined(), "an undefined tensor was used");
@@ -55,13 +56,19 @@ Value Builder::parameter(Type type) {
   return value;
 }
 
-Values Builder::append(std::string_view name, const Values& operands, std::vector<Type> types,
-                       Attributes attributes, std::vector<Block> regions) {
+Values Builder::append(Opcode opcode, const Values& operands, std::vector<Type> types,
+                       AttributesPtr attributes, std::vector<Block> regions, Hint hint) {
   Values results;
   for (Type& type : types) results.push_back(define(std::move(type)));
   block_->instructions.push_back(
-      {name, ids_of(operands), ids_of(results), std::move(attributes), std::move(regions)});
+      {opcode, ids_of(operands), ids_of(results), std::move(attributes), std::move(regions), hint});
   return results;
+}
+
+void Builder::set_hint(const Value& result, Hint hint) {
+  expect(!block_->instructions.empty() && block_->instructions.back().results[0] == result.id(),
+         "only the last instruction can get a hint");
+  block_->instructions.back().hint = hint;
 }
 
 Block Builder::region(const std::vector<Type>& parameters, const RegionBody& body) {
@@ -84,10 +91,20 @@ Function Builder::finish(const Values& results) {
   return std::move(function_);
 }
 
-Value emit(std::string_view name, const Values& operands, Type type, Attributes attributes,
+Value emit(Opcode opcode, const Values& operands, Type type) {
+  return Builder::current().append(opcode, operands, {std::move(type)})[0];
+}
+
+Value emit(Opcode opcode, const Values& operands, Type type, Attributes&& attributes,
            std::vector<Block> regions) {
-  return Builder::current().append(name, operands, {std::move(type)}, std::move(attributes),
-                                   std::move(regions))[0];
+  return emit_many(opcode, operands, {std::move(type)}, std::move(attributes),
+                   std::move(regions))[0];
+}
+
+Values emit_many(Opcode opcode, const Values& operands, std::vector<Type> types,
+                 Attributes&& attributes, std::vector<Block> regions) {
+  return Builder::current().append(opcode, operands, std::move(types), share(std::move(attributes)),
+                                   std::move(regions));
 }
 
 }  // namespace systole::hlo

@@ -44,10 +44,11 @@ class Builder {
   static Builder& current();
 
   Value parameter(Type type);
-  Values append(std::string_view name, const Values& operands, std::vector<Type> types,
-                Attributes attributes = {}, std::vector<Block> regions = {});
-  // Gives the instruction that was just appended another name.
-  void rename_last(std::string_view name) { block_->instructions.back().name = name; }
+  Values append(Opcode opcode, const Values& operands, std::vector<Type> types,
+                AttributesPtr attributes = {}, std::vector<Block> regions = {},
+                Hint hint = Hint::none);
+  // Gives a hint to the instruction that made `result`, which must be the last one appended.
+  void set_hint(const Value& result, Hint hint);
   Block region(const std::vector<Type>& parameters, const RegionBody& body);
   Function finish(const Values& results);
 
@@ -59,8 +60,11 @@ class Builder {
   Builder* outer_;
 };
 
-// Appends an instruction with one result.
-Value emit(std::string_view name, const Values& operands, Type type, Attributes attributes = {},
+// These append an instruction to the current builder's function, and return its results.
+Value emit(Opcode opcode, const Values& operands, Type type);
+Value emit(Opcode opcode, const Values& operands, Type type, Attributes&& attributes,
            std::vector<Block> regions = {});
+Values emit_many(Opcode opcode, const Values& operands, std::vector<Type> types,
+                 Attributes&& attributes, std::vector<Block> regions = {});
 
 }  // namespace systole::hlo

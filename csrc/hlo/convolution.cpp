@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/invariant.h"
+#include "hlo/attributes.h"
 
 namespace systole::hlo {
 
@@ -29,21 +30,8 @@ Value convolve(const Value& x, const Value& kernel, Window window, Groups groups
     window.low = window.high = Dims(rank);
     window.input_dilations = Dims(rank, 1);
   }
-  // More passes buy nothing for operands that one pass holds exactly.
-  const char* precision = x.dtype() == bf16 ? "" : ", precision_config = [$P, $P]";
-  return emit("convolution", {input, kernel}, {dtype, dims},
-              {"dimension_numbers = #stablehlo.conv<[b, $0, f]x[$0, i, o]->[b, $0, f]>, "
-               "window_strides = @1, lhs_dilation = @2, rhs_dilation = @3, "
-               "feature_group_count = $4 : i64, batch_group_count = $5 : i64, " +
-                   window.padding_text() + precision,
-               {range(rank),
-                window.strides,
-                window.input_dilations,
-                window.dilations,
-                {groups.features},
-                {groups.batch},
-                window.low,
-                window.high}});
+  return emit(Opcode::convolution, {input, kernel}, {dtype, dims},
+              attr::Convolution{std::move(window), groups, {.matters = x.dtype() != bf16}});
 }
 
 }  // namespace systole::hlo

@@ -2,15 +2,23 @@
 
 #include <algorithm>
 
+#include "hlo/attributes.h"
 #include "hlo/rebuilder.h"
 
 namespace systole::hlo {
 namespace {
 
+constexpr Hint kStages{1}, kTransposedLeft{2}, kOneLoop{3};
+
 // LLVM unrolls a loop of up to kMostFolded steps, and then vectorises the one around it.
 constexpr int64_t kMostFolded = 16, kLeastFolded = 4, kLanes = 16;
 // A smaller array gains more from fusing with its neighbours.
 constexpr int64_t kLeastElements = 4096;
+
+Value hinted(const Value& result, Hint hint) {
+  Builder::current().set_hint(result, hint);
+  return result;
+}
 
 // Into how many pieces to cut `dim`. The innermost keeps a vector's width.
 int64_t pieces_of(const Value& x, int64_t dim) {
@@ -42,18 +50,19 @@ Value reduce_in_stages(Value x, const Value& initial, const Dims& dims, const Co
   return reduce(x, initial, dims, combine);
 }
 
-class Chooser : public Rebuilder {
+class FormChooser : public Rebuilder {
  public:
   using Rebuilder::Rebuilder;
 
  protected:
   Values rewrite(const Instruction& instruction, const Values& operands) override {
-    if (instruction.name == kStagedReduce) {
-      return {reduce_in_stages(operands[0], operands[1], instruction.attributes.lists[0],
+    if (instruction.hint == kStages) {
+      return {reduce_in_stages(operands[0], operands[1],
+                               attributes_of<attr::Reduce>(instruction).dims,
                                combiner_of(instruction))};
     }
-    if (instruction.name == kDotOfTransposed) return {multiply(instruction, operands)};
-    if (instruction.name != kOneLoop) return copy(instruction, operands);
+    if (instruction.hint == kTransposedLeft) return {multiply(instruction, operands)};
+    if (instruction.hint != kOneLoop) return copy(instruction, operands);
     const Value& x = operands[0];
     if (x.numel() < kLeastElements || x.size(-1) >= kLanes) return operands;
     return {reshape(barrier(flatten(x)), x.dims())};
@@ -65,19 +74,25 @@ class Chooser : public Rebuilder {
   Value multiply(const Instruction& instruction, const Values& operands) {
     const Value &a = operands[0], &b = operands[1];
     const DType dtype = type_of(instruction.results[0]).dtype;
-    Attributes attributes = instruction.attributes;
+    attr::Dot attributes = attributes_of<attr::Dot>(instruction);
     if (a.numel() - b.numel() <= 2 * a.size(0) * b.size(1))
-      return emit("dot_general", operands, {dtype, {a.size(0), b.size(1)}}, attributes);
-    std::swap(attributes.lists[2], attributes.lists[3]);
+      return emit(Opcode::dot_general, operands, {dtype, {a.size(0), b.size(1)}}, attributes);
+    std::swap(attributes.contraction.left, attributes.contraction.right);
     return transpose(
-        barrier(emit("dot_general", {b, a}, {dtype, {b.size(1), a.size(0)}}, attributes)), {1, 0});
+        barrier(emit(Opcode::dot_general, {b, a}, {dtype, {b.size(1), a.size(0)}}, attributes)),
+        {1, 0});
   }
 };
 
 }  // namespace
 
-Value barrier(const Value& x) { return emit("optimization_barrier", {x}, x.type()); }
+Value hint_stages(const Value& reduction) { return hinted(reduction, kStages); }
 
-Function with_cpu_forms(const Function& function) { return Chooser(function).rebuild(); }
+Value hint_transposed_left(const Value& product) { return hinted(product, kTransposedLeft); }
+
+// A conversion to the same dtype does nothing, and gives the hint an instruction to be on.
+Value hint_one_loop(const Value& x) { return hinted(unary(Opcode::convert, x), kOneLoop); }
+
+Function with_cpu_forms(const Function& function) { return FormChooser(function).rebuild(); }
 
 }  // namespace systole::hlo

@@ -1,21 +1,21 @@
 #pragma once
 
-#include "hlo/reduction.h"
+#include "hlo/builder.h"
 
-// Instructions whose best form on the CPU plugin depends on their sizes. The form is chosen when a
-// program is printed, so that a fragment has the same structure at every size.
+// Instructions whose best form on the CPU plugin depends on their sizes. A lowering only leaves a
+// hint, so that its fragment has the same structure at every size and can be padded. The form is
+// chosen when a program is printed.
 namespace systole::hlo {
 
-// `reduce`, of one array.
-inline constexpr std::string_view kStagedReduce = "staged_reduce";
-// `dot_general` of two matrices, of which the left is stored transposed.
-inline constexpr std::string_view kDotOfTransposed = "dot_of_transposed";
-// Its operand, computed in one flat loop if its last dimension is too short to vectorise.
-inline constexpr std::string_view kOneLoop = "one_loop";
+// These two take the result of the instruction that was just appended, and return it.
+// A `reduce` of one array, which may be done in stages that vectorise.
+Value hint_stages(const Value& reduction);
+// A `dot_general` of two matrices, of which the left is stored transposed.
+Value hint_transposed_left(const Value& product);
+// `x`, computed in one flat loop if its last dimension is too short to vectorise.
+Value hint_one_loop(const Value& x);
 
-// `x` is computed once, into memory, and not again inside each op that uses it.
-Value barrier(const Value& x);
-
+// The same function, with each hinted instruction in the form that suits its sizes.
 Function with_cpu_forms(const Function& function);
 
 }  // namespace systole::hlo

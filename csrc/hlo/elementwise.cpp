@@ -4,20 +4,14 @@
 #include <cmath>
 
 #include "base/invariant.h"
+#include "hlo/attributes.h"
 #include "hlo/movement.h"
 
 namespace systole::hlo {
 namespace {
 
-Value constant(DType dtype, const char* literal, std::vector<Dims> bits) {
-  const std::string type = std::string("> : tensor<").append(info(dtype).mlir_name).append(">");
-  return emit("constant", {}, {dtype, {}},
-              {std::string("value = dense<").append(literal).append(type), std::move(bits)});
-}
-
 Value constant(DType dtype, uint64_t bits) {
-  return constant(dtype, is_float(dtype) || dtype == u64 ? "$X" : "$0",
-                  {{static_cast<int64_t>(bits)}});
+  return emit(Opcode::constant, {}, {dtype, {}}, attr::Constant{dtype, static_cast<int64_t>(bits)});
 }
 
 Values unify(const Operand& a, const Operand& b, const Dims& least = {}) {
@@ -33,30 +27,24 @@ bool is_pred(const Operand& a, const Operand& b) {
   return (a.literal ? b : a).value.dtype() == pred;
 }
 
-Value compare(const char* direction, const Operand& a, const Operand& b) {
+Value compare(Comparison direction, const Operand& a, const Operand& b) {
   const Values operands = unify(a, b);
-  const bool ordered = direction[0] == 'L' || direction[0] == 'G';
+  const bool ordered = direction != Comparison::eq && direction != Comparison::ne;
   require(!ordered || !is_complex(operands[0].dtype()), "complex numbers have no order");
-  std::string text = "comparison_direction = #stablehlo<comparison_direction ";
-  text.append(direction).append(">");
-  // Without this, constants are folded as if they were unsigned.
-  if (is_signed_integer(operands[0].dtype())) {
-    text += ", compare_type = #stablehlo<comparison_type SIGNED>";
-  }
-  return emit("compare", operands, {pred, operands[0].dims()}, {text, {}});
+  return emit(Opcode::compare, operands, {pred, operands[0].dims()},
+              attr::Compare{direction, is_signed_integer(operands[0].dtype())});
 }
 
 // An op that only some dtypes have: those for which `allowed` holds.
-Value restricted(bool (*allowed)(DType), std::string_view name, const Operand& a,
-                 const Operand& b) {
-  Value result = binary(name, a, b);
-  require(allowed(result.dtype()), name, " is not defined for ", result.dtype());
+Value restricted(bool (*allowed)(DType), Opcode opcode, const Operand& a, const Operand& b) {
+  Value result = binary(opcode, a, b);
+  require(allowed(result.dtype()), traits(opcode).spelling, " is not defined for ", result.dtype());
   return result;
 }
 
-Value restricted(bool (*allowed)(DType), std::string_view name, const Value& x) {
-  require(allowed(x.dtype()), name, " is not defined for ", x.dtype());
-  return unary(name, x);
+Value restricted(bool (*allowed)(DType), Opcode opcode, const Value& x) {
+  require(allowed(x.dtype()), traits(opcode).spelling, " is not defined for ", x.dtype());
+  return unary(opcode, x);
 }
 
 bool is_number(DType dtype) { return dtype != pred; }
@@ -68,7 +56,7 @@ bool is_real_number(DType dtype) { return is_number(dtype) && is_ordered(dtype);
 
 Value Operand::as(DType dtype) const {
   if (!literal) return value;
-  if (dtype == pred) return constant(pred, real != 0 ? "true" : "false", {});
+  if (dtype == pred) return constant(pred, real != 0 ? 1 : 0);
   if (is_complex(dtype)) return complex(as(real_type(dtype)), 0);
   if (dtype == f64) return constant(f64, std::bit_cast<uint64_t>(real));
   if (is_float(dtype)) {
@@ -96,9 +84,9 @@ Value Value::to(DType target) const {
     // These spend -0's bits on NaN, and one of XLA's emitters underflows to them.
     if (target == f8e4m3fnuz) wide = select(abs(wide) <= 0x1p-11, 0, wide);
     if (target == f8e5m2fnuz) wide = select(abs(wide) <= 0x1p-18, 0, wide);
-    return emit("convert", {wide}, {target, dims()});
+    return emit(Opcode::convert, {wide}, {target, dims()});
   }
-  return emit("convert", {*this}, {target, dims()});
+  return emit(Opcode::convert, {*this}, {target, dims()});
 }
 
 Value full(const Dims& dims, DType dtype, const Operand& fill) {
@@ -122,7 +110,7 @@ Value highest(DType dtype) { return is_inexact(dtype) ? scalar(dtype, kInfinity)
 Value iota(const Dims& dims, int64_t dim, DType dtype) {
   expect(dim >= 0 && dim < std::ssize(dims), "no dimension ", dim, " in ", to_string(dims));
   const DType counter = is_integer(dtype) ? dtype : dims[dim] > INT32_MAX ? i64 : i32;
-  return emit("iota", {}, {counter, dims}, {"iota_dimension = $0 : i64", {{dim}}}).to(dtype);
+  return emit(Opcode::iota, {}, {counter, dims}, attr::Iota{dim}).to(dtype);
 }
 
 Value flat_iota(const Dims& dims, DType dtype) {
@@ -144,103 +132,117 @@ Value bitcast(const Value& x, DType dtype) {
     expect(x.size(-1) == to / from, "cannot bitcast ", x.type(), " to ", dtype);
     dims.pop_back();
   }
-  return emit("bitcast_convert", {x}, {dtype, dims});
+  return emit(Opcode::bitcast_convert, {x}, {dtype, dims});
 }
 
-Value unary(std::string_view name, const Value& x) { return emit(name, {x}, x.type()); }
+Value unary(ElementwiseOp op, const Value& x) { return emit(op.opcode, {x}, x.type()); }
 
-Value binary(std::string_view name, const Operand& a, const Operand& b) {
+Value binary(ElementwiseOp op, const Operand& a, const Operand& b) {
   const Values operands = unify(a, b);
-  return emit(name, operands, operands[0].type());
+  return emit(op.opcode, operands, operands[0].type());
 }
+
+Value barrier(const Value& x) { return unary(Opcode::optimization_barrier, x); }
 
 Value operator+(const Operand& a, const Operand& b) {
-  return binary(is_pred(a, b) ? "or" : "add", a, b);
+  return binary(is_pred(a, b) ? Opcode::bit_or : Opcode::add, a, b);
 }
 Value operator*(const Operand& a, const Operand& b) {
-  return binary(is_pred(a, b) ? "and" : "multiply", a, b);
+  return binary(is_pred(a, b) ? Opcode::bit_and : Opcode::multiply, a, b);
 }
 Value operator-(const Operand& a, const Operand& b) {
-  return restricted(is_number, "subtract", a, b);
+  return restricted(is_number, Opcode::subtract, a, b);
 }
 Value operator/(const Operand& a, const Operand& b) {
-  return restricted(is_number, "divide", a, b);
+  return restricted(is_number, Opcode::divide, a, b);
 }
 Value operator%(const Operand& a, const Operand& b) {
-  return restricted(is_real_number, "remainder", a, b);
+  return restricted(is_real_number, Opcode::remainder, a, b);
 }
-Value operator&(const Operand& a, const Operand& b) { return restricted(is_bits, "and", a, b); }
-Value operator|(const Operand& a, const Operand& b) { return restricted(is_bits, "or", a, b); }
-Value operator^(const Operand& a, const Operand& b) { return restricted(is_bits, "xor", a, b); }
+Value operator&(const Operand& a, const Operand& b) {
+  return restricted(is_bits, Opcode::bit_and, a, b);
+}
+Value operator|(const Operand& a, const Operand& b) {
+  return restricted(is_bits, Opcode::bit_or, a, b);
+}
+Value operator^(const Operand& a, const Operand& b) {
+  return restricted(is_bits, Opcode::bit_xor, a, b);
+}
 Value operator<<(const Operand& a, const Operand& b) {
-  return restricted(is_integer, "shift_left", a, b);
+  return restricted(is_integer, Opcode::shift_left, a, b);
 }
 
 Value operator>>(const Operand& a, const Operand& b) {
   const bool logical = is_unsigned((a.literal ? b : a).value.dtype());
-  return restricted(is_integer, logical ? "shift_right_logical" : "shift_right_arithmetic", a, b);
+  return restricted(is_integer,
+                    logical ? Opcode::shift_right_logical : Opcode::shift_right_arithmetic, a, b);
 }
 
-Value operator==(const Operand& a, const Operand& b) { return compare("EQ", a, b); }
-Value operator!=(const Operand& a, const Operand& b) { return compare("NE", a, b); }
-Value operator<(const Operand& a, const Operand& b) { return compare("LT", a, b); }
-Value operator<=(const Operand& a, const Operand& b) { return compare("LE", a, b); }
-Value operator>(const Operand& a, const Operand& b) { return compare("GT", a, b); }
-Value operator>=(const Operand& a, const Operand& b) { return compare("GE", a, b); }
+Value operator==(const Operand& a, const Operand& b) { return compare(Comparison::eq, a, b); }
+Value operator!=(const Operand& a, const Operand& b) { return compare(Comparison::ne, a, b); }
+Value operator<(const Operand& a, const Operand& b) { return compare(Comparison::lt, a, b); }
+Value operator<=(const Operand& a, const Operand& b) { return compare(Comparison::le, a, b); }
+Value operator>(const Operand& a, const Operand& b) { return compare(Comparison::gt, a, b); }
+Value operator>=(const Operand& a, const Operand& b) { return compare(Comparison::ge, a, b); }
 Value operator-(const Value& x) {
-  return is_unsigned(x.dtype()) ? 0 - x : restricted(is_number, "negate", x);
+  return is_unsigned(x.dtype()) ? 0 - x : restricted(is_number, Opcode::negate, x);
 }
-Value operator~(const Value& x) { return restricted(is_bits, "not", x); }
+Value operator~(const Value& x) { return restricted(is_bits, Opcode::bit_not, x); }
 
 Value maximum(const Operand& a, const Operand& b) {
-  return restricted(is_ordered, is_pred(a, b) ? "or" : "maximum", a, b);
+  return restricted(is_ordered, is_pred(a, b) ? Opcode::bit_or : Opcode::maximum, a, b);
 }
 Value minimum(const Operand& a, const Operand& b) {
-  return restricted(is_ordered, is_pred(a, b) ? "and" : "minimum", a, b);
+  return restricted(is_ordered, is_pred(a, b) ? Opcode::bit_and : Opcode::minimum, a, b);
 }
 Value clamp(const Value& x, const Operand& low, const Operand& high) {
   return minimum(maximum(x, low), high);
 }
-Value power(const Operand& a, const Operand& b) { return restricted(is_number, "power", a, b); }
-Value atan2(const Operand& a, const Operand& b) { return restricted(is_float, "atan2", a, b); }
+Value power(const Operand& a, const Operand& b) {
+  return restricted(is_number, Opcode::power, a, b);
+}
+Value atan2(const Operand& a, const Operand& b) {
+  return restricted(is_float, Opcode::atan2, a, b);
+}
 
 Value select(const Value& condition, const Operand& a, const Operand& b) {
   expect(condition.dtype() == pred, "a condition must be boolean, not ", condition.dtype());
   const Values choices = unify(a, b, condition.dims());
-  return emit("select", {broadcast_to(condition, choices[0].dims()), choices[0], choices[1]},
+  return emit(Opcode::select, {broadcast_to(condition, choices[0].dims()), choices[0], choices[1]},
               choices[0].type());
 }
 
 Value abs(const Value& x) {
   if (is_unsigned(x.dtype()) || x.dtype() == pred) return x;
-  return emit("abs", {x}, {real_type(x.dtype()), x.dims()});
+  return emit(Opcode::abs, {x}, {real_type(x.dtype()), x.dims()});
 }
 
 Value sign(const Value& x) {
-  return is_unsigned(x.dtype()) || x.dtype() == pred ? (x != 0).to(x.dtype()) : unary("sign", x);
+  return is_unsigned(x.dtype()) || x.dtype() == pred ? (x != 0).to(x.dtype())
+                                                     : unary(Opcode::sign, x);
 }
 
-Value floor(const Value& x) { return restricted(is_float, "floor", x); }
-Value ceil(const Value& x) { return restricted(is_float, "ceil", x); }
+Value floor(const Value& x) { return restricted(is_float, Opcode::floor, x); }
+Value ceil(const Value& x) { return restricted(is_float, Opcode::ceil, x); }
 Value trunc(const Value& x) { return select(x < 0, ceil(x), floor(x)); }
-Value round_even(const Value& x) { return restricted(is_float, "round_nearest_even", x); }
-Value exp(const Value& x) { return restricted(is_inexact, "exponential", x); }
-Value expm1(const Value& x) { return restricted(is_inexact, "exponential_minus_one", x); }
-Value log(const Value& x) { return restricted(is_inexact, "log", x); }
-Value log1p(const Value& x) { return restricted(is_inexact, "log_plus_one", x); }
-Value sqrt(const Value& x) { return restricted(is_inexact, "sqrt", x); }
+Value round_even(const Value& x) { return restricted(is_float, Opcode::round_nearest_even, x); }
+Value exp(const Value& x) { return restricted(is_inexact, Opcode::exponential, x); }
+Value expm1(const Value& x) { return restricted(is_inexact, Opcode::exponential_minus_one, x); }
+Value log(const Value& x) { return restricted(is_inexact, Opcode::log, x); }
+Value log1p(const Value& x) { return restricted(is_inexact, Opcode::log_plus_one, x); }
+Value sqrt(const Value& x) { return restricted(is_inexact, Opcode::sqrt, x); }
 // XLA's own refines the processor's estimate, and misses results that are exact.
 Value rsqrt(const Value& x) {
-  return is_float(x.dtype()) ? 1 / sqrt(x) : restricted(is_complex, "rsqrt", x);
+  return is_float(x.dtype()) ? 1 / sqrt(x) : restricted(is_complex, Opcode::rsqrt, x);
 }
-Value sin(const Value& x) { return restricted(is_inexact, "sine", x); }
-Value cos(const Value& x) { return restricted(is_inexact, "cosine", x); }
-Value tanh(const Value& x) { return restricted(is_inexact, "tanh", x); }
-Value logistic(const Value& x) { return restricted(is_inexact, "logistic", x); }
+Value sin(const Value& x) { return restricted(is_inexact, Opcode::sine, x); }
+Value cos(const Value& x) { return restricted(is_inexact, Opcode::cosine, x); }
+Value tanh(const Value& x) { return restricted(is_inexact, Opcode::tanh, x); }
+Value logistic(const Value& x) { return restricted(is_inexact, Opcode::logistic, x); }
 
 // XLA's polynomial stops short of 1, which would leave gelu(-1e30) at -9e22.
 Value erf(const Value& x) {
-  const Value inner = restricted(is_float, "chlo.erf", x);
+  const Value inner = restricted(is_float, Opcode::erf, x);
   const double limit = x.dtype() == f64 ? 6 : 3.92;
   return select(x > limit, 1, select(x < -limit, -1, inner));
 }
@@ -254,7 +256,8 @@ Value is_inf(const Value& x) {
 
 Value is_finite(const Value& x) {
   if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
-  return is_float(x.dtype()) ? emit("is_finite", {x}, {pred, x.dims()}) : full(x.dims(), pred, 1);
+  return is_float(x.dtype()) ? emit(Opcode::is_finite, {x}, {pred, x.dims()})
+                             : full(x.dims(), pred, 1);
 }
 
 Value sign_bit(const Value& x) {
@@ -263,10 +266,10 @@ Value sign_bit(const Value& x) {
 }
 
 Value real(const Value& x) {
-  return is_complex(x.dtype()) ? emit("real", {x}, {real_type(x.dtype()), x.dims()}) : x;
+  return is_complex(x.dtype()) ? emit(Opcode::real, {x}, {real_type(x.dtype()), x.dims()}) : x;
 }
 Value imag(const Value& x) {
-  return is_complex(x.dtype()) ? emit("imag", {x}, {real_type(x.dtype()), x.dims()})
+  return is_complex(x.dtype()) ? emit(Opcode::imag, {x}, {real_type(x.dtype()), x.dims()})
                                : zeros_like(x);
 }
 Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
@@ -275,7 +278,7 @@ Value complex(const Operand& real, const Operand& imag) {
   const Values parts = unify(real, imag);
   const DType dtype = parts[0].dtype();
   require(dtype == f32 || dtype == f64, "there is no complex type of ", dtype);
-  return emit("complex", parts, {complex_type(dtype), parts[0].dims()});
+  return emit(Opcode::complex, parts, {complex_type(dtype), parts[0].dims()});
 }
 
 }  // namespace systole::hlo

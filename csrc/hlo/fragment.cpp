@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "hlo/attributes.h"
 #include "hlo/printer.h"
 #include "hlo/reduction.h"
 
@@ -33,7 +34,13 @@ int64_t Fragment::checks_hash() const {
   return static_cast<int64_t>(hash);
 }
 
-void set_digest(Fragment& fragment) {
+int64_t Fragment::host_bytes() const {
+  // A value's type, its instruction with the lists and attributes, and its share of the skeleton.
+  constexpr int64_t kBytesPerValue = 400;
+  return static_cast<int64_t>(sizeof(Fragment)) + kBytesPerValue * std::ssize(function.types);
+}
+
+void summarize(Fragment& fragment) {
   const Function& function = fragment.function;
   std::string text;
   std::vector<std::string> names;
@@ -46,11 +53,16 @@ void set_digest(Fragment& fragment) {
   for (const std::string& result : printer.inline_call(function, names))
     text.append(result).append(",");
   text.append(std::to_string(fragment.checks.size())).append(printer.text());
+  for_each_instruction(function.body, [&](const Instruction& instruction) {
+    // Hints are not printed.
+    text += static_cast<char>(instruction.hint);
+    const PrecisionConfig* precision = precision_of(instruction);
+    if (precision != nullptr && precision->matters) fragment.has_matmul = true;
+  });
   uint64_t fnv = 0xcbf29ce484222325;
   for (char c : text) fnv = (fnv ^ static_cast<unsigned char>(c)) * 0x100000001b3;
   fragment.digest = {static_cast<int64_t>(fnv),
                      static_cast<int64_t>(std::hash<std::string>()(text))};
-  fragment.has_matmul = printer.text().find("precision_config") != std::string::npos;
 }
 
 Value decode_scalar(const Value& words, int64_t position, DType dtype) {
@@ -110,7 +122,7 @@ FragmentBuilder::Built FragmentBuilder::finish(Values results) {
   fragment->function = builder_.finish(results);
 
   const std::vector<bool> used = prune(fragment->function);
-  std::vector<Id>& parameters = fragment->function.body.parameters;
+  Ids& parameters = fragment->function.body.parameters;
   parameters.clear();
   const auto keep_used = [&](const Values& candidates) {
     std::vector<int> kept;
@@ -127,8 +139,8 @@ FragmentBuilder::Built FragmentBuilder::finish(Values results) {
     fragment->scalars.push_back({scalars_[i].dtype(), bakings_[i]});
     fragment->word_count += word_count(scalars_[i].dtype());
   }
-  set_digest(*fragment);
-  fragment->outline = std::make_shared<Outline>(fragment->function);
+  summarize(*fragment);
+  fragment->skeleton = std::make_shared<Skeleton>(fragment->function);
   return built;
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "hlo/builder.h"
-#include "hlo/outline.h"
+#include "hlo/skeleton.h"
 
 namespace systole::hlo {
 
@@ -46,19 +46,22 @@ struct Fragment {
   std::vector<TypePtr> results;
   std::vector<Check> checks;
   size_t word_count = 0;
+  // Whether it has a dot or a convolution whose precision matters.
   bool has_matmul = false;
   // Equal for fragments that compute the same thing.
   std::array<int64_t, 2> digest{};
   // Null if it has been padded.
-  std::shared_ptr<const Outline> outline;
+  std::shared_ptr<const Skeleton> skeleton;
   Sizing sizing = Sizing::exact;
 
   // The digest leaves out what the checks say.
   int64_t checks_hash() const;
+  // An estimate of the host memory that it holds.
+  int64_t host_bytes() const;
 };
 
-// Also sets `has_matmul`.
-void set_digest(Fragment& fragment);
+// Sets `digest` and `has_matmul`, once the rest is final.
+void summarize(Fragment& fragment);
 
 using FragmentPtr = std::shared_ptr<const Fragment>;
 

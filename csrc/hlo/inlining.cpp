@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "hlo/attributes.h"
+
 namespace systole::hlo {
 namespace {
 
@@ -21,18 +23,6 @@ Block renamed(Block block, const Ids& names) {
   return block;
 }
 
-void set_precision(Block& block, Precision precision) {
-  constexpr std::array kNames{"DEFAULT", "HIGH", "HIGHEST"};
-  for (Instruction& instruction : block.instructions) {
-    std::string& text = instruction.attributes.text;
-    for (size_t at = text.find("$P"); at != std::string::npos; at = text.find("$P", at)) {
-      text.replace(at, 2,
-                   concat("#stablehlo<precision ", kNames[static_cast<size_t>(precision)], ">"));
-    }
-    for (Block& region : instruction.regions) set_precision(region, precision);
-  }
-}
-
 }  // namespace
 
 Id define(Function& function, Type type) {
@@ -50,7 +40,8 @@ Ids inline_call(Function& caller, const Function& callee, const Ids& arguments,
   for (const Type& type : callee.types) names.push_back(define(caller, type));
   for (size_t i = 0; i < arguments.size(); ++i) names[callee.body.parameters[i]] = arguments[i];
   Block body = renamed(callee.body, names);
-  if (precision) set_precision(body, *precision);
+  if (precision)
+    for_each_instruction(body, [&](Instruction& each) { choose_precision(each, *precision); });
   std::ranges::move(body.instructions, std::back_inserter(caller.body.instructions));
   return body.results;
 }

@@ -3,17 +3,15 @@
 #include <optional>
 
 #include "hlo/builder.h"
-#include "hlo/printer.h"
 
 // Putting functions together.
 namespace systole::hlo {
 
-using Ids = std::vector<Id>;
-
 Id define(Function& function, Type type);
 Id add_parameter(Function& function, Type type);
 
-// These append to the caller's body, and return the results. Without a precision, it stays open.
+// These append to the caller's body, and return the results. A precision goes to each dot and
+// convolution that has none chosen yet.
 Ids inline_call(Function& caller, const Function& callee, const Ids& arguments,
                 std::optional<Precision> precision = {});
 Ids inline_formula(Function& caller, const Ids& arguments, const RegionBody& formula);

@@ -1,7 +1,6 @@
 #include "hlo/ir.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 namespace systole::hlo {
 namespace {
@@ -21,20 +20,6 @@ void prune_block(Block& block, std::vector<bool>& used) {
 }
 
 }  // namespace
-
-bool is_elementwise(std::string_view name) {
-  static const auto& names = *new std::unordered_set<std::string_view>{
-      // clang-format off
-      "abs", "add", "and", "atan2", "ceil", "compare", "complex", "convert", "cosine", "divide",
-      "exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "log_plus_one",
-      "logistic", "maximum", "minimum", "multiply", "negate", "not", "optimization_barrier", "or",
-      "power", "real", "remainder", "round_nearest_even", "rsqrt", "select", "shift_left",
-      "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt", "subtract", "tan",
-      "tanh", "xor"
-      // clang-format on
-  };
-  return names.contains(name) || (name.starts_with("chlo.") && name != "chlo.top_k");
-}
 
 std::vector<bool> prune(Function& function) {
   std::vector<bool> used(function.types.size());

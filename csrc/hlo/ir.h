@@ -1,38 +1,44 @@
 #pragma once
 
-#include <string>
-#include <string_view>
+#include <memory>
 #include <vector>
 
 #include "base/type.h"
+#include "hlo/opcode.h"
 
 namespace systole::hlo {
 
 // Names a value inside one Function, nested regions included.
 using Id = int;
+using Ids = std::vector<Id>;
+
+// Passes of bfloat16 that a TPU spends on a float32 matmul: one, three or six.
+enum class Precision : uint8_t { fastest, high, highest };
+
+// Defined in hlo/attributes.h, which only the files that make or read attributes have to compile.
+struct Attributes;
+using AttributesPtr = std::shared_ptr<const Attributes>;
+
+// A note for one of a target's passes, which defines the other values. It never changes what an
+// instruction computes, so all other code keeps it without reading it.
+enum class Hint : uint8_t { none };
 
 struct Instruction;
 
 struct Block {
-  std::vector<Id> parameters;
+  Ids parameters;
   std::vector<Instruction> instructions;
-  std::vector<Id> results;
-};
-
-// Sizes stay data until they are printed. In `text`, "@0" stands for lists[0] as an MLIR array,
-// "$0" for it as bare numbers, "$X" for its one number in hexadecimal, "$W" for the last two lists
-// as rows of a low and a high edge, and "$P" for the matmul precision.
-struct Attributes {
-  std::string text;
-  std::vector<Dims> lists;
+  Ids results;
 };
 
 struct Instruction {
-  std::string_view name;  // Without a dialect, it is StableHLO's.
-  std::vector<Id> operands;
-  std::vector<Id> results;
-  Attributes attributes;
+  Opcode opcode;
+  Ids operands;
+  Ids results;
+  // Null if the op has none.
+  AttributesPtr attributes;
   std::vector<Block> regions;
+  Hint hint = Hint::none;
 };
 
 struct Function {
@@ -40,8 +46,14 @@ struct Function {
   Block body;
 };
 
-// Whether each element of its result comes from just those at the same place in its operands.
-bool is_elementwise(std::string_view name);
+// Visits each instruction, and then those in its regions. The block may be const or not.
+template <class AnyBlock, class Visit>
+void for_each_instruction(AnyBlock& block, const Visit& visit) {
+  for (auto& instruction : block.instructions) {
+    visit(instruction);
+    for (auto& region : instruction.regions) for_each_instruction(region, visit);
+  }
+}
 
 // Removes the instructions that no result needs, and returns which values remain in use.
 std::vector<bool> prune(Function& function);

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <set>
+
 #include "hlo/builder.h"
 
 // Functions that another compiler wrote. Programs call them by symbol, and carry their text.
 namespace systole::hlo::library {
 
 struct Definition {
-  // Starts with "spliced_", and is the same only for the same text.
+  // The same only for the same text.
   std::string symbol;
   // Private functions, all of whose names start with the symbol.
   std::string text;
@@ -17,9 +19,17 @@ struct Definition {
 // Definitions are kept for as long as the process lives.
 Values call(Definition definition, const Values& operands, std::vector<Type> results);
 
-// The text of all that `body` calls.
-std::string definitions_for(std::string_view body);
-// A module that was lowered for a TPU, for a plugin of another kind. Call with no lock held.
-std::string with_stand_ins(std::string module);
+// The symbols of the definitions that it calls. They are sorted, so equal programs get equal texts.
+std::set<std::string> callees(const Function& function);
+
+// A printed module, with the definitions that it calls still to be appended.
+struct ModuleText {
+  std::string main;
+  std::set<std::string> callees;
+
+  std::string with_definitions() const;
+  // For a plugin that is no TPU. Making a stand-in calls Python, so no lock may be held.
+  std::string with_stand_ins() const;
+};
 
 }  // namespace systole::hlo::library

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/invariant.h"
+#include "hlo/attributes.h"
 
 namespace systole::hlo {
 namespace {
@@ -17,13 +18,11 @@ Dims addressed_dims(const Value& x, const Value& indices, const Addressing& addr
   return join(positions_of(indices), drop(x.dims(), join(addressing.indexed, addressing.batch)));
 }
 
-// The lists that gather's and scatter's dimension numbers share.
-std::vector<Dims> dimension_numbers(int64_t rank, const Value& indices,
-                                    const Addressing& addressing) {
-  Dims collapsed = addressing.indexed;
-  std::ranges::sort(collapsed);
-  return {range(indices.rank() - 1, rank), collapsed,          addressing.batch,
-          addressing.index_batch,          addressing.indexed, {indices.rank() - 1}};
+// `rank` is that of the gather's result, or of the scatter's updates.
+Indexing indexing_of(int64_t rank, const Value& indices, const Addressing& addressing) {
+  return {.addressing = addressing,
+          .window_dims = range(indices.rank() - 1, rank),
+          .index_vector_dim = indices.rank() - 1};
 }
 
 void check_window(const Value& x, const Values& starts, const Dims& sizes) {
@@ -37,7 +36,7 @@ void check_window(const Value& x, const Values& starts, const Dims& sizes) {
 Value reshape(const Value& x, const Dims& dims) {
   if (x.dims() == dims) return x;
   if (x.numel() != product(dims)) broken("cannot reshape ", x.type(), " to ", to_string(dims));
-  return emit("reshape", {x}, {x.dtype(), dims});
+  return emit(Opcode::reshape, {x}, {x.dtype(), dims});
 }
 
 Value flatten(const Value& x) { return reshape(x, {x.numel()}); }
@@ -48,8 +47,8 @@ Value transpose(const Value& x, const Dims& permutation) {
   const Dims identity = range(x.rank());
   if (permutation == identity) return x;
   expect(std::ranges::is_permutation(permutation, identity), "no permutation of ", x.type());
-  return emit("transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
-              {"permutation = @0", {permutation}});
+  return emit(Opcode::transpose, {x}, {x.dtype(), pick(x.dims(), permutation)},
+              attr::Transpose{permutation});
 }
 
 Value move_dim(const Value& x, int64_t from, int64_t to) {
@@ -64,7 +63,7 @@ Value broadcast_in_dim(const Value& x, const Dims& dims, const Dims& mapping) {
   if (!std::ranges::equal(x.dims(), mapping, fits)) {
     broken("cannot broadcast ", x.type(), " to ", to_string(dims));
   }
-  return emit("broadcast_in_dim", {x}, {x.dtype(), dims}, {"broadcast_dimensions = @0", {mapping}});
+  return emit(Opcode::broadcast_in_dim, {x}, {x.dtype(), dims}, attr::Broadcast{mapping});
 }
 
 Value broadcast_to(const Value& x, const Dims& dims) {
@@ -81,8 +80,7 @@ Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& 
     dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (dims == x.dims()) return x;
-  return emit("slice", {x}, {x.dtype(), dims},
-              {"start_indices = @0, limit_indices = @1, strides = @2", {starts, limits, steps}});
+  return emit(Opcode::slice, {x}, {x.dtype(), dims}, attr::Slice{starts, limits, steps});
 }
 
 Value narrow(const Value& x, int64_t dim, int64_t start, int64_t length, int64_t step) {
@@ -96,7 +94,7 @@ Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes) {
   if (sizes == x.dims()) return x;
   Values operands{x};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return emit("dynamic_slice", operands, {x.dtype(), sizes}, {"slice_sizes = @0", {sizes}});
+  return emit(Opcode::dynamic_slice, operands, {x.dtype(), sizes}, attr::DynamicSlice{sizes});
 }
 
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
@@ -105,7 +103,7 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
   if (update.dims() == x.dims()) return update;
   Values operands{x, update};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return emit("dynamic_update_slice", operands, x.type());
+  return emit(Opcode::dynamic_update_slice, operands, x.type());
 }
 
 Value concatenate(const Values& parts, int64_t dim) {
@@ -119,7 +117,7 @@ Value concatenate(const Values& parts, int64_t dim) {
   }
   if (parts.size() == 1) return parts[0];
   type.dims[dim] = total;
-  return emit("concatenate", parts, type, {"dimension = $0 : i64", {{dim}}});
+  return emit(Opcode::concatenate, parts, type, attr::Concatenate{dim});
 }
 
 Value stack(const Values& parts, int64_t dim) {
@@ -139,9 +137,8 @@ Value pad(const Value& x, const Operand& fill, const Dims& low, const Dims& high
     dims.push_back(low[i] + high[i] + x.size(i) +
                    std::max<int64_t>(x.size(i) - 1, 0) * interior[i]);
   }
-  return emit("pad", {x, scalar(x.dtype(), fill)}, {x.dtype(), dims},
-              {"edge_padding_low = @0, edge_padding_high = @1, interior_padding = @2",
-               {low, high, interior}});
+  return emit(Opcode::pad, {x, scalar(x.dtype(), fill)}, {x.dtype(), dims},
+              attr::Pad{low, high, interior});
 }
 
 Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int64_t high,
@@ -151,21 +148,16 @@ Value pad_dim(const Value& x, const Operand& fill, int64_t dim, int64_t low, int
 }
 
 Value reverse(const Value& x, const Dims& dims) {
-  return dims.empty() ? x : emit("reverse", {x}, x.type(), {"dimensions = @0", {dims}});
+  return dims.empty() ? x : emit(Opcode::reverse, {x}, x.type(), attr::Reverse{dims});
 }
 
 Value gather(const Value& x, const Value& indices, const Addressing& addressing) {
   const Dims dims = addressed_dims(x, indices, addressing);
   if (x.numel() == 0 || product(dims) == 0) return zeros(dims, x.dtype());
-  std::vector<Dims> lists = dimension_numbers(std::ssize(dims), indices, addressing);
-  Dims& sizes = lists.emplace_back(x.dims());
+  Dims sizes = x.dims();
   for (int64_t dim : join(addressing.indexed, addressing.batch)) sizes.at(dim) = 1;
-  return emit("gather", {x, indices}, {x.dtype(), dims},
-              {"dimension_numbers = #stablehlo.gather<offset_dims = [$0], "
-               "collapsed_slice_dims = [$1], operand_batching_dims = [$2], "
-               "start_indices_batching_dims = [$3], start_index_map = [$4], "
-               "index_vector_dim = $5>, slice_sizes = @6",
-               lists});
+  return emit(Opcode::gather, {x, indices}, {x.dtype(), dims},
+              attr::Gather{indexing_of(std::ssize(dims), indices, addressing), sizes});
 }
 
 Value scatter(const Value& x, const Value& indices, const Value& updates,
@@ -177,13 +169,8 @@ Value scatter(const Value& x, const Value& indices, const Value& updates,
   Block body = Builder::current().region({element, element}, [&](const Values& pair) {
     return Values{combine ? combine(pair[0], pair[1]) : pair[1]};
   });
-  return emit("scatter", {x, indices, updates}, x.type(),
-              {"scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [$0], "
-               "inserted_window_dims = [$1], input_batching_dims = [$2], "
-               "scatter_indices_batching_dims = [$3], scatter_dims_to_operand_dims = [$4], "
-               "index_vector_dim = $5>",
-               dimension_numbers(updates.rank(), indices, addressing)},
-              {std::move(body)});
+  return emit(Opcode::scatter, {x, indices, updates}, x.type(),
+              attr::Scatter{indexing_of(updates.rank(), indices, addressing)}, {std::move(body)});
 }
 
 }  // namespace systole::hlo

@@ -1,6 +1,6 @@
 #include "hlo/printer.h"
 
-#include <charconv>
+#include "hlo/attributes.h"
 
 namespace systole::hlo {
 
@@ -26,8 +26,9 @@ void Printer::print(const Instruction& instruction) {
   name(instruction.results);
   text_ += "  ";
   print_names(instruction.results);
-  text_ += instruction.name.find('.') == std::string_view::npos ? " = \"stablehlo." : " = \"";
-  text_.append(instruction.name).append("\"(");
+  const std::string_view spelling = traits(instruction.opcode).spelling;
+  text_ += spelling.find('.') == std::string_view::npos ? " = \"stablehlo." : " = \"";
+  text_.append(spelling).append("\"(");
   print_names(instruction.operands);
   text_ += ')';
   for (size_t i = 0; i < instruction.regions.size(); ++i) {
@@ -35,7 +36,11 @@ void Printer::print(const Instruction& instruction) {
     print(instruction.regions[i]);
   }
   if (!instruction.regions.empty()) text_ += ')';
-  if (!instruction.attributes.text.empty()) print(instruction.attributes);
+  if (instruction.attributes) {
+    text_ += " {";
+    print_attributes(*instruction.attributes, text_);
+    text_ += '}';
+  }
   print_signature(instruction.operands, instruction.results);
 }
 
@@ -56,49 +61,17 @@ void Printer::print(const Block& region) {
   text_ += "  }";
 }
 
-void Printer::print(const Attributes& attributes) {
-  const std::string& pattern = attributes.text;
-  text_ += " {";
-  for (size_t i = 0; i < pattern.size(); ++i) {
-    const char mark = pattern[i];
-    // An "@" before a letter starts a symbol.
-    if (mark != '$' && (mark != '@' || pattern[i + 1] > '9')) {
-      text_ += mark;
-    } else if (pattern[++i] == 'P') {
-      text_ += "$P";
-    } else if (pattern[i] == 'X') {
-      std::array<char, 16> digits{};
-      const auto bits = static_cast<uint64_t>(attributes.lists[0][0]);
-      text_.append("0x").append(digits.begin(),
-                                std::to_chars(digits.begin(), digits.end(), bits, 16).ptr);
-    } else if (pattern[i] == 'W') {
-      const Dims &low = attributes.lists.end()[-2], &high = attributes.lists.back();
-      for (size_t j = 0; j < low.size(); ++j)
-        text_.append(j > 0 ? ", " : "[").append(to_string({low[j], high[j]}));
-      if (!low.empty()) text_ += ']';
-    } else {
-      const Dims& list = attributes.lists[pattern[i] - '0'];
-      if (mark == '@') text_ += list.empty() ? "array<i64" : "array<i64: ";
-      for (size_t j = 0; j < list.size(); ++j) {
-        text_.append(j > 0 ? ", " : "").append(std::to_string(list[j]));
-      }
-      if (mark == '@') text_ += '>';
-    }
-  }
-  text_ += '}';
-}
-
-void Printer::print_names(const std::vector<Id>& ids) {
+void Printer::print_names(const Ids& ids) {
   for (size_t i = 0; i < ids.size(); ++i) text_.append(i > 0 ? ", " : "").append(names_[ids[i]]);
 }
 
-void Printer::print_types(const std::vector<Id>& ids) {
+void Printer::print_types(const Ids& ids) {
   for (size_t i = 0; i < ids.size(); ++i) {
     text_.append(i > 0 ? ", " : "").append(type_text(function_->types[ids[i]]));
   }
 }
 
-void Printer::print_signature(const std::vector<Id>& operands, const std::vector<Id>& results) {
+void Printer::print_signature(const Ids& operands, const Ids& results) {
   text_ += " : (";
   print_types(operands);
   text_ += ") -> (";
@@ -106,7 +79,7 @@ void Printer::print_signature(const std::vector<Id>& operands, const std::vector
   text_ += ")\n";
 }
 
-void Printer::name(const std::vector<Id>& ids) {
+void Printer::name(const Ids& ids) {
   for (Id id : ids) names_[id] = std::string("%v").append(std::to_string(next_name_++));
 }
 

@@ -1,13 +1,11 @@
 #pragma once
 
 #include <span>
+#include <string>
 
 #include "hlo/ir.h"
 
 namespace systole::hlo {
-
-// Passes of bfloat16 that a TPU spends on a float32 matmul: one, three or six.
-enum class Precision : uint8_t { fastest, high, highest };
 
 // "tensor<2x3xf32>"
 std::string type_text(const Type& type);
@@ -23,11 +21,10 @@ class Printer {
  private:
   void print(const Instruction& instruction);
   void print(const Block& region);
-  void print(const Attributes& attributes);
-  void print_names(const std::vector<Id>& ids);
-  void print_types(const std::vector<Id>& ids);
-  void print_signature(const std::vector<Id>& operands, const std::vector<Id>& results);
-  void name(const std::vector<Id>& ids);
+  void print_names(const Ids& ids);
+  void print_types(const Ids& ids);
+  void print_signature(const Ids& operands, const Ids& results);
+  void name(const Ids& ids);
 
   std::string text_;
   int next_name_ = 0;

@@ -28,8 +28,8 @@ Values Rebuilder::copy(const Instruction& instruction, const Values& operands) {
       return run(region, arguments);
     }));
   }
-  return builder_.append(instruction.name, operands, types_of(instruction.results),
-                         instruction.attributes, std::move(regions));
+  return builder_.append(instruction.opcode, operands, types_of(instruction.results),
+                         instruction.attributes, std::move(regions), instruction.hint);
 }
 
 Reducer Rebuilder::reducer_of(const Instruction& instruction) {
@@ -45,14 +45,14 @@ Combiner Rebuilder::combiner_of(const Instruction& instruction) {
   };
 }
 
-std::vector<Type> Rebuilder::types_of(const std::vector<Id>& ids) const {
+std::vector<Type> Rebuilder::types_of(const Ids& ids) const {
   std::vector<Type> types;
   types.reserve(ids.size());
   for (Id id : ids) types.push_back(type_of(id));
   return types;
 }
 
-Values Rebuilder::values_of(const std::vector<Id>& ids) const {
+Values Rebuilder::values_of(const Ids& ids) const {
   Values values;
   values.reserve(ids.size());
   for (Id id : ids) values.push_back(values_[id]);

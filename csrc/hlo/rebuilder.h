@@ -31,8 +31,8 @@ class Rebuilder {
   Builder builder_;
 
  private:
-  std::vector<Type> types_of(const std::vector<Id>& ids) const;
-  Values values_of(const std::vector<Id>& ids) const;
+  std::vector<Type> types_of(const Ids& ids) const;
+  Values values_of(const Ids& ids) const;
 
   // By the original's Id.
   Values values_;

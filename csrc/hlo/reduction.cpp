@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/invariant.h"
+#include "hlo/attributes.h"
 
 namespace systole::hlo {
 namespace {
@@ -23,8 +24,8 @@ std::vector<Type> types_of(const Values& values) {
   return types;
 }
 
-Values append_reduction(std::string_view name, Values inputs, const Values& initial,
-                        const Dims& dims, Attributes attributes, const Reducer& reducer) {
+Values append_reduction(Opcode opcode, Values inputs, const Values& initial, const Dims& dims,
+                        Attributes&& attributes, const Reducer& reducer) {
   std::vector<Type> types = types_with(inputs, dims);
   Values twice = inputs;
   twice.insert(twice.end(), inputs.begin(), inputs.end());
@@ -33,8 +34,7 @@ Values append_reduction(std::string_view name, Values inputs, const Values& init
     return reducer({both.begin(), middle}, {middle, both.end()});
   });
   inputs.insert(inputs.end(), initial.begin(), initial.end());
-  return Builder::current().append(name, inputs, std::move(types), std::move(attributes),
-                                   {std::move(body)});
+  return emit_many(opcode, inputs, std::move(types), std::move(attributes), {std::move(body)});
 }
 
 Reducer of_one_input(const Combiner& combine) {
@@ -50,7 +50,7 @@ Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
   const Dims kept = drop(inputs[0].dims(), dims);
   expect(std::ssize(kept) + std::ssize(dims) == inputs[0].rank(), "cannot reduce ",
          inputs[0].type(), " over these dimensions");
-  return append_reduction("reduce", inputs, initial, kept, {"dimensions = @0", {dims}}, reducer);
+  return append_reduction(Opcode::reduce, inputs, initial, kept, attr::Reduce{dims}, reducer);
 }
 
 Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
@@ -92,20 +92,11 @@ Dims Window::resolve(const Dims& dims) {
   return result;
 }
 
-std::string Window::padding_text() const {
-  return concat("padding = dense<$W> : tensor<", low.size(), "x2xi64>");
-}
-
 Values reduce_window(const Values& inputs, const Values& initial, Window window,
                      const Reducer& reducer) {
   const Dims dims = window.resolve(inputs[0].dims());
-  return append_reduction(
-      "reduce_window", inputs, initial, dims,
-      {"window_dimensions = @0, window_strides = @1, window_dilations = @2, base_dilations = @3, " +
-           window.padding_text(),
-       {window.sizes, window.strides, window.dilations, window.input_dilations, window.low,
-        window.high}},
-      reducer);
+  return append_reduction(Opcode::reduce_window, inputs, initial, dims,
+                          attr::ReduceWindow{std::move(window)}, reducer);
 }
 
 Value scan(const Value& x, const Operand& initial, int64_t dim, const Combiner& combine) {
@@ -126,15 +117,9 @@ Value dot_general(const Value& a, const Value& b, const Contraction& contraction
   const Dims dims = join(pick(a.dims(), contraction.left_batch),
                          join(drop(a.dims(), left), drop(b.dims(), right)));
   if (a.numel() == 0 || b.numel() == 0) return zeros(dims, dtype);
-  // More passes buy nothing for operands that one pass holds exactly.
   const bool one_pass = a.dtype() == bf16 || is_float8(a.dtype());
-  return emit(
-      "dot_general", {a, b}, {dtype, dims},
-      {std::string("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$0], "
-                   "rhs_batching_dimensions = [$1], lhs_contracting_dimensions = [$2], "
-                   "rhs_contracting_dimensions = [$3]>") +
-           (one_pass ? "" : ", precision_config = [$P, $P]"),
-       {contraction.left_batch, contraction.right_batch, contraction.left, contraction.right}});
+  return emit(Opcode::dot_general, {a, b}, {dtype, dims},
+              attr::Dot{contraction, {.matters = !one_pass}});
 }
 
 Values sort(const Values& inputs, int64_t dim,
@@ -148,9 +133,13 @@ Values sort(const Values& inputs, int64_t dim,
     for (size_t i = 0; i < interleaved.size(); ++i) sides[i % 2].push_back(interleaved[i]);
     return Values{before(sides[0], sides[1])};
   });
-  return Builder::current().append("sort", inputs, std::move(types),
-                                   {"dimension = $0 : i64, is_stable = true", {{dim}}},
-                                   {std::move(comparator)});
+  return emit_many(Opcode::sort, inputs, std::move(types), attr::Sort{dim},
+                   {std::move(comparator)});
+}
+
+Values top_k(const Value& x, int64_t k) {
+  const Dims dims = with(x.dims(), x.rank() - 1, k);
+  return emit_many(Opcode::top_k, {x}, {{x.dtype(), dims}, {i32, dims}}, attr::TopK{k});
 }
 
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
@@ -163,7 +152,7 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
     expect(types_of(next) == types, "a loop's state must keep its types");
     return next;
   });
-  return builder.append("while", state, types, {}, {std::move(test), std::move(step)});
+  return builder.append(Opcode::while_loop, state, types, {}, {std::move(test), std::move(step)});
 }
 
 Values for_loop(int64_t count, Values state,

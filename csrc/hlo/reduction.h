@@ -30,8 +30,6 @@ struct Window {
 
   // Fills in the defaults, and returns the shape that sliding over `dims` gives.
   Dims resolve(const Dims& dims);
-  // The attribute for `low` and `high`, which must be the instruction's last two lists.
-  std::string padding_text() const;
 };
 
 Values reduce_window(const Values& inputs, const Values& initial, Window window,
@@ -52,6 +50,10 @@ Value dot_general(const Value& a, const Value& b, const Contraction& contraction
 // Stable. `before` gets one element of each input from either side, and may not use outer values.
 Values sort(const Values& inputs, int64_t dim,
             const std::function<Value(const Values& left, const Values& right)>& before);
+
+// The `k` largest along the last dimension, in descending order, and their i32 indices. Floats are
+// ordered by their bits.
+Values top_k(const Value& x, int64_t k);
 
 // Both functions may use outer values.
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hlo/attributes.h"
 #include "lowering/lowering.h"
 
 namespace systole::lowering {
@@ -11,22 +12,23 @@ namespace {
 // XLA's inverse transforms have this one built in.
 constexpr int64_t kByLength = 2;
 
-// `kind` is XLA's name for it, and `length` is the length of the signal.
-Value transform(const char* kind, const Value& x, int64_t dim, int64_t length, int64_t result_size,
+// `length` is the length of the signal.
+Value transform(FftKind kind, const Value& x, int64_t dim, int64_t length, int64_t result_size,
                 DType dtype) {
   require(length > 0, "a signal cannot be empty");
   if (x.numel() == 0) return zeros(with(x.dims(), dim, result_size), dtype);
   const int64_t last = x.rank() - 1;
   const Value signals = move_dim(x, dim, last);
   const Value result =
-      emit("fft", {signals}, {dtype, with(signals.dims(), last, result_size)},
-           {concat("fft_type = #stablehlo<fft_type ", kind, ">, fft_length = @0"), {{length}}});
+      emit(Opcode::fft, {signals}, {dtype, with(signals.dims(), last, result_size)},
+           attr::Fft{kind, length});
   return move_dim(result, last, dim);
 }
 
 Value complex_transforms(Value x, const Dims& dims, bool forward) {
   for (int64_t dim : dims) {
-    x = transform(forward ? "FFT" : "IFFT", x, dim, x.size(dim), x.size(dim), x.dtype());
+    x = transform(forward ? FftKind::forward : FftKind::inverse, x, dim, x.size(dim), x.size(dim),
+                  x.dtype());
   }
   return x;
 }
@@ -84,10 +86,10 @@ Tensor real_to_complex(const Tensor& self, const Dims& dims, int64_t normalizati
   const Dims others = all_but_last(dims);
   const int64_t length = self.size(dims.back());
   const Value spectrum =
-      onesided
-          ? complex_transforms(transform("RFFT", self, dims.back(), length, length / 2 + 1, dtype),
-                               others, true)
-          : complex_transforms(self.to(dtype), dims, true);
+      onesided ? complex_transforms(transform(FftKind::real_forward, self, dims.back(), length,
+                                              length / 2 + 1, dtype),
+                                    others, true)
+               : complex_transforms(self.to(dtype), dims, true);
   return laid_out(normalized(spectrum, pick(self.dims(), dims), normalization, true),
                   signals_innermost(self.strides, others, {dims.back()}));
 }
@@ -103,7 +105,8 @@ Tensor complex_to_real(const Tensor& self, const Dims& dims, int64_t normalizati
   const Value index = iota(half.dims(), dim);
   const Value spectrum =
       complex(real(half), select((index == 0) | (index * 2 == length), 0, imag(half)));
-  const Value signal = transform("IRFFT", spectrum, dim, length, length, real_type(self.dtype()));
+  const Value signal =
+      transform(FftKind::real_inverse, spectrum, dim, length, length, real_type(self.dtype()));
   // The complex transforms come first, and have moved their own dimensions inwards.
   const Dims order = others.empty() ? outermost_first(range(self.rank()), self.strides)
                                     : signals_innermost(self.strides, others);

@@ -8,9 +8,9 @@ namespace {
 
 Value staged(const Value& x, const Value& initial, const Dims& dims, bool keepdim,
              const Combiner& combine) {
-  const Value result = reduce(x, initial, dims, combine);
+  Value result = reduce(x, initial, dims, combine);
   if (dims.empty()) return result;
-  if (target() == Target::cpu && x.dtype() == f32) Builder::current().rename_last(kStagedReduce);
+  if (target() == Target::cpu && x.dtype() == f32) result = hint_stages(result);
   Dims shape = x.dims();
   for (int64_t dim : dims) shape[dim] = 1;
   return keepdim ? reshape(result, shape) : result;
@@ -20,7 +20,7 @@ Value staged(const Value& x, const Value& initial, const Dims& dims, bool keepdi
 
 Value kept(const Value& x) { return target() == Target::cpu ? barrier(x) : x; }
 
-Value in_one_loop(const Value& x) { return target() == Target::cpu ? unary(kOneLoop, x) : x; }
+Value in_one_loop(const Value& x) { return target() == Target::cpu ? hint_one_loop(x) : x; }
 
 Value fast_sum(const Value& x, const Dims& dims, bool keepdim) {
   return staged(x, scalar(x.dtype(), 0), dims, keepdim, std::plus<>());

@@ -61,7 +61,7 @@ Value matrices(const Tensor& a, const Tensor& b) {
   Value result = matmul(operands[0], operands[1]);
   if (target() == Target::cpu && a.numel() > 0 && b.numel() > 0 && a.memory_order() == Dims{1, 0} &&
       b.memory_order() == Dims{0, 1}) {
-    Builder::current().rename_last(kDotOfTransposed);
+    return hint_transposed_left(result);
   }
   return result;
 }

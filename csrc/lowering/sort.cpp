@@ -21,10 +21,7 @@ Values best_along_last(const Value& x, int64_t k, bool largest) {
   const auto turned = [&](const Value& y) {
     return largest ? y : bitcast(bitcast(y, i32) ^ INT32_MIN, f32);
   };
-  const Dims dims = with(x.dims(), x.rank() - 1, k);
-  const Values best =
-      Builder::current().append("chlo.top_k", {turned(select(is_nan(x), kNaN, x))},
-                                {{f32, dims}, {i32, dims}}, {"k = $0 : i64", {{k}}});
+  const Values best = top_k(turned(select(is_nan(x), kNaN, x)), k);
   return {turned(best[0]), best[1]};
 }
 

@@ -6,22 +6,22 @@ namespace systole::lowering {
 namespace {
 
 // All that libtpu can do with complex128.
-constexpr std::array<std::string_view, 22> kComplex128OnTpu{
-    "add",         "subtract",      "multiply",
-    "negate",      "real",          "imag",
-    "complex",     "compare",       "select",
-    "reshape",     "transpose",     "broadcast_in_dim",
-    "slice",       "dynamic_slice", "dynamic_update_slice",
-    "concatenate", "pad",           "gather",
-    "scatter",     "reduce",        "dot_general",
-    "while"};
+constexpr std::array kComplex128OnTpu{
+    Opcode::add,         Opcode::subtract,      Opcode::multiply,
+    Opcode::negate,      Opcode::real,          Opcode::imag,
+    Opcode::complex,     Opcode::compare,       Opcode::select,
+    Opcode::reshape,     Opcode::transpose,     Opcode::broadcast_in_dim,
+    Opcode::slice,       Opcode::dynamic_slice, Opcode::dynamic_update_slice,
+    Opcode::concatenate, Opcode::pad,           Opcode::gather,
+    Opcode::scatter,     Opcode::reduce,        Opcode::dot_general,
+    Opcode::while_loop};
 
 void require_tpu_support(const Function& function, const Block& block) {
   const auto is_complex128 = [&](Id id) { return function.types[id].dtype == c128; };
   for (const Instruction& instruction : block.instructions) {
     require(std::ranges::none_of(instruction.operands, is_complex128) ||
-                std::ranges::find(kComplex128OnTpu, instruction.name) != kComplex128OnTpu.end(),
-            "a TPU has no complex128 ", instruction.name);
+                std::ranges::find(kComplex128OnTpu, instruction.opcode) != kComplex128OnTpu.end(),
+            "a TPU has no complex128 ", traits(instruction.opcode).spelling);
     for (const Block& region : instruction.regions) require_tpu_support(function, region);
   }
 }

@@ -49,7 +49,7 @@ int64_t bound_of(const Axis& axis) {
 
 bool varies(const Axis& axis) { return std::ranges::any_of(axis, &Factor::varies); }
 
-bool is_plain(const Axis& axis) {
+bool is_contiguous(const Axis& axis) {
   return axis.empty() ||
          std::none_of(axis.begin() + 1, axis.end(), [](const Factor& f) { return f.varies; });
 }

@@ -26,12 +26,12 @@ Axis exact(int64_t size);
 int64_t size_of(const Axis& axis);
 int64_t bound_of(const Axis& axis);
 bool varies(const Axis& axis);
-// Whether all the padding is at the end.
-bool is_plain(const Axis& axis);
+// Whether the elements in use are adjacent, with all the padding after them.
+bool is_contiguous(const Axis& axis);
 Axis flattened(const Axes& axes);
 Dims bounds_of(const Axes& axes);
 
-// Of a whole array. Null stands for one with no padding.
+// How a whole array is padded. A null LayoutPtr stands for an array with no padding.
 struct Layout {
   Layout(DType dtype, Axes axes) : stored{dtype, bounds_of(axes)}, axes(std::move(axes)) {}
 

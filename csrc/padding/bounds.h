@@ -20,8 +20,9 @@ class Bounds {
   static constexpr int64_t kCoarse = 128;
 
   void add(const std::set<int64_t>& sizes, const std::map<int64_t, Axis>& products);
-  // Takes over how an input is factored, the bounds that the user gave it, and perhaps those that
-  // are lower than ours. A higher one was chosen because the array is cheap, and so is its copy.
+  // Adopts an input's factors and the bounds that the user gave it, so that it need not be copied.
+  // With `in_lower_bounds`, its other bounds are adopted too, where they are lower than ours. A
+  // higher one was chosen because the array is small, and so it is cheap to copy.
   void follow(const Layout& layout, bool in_lower_bounds);
   // The bound to use for a size, unless it is too small for that size's neighbours.
   void prefer(int64_t size, int64_t bound, bool given = false);
@@ -30,7 +31,7 @@ class Bounds {
   // The sizes that are no products, in groups that share a bound. A length and the one after it
   // would otherwise cross a bound at different steps, which costs a program.
   std::vector<Dims> groups() const;
-  // Returns each group's bound.
+  // Gives each group a bound, and returns them. One that is chosen afresh is at least `least`.
   Dims choose(int64_t least);
   Axis axis(int64_t size) const;
 

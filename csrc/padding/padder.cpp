@@ -4,7 +4,7 @@
 
 #include "base/invariant.h"
 #include "base/memo.h"
-#include "hlo/cpu_forms.h"
+#include "padding/cache_key.h"
 #include "padding/rules.h"
 
 namespace systole::padding {
@@ -12,41 +12,65 @@ namespace {
 
 using namespace hlo;
 
-// An instruction with no rule treats the padding like any other elements.
-Rule rule_for(std::string_view name) {
-  static const auto& rules = *new std::unordered_map<std::string_view, Rule>{
-      {"bitcast_convert", pad_bitcast},
-      {"broadcast_in_dim", pad_broadcast},
-      {"chlo.top_k", pad_top_k},
-      {"concatenate", pad_concatenate},
-      {"convolution", pad_convolution},
-      {"dot_general", pad_dot},
-      {kDotOfTransposed, pad_dot},
-      {"dynamic_slice", pad_dynamic_slice},
-      {"dynamic_update_slice", pad_dynamic_update_slice},
-      {"gather", pad_gather},
-      {"iota", pad_iota},
-      {"pad", pad_pad},
-      {"reduce", pad_reduce},
-      {kStagedReduce, pad_reduce},
-      {"reduce_window", pad_reduce_window},
-      {"reshape", pad_reshape},
-      {"reverse", pad_reverse},
-      {"scatter", pad_scatter},
-      {"slice", pad_slice},
-      {"sort", pad_sort}};
-  const auto found = rules.find(name);
-  return found != rules.end() ? found->second : nullptr;
+using Rule = Values (*)(PaddedOp&);
+
+// Null if the instruction needs no more than the padded types.
+Rule rule_for(Opcode opcode) {
+  switch (traits(opcode).padding) {
+    case PaddingRule::as_data:
+      return nullptr;
+    case PaddingRule::bitcast:
+      return pad_bitcast;
+    case PaddingRule::broadcast:
+      return pad_broadcast;
+    case PaddingRule::concatenate:
+      return pad_concatenate;
+    case PaddingRule::convolution:
+      return pad_convolution;
+    case PaddingRule::dot:
+      return pad_dot;
+    case PaddingRule::dynamic_slice:
+      return pad_dynamic_slice;
+    case PaddingRule::dynamic_update:
+      return pad_dynamic_update_slice;
+    case PaddingRule::gather:
+      return pad_gather;
+    case PaddingRule::iota:
+      return pad_iota;
+    case PaddingRule::pad:
+      return pad_pad;
+    case PaddingRule::reduce:
+      return pad_reduce;
+    case PaddingRule::reduce_window:
+      return pad_reduce_window;
+    case PaddingRule::reshape:
+      return pad_reshape;
+    case PaddingRule::reverse:
+      return pad_reverse;
+    case PaddingRule::scatter:
+      return pad_scatter;
+    case PaddingRule::slice:
+      return pad_slice;
+    case PaddingRule::sort:
+      return pad_sort;
+    case PaddingRule::top_k:
+      return pad_top_k;
+    // The Padder rewrites constants itself, and is given no op that lacks a rule.
+    case PaddingRule::constant:
+    case PaddingRule::none:
+      break;
+  }
+  broken("no padding rule for ", traits(opcode).spelling);
 }
 
 class Padder : public Rebuilder {
  public:
   // With `at_exact_size`, only the parameters and the results are padded.
-  Padder(const Fragment& fragment, const Marks& marks, const std::map<int64_t, Axis>& axes,
+  Padder(const Fragment& fragment, const Varying& varying, const std::map<int64_t, Axis>& axes,
          bool poison, bool at_exact_size)
       : Rebuilder(fragment.function),
         fragment_(fragment),
-        marks_(marks),
+        varying_(varying),
         axes_(axes),
         poison_(poison),
         at_exact_size_(at_exact_size),
@@ -58,8 +82,8 @@ class Padder : public Rebuilder {
 
   Axes axes_of(Id id) const {
     Axes axes;
-    for (size_t place = fragment_.outline->places[id]; int64_t size : original_.types[id].dims)
-      axes.push_back(marks_.numbers[place++] && size > 0 ? axes_.at(size) : exact(size));
+    for (size_t offset = fragment_.skeleton->offsets[id]; int64_t size : original_.types[id].dims)
+      axes.push_back(varying_.numbers[offset++] && size > 0 ? axes_.at(size) : exact(size));
     return axes;
   }
 
@@ -89,35 +113,33 @@ class Padder : public Rebuilder {
 
   Values rewrite(const Instruction& instruction, const Values& operands) override {
     if (inside_exact_) return copy(instruction, operands);
-    if (instruction.name == "constant") return constant(instruction);
-    if (const Id id = instruction.results[0]; is_padded(id) && !takes_no_work(instruction)) {
+    const OpTraits& row = traits(instruction.opcode);
+    if (row.padding == PaddingRule::constant) return constant(instruction);
+    if (const Id id = instruction.results[0]; is_padded(id) && row.takes_work()) {
       const auto size = static_cast<double>(type_of(id).bytes());
       bytes += size;
       largest_bytes = std::max(largest_bytes, size);
     }
-    const Rule rule = rule_for(instruction.name);
+    const Rule rule = rule_for(instruction.opcode);
     if (rule == nullptr) return copy(instruction, operands);
 
-    Site site = site_of(instruction, poisoned(operands, instruction.operands));
-    const auto has_change = [](const std::vector<Number>& list) {
-      return std::ranges::any_of(list, &Number::varies);
-    };
+    PaddedOp op = padded_op(instruction, poisoned(operands, instruction.operands));
     const auto padded = [&](Id id) { return is_padded(id); };
     const bool changes = std::ranges::any_of(instruction.operands, padded) ||
                          std::ranges::any_of(instruction.results, padded) ||
-                         std::ranges::any_of(site.numbers, has_change);
+                         std::ranges::any_of(op.varying, std::identity());
     ++closed_regions_;
-    Values results = changes ? rule(site) : Values{};
-    if (results.empty()) results = copy(instruction, site.operands);
+    Values results = changes ? rule(op) : Values{};
+    if (results.empty()) results = copy(instruction, op.operands);
     --closed_regions_;
     for (size_t i = 0; i < results.size(); ++i)
-      require(results[i].dims() == bounds_of(site.out[i]), "a result is padded in two ways");
+      require(results[i].dims() == bounds_of(op.out[i]), "a result is padded in two ways");
     return results;
   }
 
  private:
   bool is_padded(Id id) const {
-    const auto first = marks_.numbers.begin() + fragment_.outline->places[id];
+    const auto first = varying_.numbers.begin() + fragment_.skeleton->offsets[id];
     const auto last = first + std::ssize(original_.types[id].dims);
     return std::find(first, last, true) != last;
   }
@@ -128,37 +150,36 @@ class Padder : public Rebuilder {
     return axes;
   }
 
-  Site site_of(const Instruction& instruction, const Values& operands) {
+  PaddedOp padded_op(const Instruction& instruction, const Values& operands) {
     const Id last = instruction.results.back();
-    Site site{sizes, instruction, operands, {}, {}, original_.types[instruction.results[0]].dtype};
+    PaddedOp op{sizes, instruction, operands,
+                {},    {},          original_.types[instruction.results[0]].dtype};
     for (Id id : instruction.operands) {
-      site.in.push_back(axes_of(id));
-      site.in_range.push_back(in_range_[id]);
+      op.in.push_back(axes_of(id));
+      op.in_range.push_back(in_range_[id]);
     }
-    for (Id id : instruction.results) site.out.push_back(axes_of(id));
-    site.numbers.resize(instruction.attributes.lists.size());
-    size_t place = fragment_.outline->places[last] + original_.types[last].dims.size();
-    for (int64_t list : size_lists(instruction.name)) {
-      for (int64_t value : site.list(list))
-        site.numbers[list].push_back({value, marks_.numbers[place++]});
+    for (Id id : instruction.results) op.out.push_back(axes_of(id));
+    size_t offset = fragment_.skeleton->offsets[last] + original_.types[last].dims.size();
+    for (std::span<const int64_t> field : size_fields(instruction)) {
+      for (size_t i = 0; i < field.size(); ++i) op.varying.push_back(varying_.numbers[offset++]);
     }
-    if (!instruction.regions.empty()) site.region = reducer_of(instruction);
-    return site;
+    if (!instruction.regions.empty()) op.region = reducer_of(instruction);
+    return op;
   }
 
   Values constant(const Instruction& instruction) {
     const Id id = instruction.results[0];
-    const std::vector<Dims>& bits = instruction.attributes.lists;
-    if (!bits.empty() && marks_.numbers[fragment_.outline->places[id]]) {
+    const auto& [dtype, bits] = attributes_of<attr::Constant>(instruction);
+    if (!size_fields(instruction).empty() && varying_.numbers[fragment_.skeleton->offsets[id]]) {
       // XLA lets no reducer or comparison use a value from outside.
       require(closed_regions_ == 0, "a reducer's constant varies");
-      return {sizes.operand(bits[0][0], original_.types[id].dtype)};
+      return {sizes.operand(bits, dtype)};
     }
-    in_range_[id] = bits == std::vector<Dims>{{0}};
+    in_range_[id] = bits == 0;
     return copy(instruction, {});
   }
 
-  Values poisoned(Values values, const std::vector<Id>& ids) {
+  Values poisoned(Values values, const Ids& ids) {
     for (size_t i = 0; poison_ && i < values.size(); ++i) {
       if (!is_padded(ids[i])) continue;
       const DType dtype = values[i].dtype();
@@ -171,35 +192,38 @@ class Padder : public Rebuilder {
   }
 
   const Fragment& fragment_;
-  const Marks& marks_;
+  const Varying& varying_;
   const std::map<int64_t, Axis>& axes_;
   const bool poison_, at_exact_size_;
   bool inside_exact_ = false;
+  // How many reducers or comparisons enclose the instruction that is being rewritten.
   int closed_regions_ = 0;
-  // By Id.
+  // By Id: whether it is an offset that needs no clamping.
   std::vector<bool> in_range_;
 };
 
-// A long fragment is the same for all the sizes under its bounds, and is kept once.
+// All the sizes under the same bounds give equal fragments, which may be long. This keeps only one.
 FragmentPtr shared(std::shared_ptr<Fragment> fragment) {
   static auto& known = *new Memo<std::weak_ptr<const Fragment>>(4096);
-  const Dims key{fragment->digest[0], fragment->digest[1], fragment->checks_hash()};
+  const CacheKey key = CacheKey(*fragment).add(fragment->checks_hash());
   const FragmentPtr earlier =
-      known.get(key, [&] { return std::make_shared<std::weak_ptr<const Fragment>>(fragment); })
+      known
+          .get(key.words(),
+               [&] { return std::make_shared<std::weak_ptr<const Fragment>>(fragment); })
           ->lock();
   return earlier ? earlier : std::move(fragment);
 }
 
-Padded make(const Fragment& fragment, const Marks& marks, const std::map<int64_t, Axis>& axes,
+Padded make(const Fragment& fragment, const Varying& varying, const std::map<int64_t, Axis>& axes,
             bool poison, bool at_exact_size) {
-  Padder padder(fragment, marks, axes, poison, at_exact_size);
+  Padder padder(fragment, varying, axes, poison, at_exact_size);
   auto made = std::make_shared<Fragment>();
   made->function = padder.rebuild();
   prune(made->function);
   made->array_count = fragment.array_count;
   made->scalars = fragment.scalars;
-  for (size_t i = 0; i < marks.scalars.size(); ++i) {
-    if (marks.scalars[i]) made->scalars[i].baking = Baking::never;
+  for (size_t i = 0; i < varying.scalars.size(); ++i) {
+    if (varying.scalars[i]) made->scalars[i].baking = Baking::never;
   }
   made->scalars.insert(made->scalars.end(), padder.sizes.slots.begin(), padder.sizes.slots.end());
   made->word_count = fragment.word_count + padder.sizes.words.size();
@@ -219,43 +243,63 @@ Padded make(const Fragment& fragment, const Marks& marks, const std::map<int64_t
     const LayoutPtr& layout = padded.results.emplace_back(layout_of(body.results[i]));
     made->results.push_back(layout ? std::make_shared<Type>(layout->stored) : fragment.results[i]);
   }
-  set_digest(*made);
+  summarize(*made);
   padded.fragment = shared(std::move(made));
   return padded;
 }
 
 }  // namespace
 
-void Site::straighten(size_t operand, const Dims& dims) {
-  const Axes to = plain(in[operand], dims);
+int64_t Padded::host_bytes() const {
+  constexpr size_t kBytesPerLayout = 400;
+  return fragment->host_bytes() +
+         static_cast<int64_t>(sizeof(Padded) + words.size() * sizeof(int32_t) +
+                              (arrays.size() + results.size()) * kBytesPerLayout);
+}
+
+std::vector<Number> PaddedOp::numbers(const Dims& field) const {
+  size_t offset = 0;
+  for (std::span<const int64_t> candidate : size_fields(instruction)) {
+    if (candidate.data() == field.data()) {
+      std::vector<Number> entries;
+      for (int64_t value : field) entries.push_back({value, varying[offset++]});
+      return entries;
+    }
+    offset += candidate.size();
+  }
+  broken("no such size field in ", traits(instruction.opcode).spelling);
+}
+
+void PaddedOp::make_contiguous(size_t operand, const Dims& dims) {
+  const Axes to = contiguous(in[operand], dims);
   operands[operand] = sizes.converted(operands[operand], in[operand], to);
   in[operand] = to;
 }
 
-Value Site::finish(const Value& x, const Dims& dims, size_t result) const {
-  return sizes.converted(x, plain(out[result], dims), out[result]);
+Value PaddedOp::finish(const Value& x, const Dims& dims, size_t result) const {
+  return sizes.converted(x, contiguous(out[result], dims), out[result]);
 }
 
 std::shared_ptr<const Padded> padded(const Fragment& fragment, const Variation& variation,
                                      const Bounds& bounds, bool poison) {
   static auto& memo = *new Memo<Padded>(8192);
-  Dims key{fragment.digest[0], fragment.digest[1], fragment.checks_hash(), variation.marks->hash,
-           poison ? 1 : 0};
+  CacheKey key(fragment);
+  key.add(fragment.checks_hash(), variation.varying->hash, poison);
   std::map<int64_t, Axis> axes;
   for (int64_t size : variation.sizes) {
     if (size == 0) continue;
     for (const Factor& factor : axes[size] = bounds.axis(size))
-      key.insert(key.end(), {factor.size, factor.bound, factor.varies ? 1 + int{factor.given} : 0});
+      key.add(factor.size, factor.bound, factor.varies ? 1 + int{factor.given} : 0);
   }
-  return memo.get(key, [&] {
+  return memo.get(key.words(), [&] {
     try {
-      if (fragment.outline->can_pad && !variation.sizes.contains(0))
-        return std::make_shared<Padded>(make(fragment, *variation.marks, axes, poison, false));
+      if (fragment.skeleton->can_pad && !variation.sizes.contains(0))
+        return std::make_shared<Padded>(make(fragment, *variation.varying, axes, poison, false));
     } catch (const BrokenInvariant&) {
       throw;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a rule refused, so it runs exact.
     }
-    return std::make_shared<Padded>(make(fragment, *variation.marks, axes, poison, true));
+    return std::make_shared<Padded>(make(fragment, *variation.varying, axes, poison, true));
   });
 }
 

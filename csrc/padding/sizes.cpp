@@ -47,9 +47,9 @@ Value along(const Value& vector, const Dims& dims, int64_t dim) {
   return broadcast_in_dim(vector, dims, {dim});
 }
 
-Axes plain(Axes axes, const Dims& dims) {
+Axes contiguous(Axes axes, const Dims& dims) {
   for (int64_t dim : dims) {
-    if (!is_plain(axes[dim])) axes[dim] = {{size_of(axes[dim]), bound_of(axes[dim]), true}};
+    if (!is_contiguous(axes[dim])) axes[dim] = {{size_of(axes[dim]), bound_of(axes[dim]), true}};
   }
   return axes;
 }
@@ -68,7 +68,7 @@ Value Sizes::of(Number number, DType dtype) {
 }
 
 Value Sizes::in_use(const Axis& axis) {
-  if (is_plain(axis)) return iota({bound_of(axis)}, 0) < of(length_of(axis));
+  if (is_contiguous(axis)) return iota({bound_of(axis)}, 0) < of(length_of(axis));
   const Dims dims = bounds_by_factor(axis);
   Value all;
   for (int64_t i = 0; i < std::ssize(axis); ++i) {
@@ -81,7 +81,7 @@ Value Sizes::in_use(const Axis& axis) {
 
 Value Sizes::index(const Axis& axis) {
   require(bound_of(axis) < INT32_MAX, "too large to be padded");
-  if (is_plain(axis)) return iota({bound_of(axis)}, 0);
+  if (is_contiguous(axis)) return iota({bound_of(axis)}, 0);
   const Dims dims = bounds_by_factor(axis);
   Value index = iota(dims, 0);
   for (int64_t i = 1; i < std::ssize(axis); ++i)
@@ -92,7 +92,7 @@ Value Sizes::index(const Axis& axis) {
 // Where the elements with these indices are.
 Value Sizes::place(const Axis& axis, Value index) {
   require(bound_of(axis) < INT32_MAX, "too large to be padded");
-  if (is_plain(axis)) return index;
+  if (is_contiguous(axis)) return index;
   Value place = zeros_like(index);
   int64_t stride = 1;
   for (size_t i = axis.size() - 1; i > 0; stride *= axis[i--].bound) {
@@ -120,8 +120,8 @@ Value Sizes::rearranged(const Value& x, const Axes& from, const Axes& to) {
   const int64_t inner = strip_common_end(source, target), outer = strip_common_end(source, target);
   if (source.empty() && target.empty()) return reshape(x, dims);
   const Value rows = reshape(x, {outer, bound_of(source), inner});
-  if (is_plain(source) && is_plain(target))
-    return reshape(window(rows, 1, 0, bound_of(target)), dims);
+  if (is_contiguous(source) && is_contiguous(target))
+    return reshape(padded_slice(rows, 1, 0, bound_of(target)), dims);
   const Value places = unsqueeze(place(source, index(target)), 1);
   return reshape(move_dim(gather(rows, places, {{1}}), 0, 1), dims);
 }
@@ -131,13 +131,14 @@ Value Sizes::converted(Value x, Axes from, const Axes& to) {
     if (from[dim] == to[dim]) continue;
     const Axes before = from;
     from[dim] = to[dim];
-    x = is_plain(before[dim]) && is_plain(to[dim]) ? window(x, dim, 0, bound_of(to[dim]))
-                                                   : rearranged(x, before, from);
+    x = is_contiguous(before[dim]) && is_contiguous(to[dim])
+            ? padded_slice(x, dim, 0, bound_of(to[dim]))
+            : rearranged(x, before, from);
   }
   return x;
 }
 
-Value Sizes::window(const Value& x, int64_t dim, int64_t start, int64_t length) {
+Value Sizes::padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length) {
   const int64_t first = std::clamp<int64_t>(start, 0, x.size(dim));
   const int64_t count = std::clamp(start + length, first, x.size(dim)) - first;
   if (count == 0) return zeros(with(x.dims(), dim, length), x.dtype());
@@ -145,8 +146,8 @@ Value Sizes::window(const Value& x, int64_t dim, int64_t start, int64_t length) 
                  length - count - (first - start));
 }
 
-Value Sizes::window(const Value& x, int64_t dim, const Value& start, int64_t length, int64_t before,
-                    int64_t after) {
+Value Sizes::padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length,
+                          int64_t before, int64_t after) {
   Values starts(x.rank(), scalar(start.dtype(), 0));
   starts[dim] = start + before;
   return dynamic_slice(pad_dim(x, 0, dim, before, std::max(after, length - before - x.size(dim))),

@@ -36,9 +36,9 @@ class Sizes {
 
   // `length` places along `dim` from `start` on. Those outside `x` are undefined. A start that is
   // a value lies between `-before` and `x.size(dim) + after - length`.
-  static Value window(const Value& x, int64_t dim, int64_t start, int64_t length);
-  static Value window(const Value& x, int64_t dim, const Value& start, int64_t length,
-                      int64_t before, int64_t after);
+  static Value padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length);
+  static Value padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length,
+                            int64_t before, int64_t after);
 
   std::vector<hlo::ScalarSlot> slots;
   std::vector<int32_t> words;
@@ -50,6 +50,6 @@ class Sizes {
 // `vector`, repeated along all the other dimensions.
 Value along(const Value& vector, const Dims& dims, int64_t dim);
 // With the padding of `dims` at their ends.
-Axes plain(Axes axes, const Dims& dims);
+Axes contiguous(Axes axes, const Dims& dims);
 
 }  // namespace systole::padding

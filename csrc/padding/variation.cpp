@@ -1,26 +1,21 @@
 #include "padding/variation.h"
 
 #include <algorithm>
-#include <bit>
+#include <cmath>
 
 #include "base/memo.h"
+#include "hlo/attributes.h"
+#include "padding/cache_key.h"
 
 namespace systole::padding {
 namespace {
 
-using hlo::Block;
-using hlo::Id;
-using hlo::Instruction;
+using namespace hlo;
+
+// The two ways to make a Variation, which share a cache.
+enum class Method : uint8_t { compared, guessed };
 
 auto& variations = *new Memo<Variation>(8192);
-
-template <class Visit>
-void for_each_instruction(const Block& block, const Visit& visit) {
-  for (const Instruction& instruction : block.instructions) {
-    visit(instruction);
-    for (const Block& region : instruction.regions) for_each_instruction(region, visit);
-  }
-}
 
 // The factors of `shape` that lie under the dimension that has `before` elements in front of it.
 // Empty if that would split one that varies.
@@ -41,6 +36,7 @@ Axis factors_under(const Axis& shape, int64_t before, int64_t size) {
   return size_of(under) == size ? under : Axis{};
 }
 
+// Notes each varying dimension of `whole` that a reshape makes from several dimensions of `parts`.
 void find_products(const Axis& whole, const Axis& parts, std::map<int64_t, Axis>& products) {
   int64_t before = 1;
   for (const Factor& dim : whole) {
@@ -50,23 +46,22 @@ void find_products(const Axis& whole, const Axis& parts, std::map<int64_t, Axis>
   }
 }
 
-VariationPtr finish(const hlo::Fragment& fragment, Marks marks, const Dims& changed_scalars,
+VariationPtr finish(const Fragment& fragment, Varying varying, const Dims& changed_scalars,
                     const Variation* earlier) {
-  marks.numbers.resize(fragment.outline->numbers.size());
-  marks.scalars.resize(fragment.scalars.size());
-  for (int64_t slot : changed_scalars) marks.scalars[slot] = true;
+  varying.numbers.resize(fragment.skeleton->numbers.size());
+  varying.scalars.resize(fragment.scalars.size());
+  for (int64_t slot : changed_scalars) varying.scalars[slot] = true;
   const std::hash<std::vector<bool>> hash;
-  marks.hash = static_cast<int64_t>(hash(marks.numbers) * 31 + hash(marks.scalars));
-  const bool same = earlier != nullptr && earlier->marks->hash == marks.hash;
+  varying.hash = static_cast<int64_t>(hash(varying.numbers) * 31 + hash(varying.scalars));
+  const bool same = earlier != nullptr && earlier->varying->hash == varying.hash;
   return std::make_shared<Variation>(
-      fragment, same ? earlier->marks : std::make_shared<const Marks>(std::move(marks)));
+      fragment, same ? earlier->varying : std::make_shared<const Varying>(std::move(varying)));
 }
 
 // Whether a constant is one of the sizes, or its reciprocal.
-bool stands_for_size(int64_t bits, DType dtype, const std::set<int64_t>& sizes) {
-  if (!is_float(dtype)) return sizes.contains(bits);
-  const double value = dtype == f64 ? std::bit_cast<double>(bits)
-                                    : std::bit_cast<float>(static_cast<uint32_t>(bits));
+bool stands_for_size(const attr::Constant& constant, const std::set<int64_t>& sizes) {
+  if (!is_float(constant.dtype)) return sizes.contains(constant.bits);
+  const double value = float_value(constant);
   return std::ranges::any_of(sizes, [&](int64_t whole) {
     const auto size = static_cast<double>(whole);
     return value == size || std::abs(value * size - 1) < 1e-6;
@@ -75,73 +70,72 @@ bool stands_for_size(int64_t bits, DType dtype, const std::set<int64_t>& sizes) 
 
 }  // namespace
 
-bool takes_no_work(const Instruction& instruction) {
-  const std::string_view name = instruction.name;
-  return name == "broadcast_in_dim" || name == "reshape" || name == "transpose" || name == "iota" ||
-         name == "optimization_barrier";
-}
-
-Variation::Variation(const hlo::Fragment& fragment, std::shared_ptr<const Marks> given)
-    : marks(std::move(given)) {
+Variation::Variation(const Fragment& fragment, std::shared_ptr<const Varying> given)
+    : varying(std::move(given)) {
   const std::vector<Type>& types = fragment.function.types;
-  const std::vector<int32_t>& places = fragment.outline->places;
+  const std::vector<int32_t>& offsets = fragment.skeleton->offsets;
   const auto shape_of = [&](Id id) {
     Axis shape;
-    for (size_t place = places[id]; int64_t size : types[id].dims)
-      shape.push_back({size, size, marks->numbers[place++]});
+    for (size_t offset = offsets[id]; int64_t size : types[id].dims)
+      shape.push_back({size, size, varying->numbers[offset++]});
     return shape;
   };
   for (Id id = 0; id < std::ssize(types); ++id) {
-    for (size_t dim = 0; places[id] >= 0 && dim < types[id].dims.size(); ++dim) {
-      if (marks->numbers[places[id] + dim]) sizes.insert(types[id].dims[dim]);
+    for (size_t dim = 0; offsets[id] >= 0 && dim < types[id].dims.size(); ++dim) {
+      if (varying->numbers[offsets[id] + dim]) sizes.insert(types[id].dims[dim]);
     }
   }
-  if (sizes.empty() || !fragment.outline->can_pad) return;
+  if (sizes.empty() || !fragment.skeleton->can_pad) return;
   for_each_instruction(fragment.function.body, [&](const Instruction& instruction) {
     const Id result = instruction.results[0];
     const Axis shape = shape_of(result);
     if (!varies(shape)) return;
-    if (!takes_no_work(instruction)) bytes += types[result].bytes();
-    if (instruction.name != "reshape" || types[result].numel() == 0) return;
+    if (traits(instruction.opcode).takes_work()) bytes += types[result].bytes();
+    if (instruction.opcode != Opcode::reshape || types[result].numel() == 0) return;
     const Axis before = shape_of(instruction.operands[0]);
     find_products(shape, before, products);
     find_products(before, shape, products);
   });
 }
 
-VariationPtr compare(const hlo::Fragment& fragment, const hlo::Outline& first,
-                     const Variation* earlier, const Dims& changed_scalars) {
-  const Dims key = join({fragment.digest[0], fragment.digest[1], static_cast<int64_t>(first.hash),
-                         earlier != nullptr ? earlier->marks->hash : 0},
-                        changed_scalars);
-  return variations.get(key, [&] {
-    Marks marks = earlier != nullptr ? *earlier->marks : Marks{};
-    const Dims& numbers = fragment.outline->numbers;
-    marks.numbers.resize(numbers.size());
+int64_t Variation::host_bytes() const {
+  constexpr size_t kBytesPerSize = 48, kBytesPerProduct = 160;
+  return static_cast<int64_t>(sizeof(Variation) + sizeof(Varying) + varying->numbers.size() / 8 +
+                              sizes.size() * kBytesPerSize + products.size() * kBytesPerProduct);
+}
+
+VariationPtr compare(const Fragment& fragment, const Skeleton& first, const Variation* earlier,
+                     const Dims& changed_scalars) {
+  CacheKey key(fragment);
+  key.add(Method::compared, first.hash, earlier != nullptr ? earlier->varying->hash : 0);
+  key.add_list(changed_scalars);
+  return variations.get(key.words(), [&] {
+    Varying varying = earlier != nullptr ? *earlier->varying : Varying{};
+    const Dims& numbers = fragment.skeleton->numbers;
+    varying.numbers.resize(numbers.size());
     for (size_t i = 0; i < numbers.size(); ++i) {
-      if (numbers[i] != first.numbers.at(i)) marks.numbers[i] = true;
+      if (numbers[i] != first.numbers.at(i)) varying.numbers[i] = true;
     }
-    return finish(fragment, std::move(marks), changed_scalars, earlier);
+    return finish(fragment, std::move(varying), changed_scalars, earlier);
   });
 }
 
-VariationPtr guess(const hlo::Fragment& fragment, const std::set<int64_t>& sizes,
+VariationPtr guess(const Fragment& fragment, const std::set<int64_t>& sizes,
                    const Dims& changed_scalars) {
-  Dims key{-std::ssize(sizes), fragment.digest[0], fragment.digest[1]};
-  key.insert(key.end(), sizes.begin(), sizes.end());
-  return variations.get(join(key, changed_scalars), [&] {
-    const hlo::Outline& outline = *fragment.outline;
-    Marks marks;
-    for (int64_t number : outline.numbers) marks.numbers.push_back(sizes.contains(number));
+  CacheKey key(fragment);
+  key.add(Method::guessed).add_list(sizes).add_list(changed_scalars);
+  return variations.get(key.words(), [&] {
+    const Skeleton& skeleton = *fragment.skeleton;
+    Varying varying;
+    for (int64_t number : skeleton.numbers) varying.numbers.push_back(sizes.contains(number));
     for_each_instruction(fragment.function.body, [&](const Instruction& instruction) {
-      if (!outline.can_pad || instruction.name != "constant") return;
-      const Id id = instruction.results[0];
-      for (const Dims& bits : instruction.attributes.lists) {
-        marks.numbers[outline.places[id]] =
-            stands_for_size(bits[0], fragment.function.types[id].dtype, sizes);
-      }
+      if (!skeleton.can_pad || instruction.opcode != Opcode::constant ||
+          size_fields(instruction).empty())
+        return;
+      varying.numbers[skeleton.offsets[instruction.results[0]]] =
+          stands_for_size(attributes_of<attr::Constant>(instruction), sizes);
     });
-    return finish(fragment, std::move(marks), changed_scalars, nullptr);
+    return finish(fragment, std::move(varying), changed_scalars, nullptr);
   });
 }
 

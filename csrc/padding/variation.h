@@ -8,36 +8,38 @@
 
 namespace systole::padding {
 
-// What changes in a fragment from one use to the next. It is only advice: whatever is marked, the
+// What changes in a fragment from one use to the next. It is only advice: whatever it says, the
 // padded fragment computes the right values for the sizes that it was made from.
-struct Marks {
-  // By place in the outline.
+struct Varying {
+  // For each of the skeleton's numbers, whether it varies.
   std::vector<bool> numbers;
-  // The scalars that a program should not build in.
+  // For each scalar, whether it varies, so that a program should not hold it as a constant.
   std::vector<bool> scalars;
   int64_t hash = 0;
 };
 
-// A fragment's marks, and what they say of its present sizes.
+// What varies in a fragment, and what follows from that at its present sizes.
 struct Variation {
-  Variation(const hlo::Fragment& fragment, std::shared_ptr<const Marks> marks);
+  Variation(const hlo::Fragment& fragment, std::shared_ptr<const Varying> varying);
 
-  std::shared_ptr<const Marks> marks;
+  std::shared_ptr<const Varying> varying;
+  // The present values of the dimensions that vary.
   std::set<int64_t> sizes;
   // The sizes that a reshape shows to be products. The factors have no bounds yet.
   std::map<int64_t, Axis> products;
   // Of the values that vary and take work to compute.
   int64_t bytes = 0;
+
+  // An estimate of the host memory that it holds.
+  int64_t host_bytes() const;
 };
 using VariationPtr = std::shared_ptr<const Variation>;
 
-// Whether XLA usually fuses the instruction away.
-bool takes_no_work(const hlo::Instruction& instruction);
-
-// Marks what `earlier` did, the numbers that differ from those of `first`, and the given scalars.
-VariationPtr compare(const hlo::Fragment& fragment, const hlo::Outline& first,
+// What varies is all that did in `earlier`, the numbers that differ from those of `first`, and the
+// scalars at the given positions.
+VariationPtr compare(const hlo::Fragment& fragment, const hlo::Skeleton& first,
                      const Variation* earlier, const Dims& changed_scalars);
-// For a fragment that has been seen at one size only: marks the numbers that look like `sizes`.
+// For a fragment that has been seen at one size only: the numbers that look like `sizes` vary.
 VariationPtr guess(const hlo::Fragment& fragment, const std::set<int64_t>& sizes,
                    const Dims& changed_scalars);
 

@@ -1,10 +1,11 @@
-#include "hlo/layout.h"
+#include "hlo/channels_last.h"
 
 #include <algorithm>
 #include <map>
 #include <optional>
 #include <utility>
 
+#include "hlo/attributes.h"
 #include "hlo/inlining.h"
 
 namespace systole::hlo {
@@ -38,29 +39,57 @@ std::optional<Dims> order_after_reshape(const Dims& before, Dims order, const Di
   return result;
 }
 
+Dims adapt_reduce(Instruction& instruction, const Dims& order) {
+  const Dims& reduced = attributes_of<attr::Reduce>(instruction).dims;
+  const Dims kept = drop(range(std::ssize(order)), reduced);
+  Dims stored = pick(inverse_permutation(order), reduced);
+  std::ranges::sort(stored);
+  Dims result = drop(order, stored);
+  for (int64_t& dim : result) dim = std::ranges::find(kept, dim) - kept.begin();
+  instruction.attributes = share(attr::Reduce{std::move(stored)});
+  return result;
+}
+
 // Changes the instruction's attributes to suit operands in `order`, and returns its results' order.
 std::optional<Dims> adapt(Instruction& instruction, const Dims& before, const Dims& order,
                           const Dims& after) {
-  const std::string_view name = instruction.name;
-  std::vector<Dims>& lists = instruction.attributes.lists;
-  if (is_elementwise(name)) return order;
-  if (name == "reshape") return order_after_reshape(before, order, after);
-  if (name == "slice" || name == "pad") {
-    for (Dims& list : lists) list = pick(list, order);
-    return order;
+  switch (traits(instruction.opcode).order) {
+    case OrderRule::elementwise:
+      return order;
+    case OrderRule::reshape:
+      return order_after_reshape(before, order, after);
+    case OrderRule::slice: {
+      const auto& slice = attributes_of<attr::Slice>(instruction);
+      instruction.attributes = share(attr::Slice{
+          pick(slice.starts, order), pick(slice.limits, order), pick(slice.steps, order)});
+      return order;
+    }
+    case OrderRule::pad: {
+      const auto& pad = attributes_of<attr::Pad>(instruction);
+      instruction.attributes =
+          share(attr::Pad{pick(pad.low, order), pick(pad.high, order), pick(pad.interior, order)});
+      return order;
+    }
+    case OrderRule::broadcast: {
+      const bool keeps_dimensions =
+          before.size() == after.size() &&
+          std::ranges::is_sorted(attributes_of<attr::Broadcast>(instruction).mapping);
+      return keeps_dimensions ? std::optional(order) : std::nullopt;
+    }
+    case OrderRule::concatenate: {
+      const int64_t dim = attributes_of<attr::Concatenate>(instruction).dim;
+      instruction.attributes = share(attr::Concatenate{inverse_permutation(order)[dim]});
+      return order;
+    }
+    case OrderRule::reduce:
+      return adapt_reduce(instruction, order);
+    // A convolution starts an order, and a transpose only changes the one that is noted.
+    case OrderRule::convolution:
+    case OrderRule::transpose:
+    case OrderRule::none:
+      break;
   }
-  if (name == "broadcast_in_dim" && before.size() == after.size() &&
-      std::ranges::is_sorted(lists[0])) {
-    return order;
-  }
-  if (name != "concatenate" && name != "reduce") return std::nullopt;
-  const Dims kept = drop(range(std::ssize(before)), lists[0]);
-  lists[0] = pick(inverse_permutation(order), lists[0]);
-  std::ranges::sort(lists[0]);
-  if (name == "concatenate") return order;
-  Dims result = drop(order, lists[0]);
-  for (int64_t& dim : result) dim = std::ranges::find(kept, dim) - kept.begin();
-  return result;
+  return std::nullopt;
 }
 
 class Follower {
@@ -70,7 +99,7 @@ class Follower {
   void add(Instruction instruction) {
     const auto leader =
         std::ranges::find_if(instruction.operands, [&](Id id) { return stored_.contains(id); });
-    if (instruction.name == "convolution") {
+    if (traits(instruction.opcode).order == OrderRule::convolution) {
       const Id result = instruction.results[0];
       stored_[result] = {result, range(rank(result))};
     } else if (leader != instruction.operands.end() && follow(instruction, *leader)) {
@@ -80,6 +109,7 @@ class Follower {
   }
 
  private:
+  // The value `id` has the same elements as another, with its dimensions in `order`.
   struct Stored {
     Id id;
     Dims order;
@@ -89,8 +119,8 @@ class Follower {
 
   bool follow(const Instruction& original, Id leader) {
     const Stored& source = stored_.at(leader);
-    if (original.name == "transpose") {
-      const Dims places = inverse_permutation(original.attributes.lists[0]);
+    if (traits(original.opcode).order == OrderRule::transpose) {
+      const Dims places = inverse_permutation(attributes_of<attr::Transpose>(original).permutation);
       store(original.results[0], {source.id, pick(places, source.order)});
       return true;
     }
@@ -113,7 +143,7 @@ class Follower {
 
   void transpose(Id from, const Dims& permutation, Id to) {
     function_.body.instructions.push_back(
-        {"transpose", {from}, {to}, {"permutation = @0", {permutation}}});
+        {Opcode::transpose, {from}, {to}, share(attr::Transpose{permutation})});
   }
 
   // The value keeps its name, for the ops that need it in PyTorch's order.
