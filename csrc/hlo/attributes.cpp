@@ -177,8 +177,9 @@ class AttributePrinter {
 
   void append(const PrecisionConfig& precision) {
     if (!precision.matters) return;
-    // Only the text that a fragment's digest is made from has a precision that is not chosen.
-    const char* name = precision.chosen ? kPrecisions[static_cast<size_t>(*precision.chosen)] : "?";
+    // A placeholder, which is only ever in the text that a fragment's digest is made from.
+    if (!precision.chosen) return put(", precision_config = [$P, $P]");
+    const char* name = kPrecisions[static_cast<size_t>(*precision.chosen)];
     put(", precision_config = [#stablehlo<precision ", name, ">, #stablehlo<precision ", name,
         ">]");
   }

@@ -3,12 +3,15 @@
 #include <algorithm>
 
 #include "hlo/attributes.h"
+#include "hlo/hint.h"
 #include "hlo/rebuilder.h"
 
 namespace systole::hlo {
 namespace {
 
-constexpr Hint kStages{1}, kTransposedLeft{2}, kOneLoop{3};
+const Hint kStages = define_hint("staged_reduce");
+const Hint kTransposedLeft = define_hint("dot_of_transposed");
+const Hint kOneLoop = define_hint("one_loop");
 
 // LLVM unrolls a loop of up to kMostFolded steps, and then vectorises the one around it.
 constexpr int64_t kMostFolded = 16, kLeastFolded = 4, kLanes = 16;

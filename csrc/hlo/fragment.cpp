@@ -54,8 +54,6 @@ void summarize(Fragment& fragment) {
     text.append(result).append(",");
   text.append(std::to_string(fragment.checks.size())).append(printer.text());
   for_each_instruction(function.body, [&](const Instruction& instruction) {
-    // Hints are not printed.
-    text += static_cast<char>(instruction.hint);
     const PrecisionConfig* precision = precision_of(instruction);
     if (precision != nullptr && precision->matters) fragment.has_matmul = true;
   });

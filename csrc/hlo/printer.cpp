@@ -1,6 +1,7 @@
 #include "hlo/printer.h"
 
 #include "hlo/attributes.h"
+#include "hlo/hint.h"
 
 namespace systole::hlo {
 
@@ -26,7 +27,9 @@ void Printer::print(const Instruction& instruction) {
   name(instruction.results);
   text_ += "  ";
   print_names(instruction.results);
-  const std::string_view spelling = traits(instruction.opcode).spelling;
+  const std::string_view spelling = instruction.hint == Hint::none
+                                        ? traits(instruction.opcode).spelling
+                                        : name_of(instruction.hint);
   text_ += spelling.find('.') == std::string_view::npos ? " = \"stablehlo." : " = \"";
   text_.append(spelling).append("\"(");
   print_names(instruction.operands);
