@@ -37,18 +37,18 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
 
 function(systole_layer name optimisation)
   list(TRANSFORM ARGN REPLACE "(.+)" "csrc/\\1/*.cpp")
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
   add_library(${name} OBJECT ${sources})
   target_compile_options(${name} PRIVATE ${optimisation})
 endfunction()
 
-systole_layer(runtime -O2 base pjrt padding graph)
+systole_layer(runtime -O2 base pjrt padding trace dynamic observe compile execute preflight)
 # These run once for each new signature, so they are built for size and for a short build.
-systole_layer(lowering -Os hlo lowering)
+systole_layer(lowering -Os hlo lowering target)
 systole_layer(backend -O2 aten distributed python)
 target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
 set_source_files_properties(
-  csrc/aten/profiler.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${torch_dir}/include/kineto"
+  csrc/aten/device/profiler.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${torch_dir}/include/kineto"
   COMPILE_DEFINITIONS "USE_KINETO;KINETO_NAMESPACE=libkineto;FMT_HEADER_ONLY")
 
 Python_add_library(_C MODULE WITH_SOABI $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:lowering>

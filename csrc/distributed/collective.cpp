@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "base/memo.h"
-#include "graph/relay.h"
 #include "hlo/attributes.h"
+#include "trace/relay.h"
 
 namespace systole::distributed {
 namespace {

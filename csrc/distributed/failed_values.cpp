@@ -1,6 +1,6 @@
 #include "distributed/failed_values.h"
 
-#include "aten/storage.h"
+#include "aten/device/storage.h"
 
 namespace systole::distributed {
 

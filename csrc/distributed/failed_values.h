@@ -4,7 +4,7 @@
 
 #include "distributed/watchdog.h"
 
-// What graph/relay.h does on the device, for a collective that goes through the host.
+// What trace/relay.h does on the device, for a collective that goes through the host.
 namespace systole::distributed {
 
 // Waits for the tensor's value. Unlike a read, this neither raises its failures nor counts as their

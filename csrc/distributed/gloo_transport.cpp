@@ -5,11 +5,11 @@
 
 #include <thread>
 
-#include "aten/storage.h"
+#include "aten/device/storage.h"
 #include "base/hash.h"
 #include "distributed/failed_values.h"
 #include "distributed/transport.h"
-#include "graph/relay.h"
+#include "trace/relay.h"
 
 namespace systole::distributed {
 namespace {

@@ -3,8 +3,8 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/util/ScopeExit.h>
 
-#include "aten/common.h"
-#include "aten/mode.h"
+#include "aten/device/common.h"
+#include "aten/device/mode.h"
 #include "distributed/failed_values.h"
 
 namespace systole::distributed {

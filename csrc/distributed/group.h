@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "aten/pending_writes.h"
+#include "aten/device/pending_writes.h"
 #include "distributed/transport.h"
 
 namespace systole::distributed {

@@ -1,6 +1,6 @@
 #include "distributed/operations.h"
 
-#include "aten/common.h"
+#include "aten/device/common.h"
 
 namespace systole::distributed {
 namespace {

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "distributed/watchdog.h"
-#include "graph/runtime.h"
+#include "execute/runtime.h"
 
 namespace systole::distributed {
 namespace {

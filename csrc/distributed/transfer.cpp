@@ -1,5 +1,5 @@
 // Sends and receives.
-#include "aten/common.h"
+#include "aten/device/common.h"
 #include "distributed/operations.h"
 
 namespace systole::distributed {

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "distributed/status.h"
-#include "graph/device.h"
+#include "execute/device.h"
 
 namespace systole::distributed {
 

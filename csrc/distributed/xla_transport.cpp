@@ -2,10 +2,10 @@
 #include <thread>
 #include <unordered_set>
 
-#include "aten/mode.h"
-#include "aten/storage.h"
+#include "aten/device/mode.h"
+#include "aten/device/storage.h"
 #include "distributed/transport.h"
-#include "graph/relay.h"
+#include "trace/relay.h"
 
 namespace systole::distributed {
 namespace {

@@ -5,7 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/common.h"
+#include "aten/device/common.h"
 #include "distributed/backend.h"
 #include "distributed/group.h"
 #include "pjrt/chips.h"

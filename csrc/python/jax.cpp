@@ -5,9 +5,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/common.h"
-#include "aten/donation.h"
-#include "lowering/jax.h"
+#include "aten/device/common.h"
+#include "aten/device/donation.h"
+#include "lowering/core/jax.h"
 
 namespace systole::python {
 

@@ -3,9 +3,9 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include "aten/hollow.h"
-#include "graph/compiler.h"
-#include "graph/rehearsal.h"
+#include "aten/dispatch/hollow.h"
+#include "compile/compiler.h"
+#include "preflight/rehearsal.h"
 
 namespace systole::python {
 namespace {

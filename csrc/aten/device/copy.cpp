@@ -1,0 +1,198 @@
+// Copies to, from and on the device.
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include <cstring>
+
+#include "aten/device/mode.h"
+#include "aten/device/running_state.h"
+#include "aten/device/storage.h"
+#include "aten/dispatch/fallback.h"
+#include "preflight/rehearsal.h"
+
+namespace systole::aten {
+namespace {
+
+// Up to this size it is cheaper to fetch a whole storage than to compile a program for a part.
+constexpr int64_t kSmallStorageBytes = 256 << 10;
+
+graph::Device& owner_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
+
+// Whether two dense tensors hold equal values exactly when they hold equal bytes.
+bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg() && a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+at::Tensor with_bits_of(const at::Tensor& like, at::Tensor tensor) {
+  tensor._set_conj(like.is_conj());
+  tensor._set_neg(like.is_neg());
+  return tensor;
+}
+
+// A tensor of the same sizes on a storage of its own.
+at::Tensor dense_like(const at::Tensor& tensor, c10::Device device) {
+  return at::empty(tensor.sizes(), tensor.options().device(device));
+}
+
+void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
+  if (to.scalar_type() != from.scalar_type() &&
+      !(compute_dtype(to.scalar_type()) && compute_dtype(from.scalar_type()))) {
+    const at::Tensor converted = from.cpu().to(to.scalar_type());
+    report_fallback("aten::copy_",
+                    concat("XLA cannot convert ", from.scalar_type(), " to ", to.scalar_type()));
+    to.copy_(converted);
+    return;
+  }
+  if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  Recorder recorder(owner_of(to));
+  const Place source(from), destination(to);
+  if (source.whole && destination.whole && same_bytes(to, from)) {
+    recover_running_state(recorder, source.allocation);
+    if (destination.allocation.is_running_state)
+      keep_running_state(recorder, destination.allocation);
+    // Arrays never change, so two storages can share one.
+    destination.allocation.array = source.allocation.array;
+    destination.allocation.untyped = source.allocation.untyped;
+  } else {
+    write(recorder, to,
+          cast(recorder, read(recorder, from), from, storage_dtype(to.scalar_type())));
+  }
+}
+
+// A TPU's float64 is a pair of float32s, in which a larger number would turn infinite.
+void check_range_of_doubles(const at::Tensor& host) {
+  if (c10::toRealValueType(host.scalar_type()) != at::kDouble ||
+      settings.target != lowering::Target::tpu || graph::Rehearsal::shapes_only())
+    return;
+  const std::span numbers(static_cast<const double*>(host.const_data_ptr()),
+                          host.nbytes() / sizeof(double));
+  const auto large = std::ranges::find_if(numbers, [](double number) {
+    return std::isfinite(number) && std::abs(number) > std::numeric_limits<float>::max();
+  });
+  TORCH_CHECK(large == numbers.end(), "value ", *large,
+              " cannot be moved to a TPU without overflow: its float64 has the range of float32. "
+              "Scale or clamp the tensor, or keep it on the CPU");
+}
+
+void upload(const at::Tensor& to, const at::Tensor& from) {
+  const Place place(to);
+  if (!place.whole || from.numel() < to.numel()) {
+    to.copy_(at::empty(from.sizes(), to.options()).copy_(from));
+    return;
+  }
+  const at::Tensor host = from.is_cpu() && !from._is_zerotensor() && same_bytes(to, from)
+                              ? from
+                              : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(),
+                                                                   to.options().device(at::kCPU)))
+                                    .copy_(from);
+  check_range_of_doubles(host);
+  const auto* bytes = static_cast<const std::byte*>(host.const_data_ptr());
+  Allocation& allocation = place.allocation;
+  // Bytes that fill a bare storage, as in torch.load, have no type until a tensor uses them.
+  const bool untyped = !allocation.likely_dtype && to.scalar_type() == at::kByte && to.dim() == 1;
+  const int64_t needed = graph::Rehearsal::skips({u8, {allocation.bytes}}) ? 1 : allocation.bytes;
+  std::vector<std::byte> kept(bytes, untyped ? bytes + needed : bytes);
+  graph::ArrayPtr array =
+      untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
+  const Recorder lock(*allocation.device);
+  allocation.array.swap(array);
+  allocation.untyped.swap(kept);
+}
+
+void download(const at::Tensor& to, const at::Tensor& from) {
+  graph::Device& device = owner_of(from);
+  const Place place(from);
+  const int64_t bytes = place.allocation.bytes;
+  if (bytes > std::max<int64_t>(kSmallStorageBytes, 2 * static_cast<int64_t>(from.nbytes()))) {
+    const at::Tensor part = dense_like(from, from.device());
+    copy_on_device(part, from);
+    return download(to, part);
+  }
+
+  const at::TensorOptions host_bytes = at::TensorOptions(at::kCPU).dtype(at::kByte);
+  graph::ArrayPtr array;
+  at::Tensor staging;
+  {
+    const Recorder lock(device);
+    recover_running_state(lock, place.allocation);
+    array = place.allocation.array;
+    if (!array) staging = at::empty({bytes}, host_bytes).zero_();
+    if (const auto& untyped = place.allocation.untyped; !untyped.empty())
+      std::memcpy(staging.mutable_data_ptr(), untyped.data(), untyped.size());
+  }
+  if (array) {
+    if (to.is_cpu() && place.whole && array->type->bytes() == bytes && same_bytes(to, from)) {
+      return device.download(array, to.mutable_data_ptr());
+    }
+    staging = at::empty({array->type->bytes()}, host_bytes);
+    device.download(array, staging.mutable_data_ptr(), window_of(from, place, *array->type));
+  }
+  const at::Tensor view =
+      staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());
+  to.copy_(with_bits_of(from, view.as_strided(from.sizes(), from.strides(), place.offset)));
+}
+
+void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
+  const at::Tensor here = dense_like(from, from.device()), there = dense_like(from, to.device());
+  copy_on_device(here, from);
+  Allocation &source = Place(here).allocation, &destination = Place(there).allocation;
+  // No other thread knows these two.
+  destination.untyped = source.untyped;
+  destination.array =
+      source.array ? source.device->copy_to(source.array, *destination.device) : nullptr;
+  to.copy_(there);
+}
+
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+  if (to.is_same(from)) return to;
+  TORCH_CHECK(!to._is_zerotensor(), "ZeroTensors are immutable. Materialize it with clone()");
+  if (from._is_zerotensor()) return to.zero_();
+  if (to.sizes() != from.sizes()) {
+    const auto shape = at::infer_size_dimvector(to.sizes(), from.sizes());
+    TORCH_CHECK(to.sizes() == c10::IntArrayRef(shape), "output with shape ", to.sizes(),
+                " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
+  }
+  if (to.numel() == 0) return to;
+  at::assert_no_internal_overlap(to);
+  at::assert_no_partial_overlap(to, from);
+  const OpScope scope;
+  graph::Device& device = owner_of(on_tpu(to) ? to : from);
+  with_torch_errors([&] {
+    if (!on_tpu(from)) return upload(to, from);
+    if (!on_tpu(to)) return download(to, from);
+    if (to.device() != from.device()) return copy_between_devices(to, from);
+    copy_on_device(to, to.sizes() == from.sizes() ? from : from.expand(to.sizes()));
+  });
+  if (on_tpu(to)) scope.finish(device);
+  return to;
+}
+
+c10::Scalar item(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const at::Tensor first = self.numel() == 1 ? self : self.as_strided({}, {});
+  const at::Tensor host = dense_like(first, at::kCPU);
+  with_torch_errors([&] { download(host, first); });
+  return host.item();
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("copy_", copy);
+  m.impl("_local_scalar_dense", item);
+  m.impl("_copy_from",
+         [](const at::Tensor& from, const at::Tensor& to, bool non_blocking) -> at::Tensor {
+           return to.copy_(from, non_blocking);
+         });
+  // A clone is already lazy here, and PyTorch's own would miss our writes.
+  m.impl("_lazy_clone", [](const at::Tensor& self) { return self.clone(); });
+}
+
+}  // namespace
+}  // namespace systole::aten

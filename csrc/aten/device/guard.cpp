@@ -1,0 +1,150 @@
+// The current device, streams and events. Streams are only names: a device has one launch order.
+#include <ATen/record_function.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "aten/device/common.h"
+#include "aten/device/pending_writes.h"
+
+namespace systole::aten {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Timestamp {
+  graph::Signal taken;
+  Clock::time_point time;
+};
+
+struct Event {
+  c10::DeviceIndex device;
+  PendingWrites earlier_writes = pending_writes(device);
+  // Recording an untimed event never cuts, so its launch is unknown until someone asks.
+  std::optional<uint64_t> known_launch;
+  std::shared_ptr<Timestamp> timestamp;
+
+  uint64_t launch() {
+    if (!known_launch) known_launch = device_at(device).flush(graph::Cut::event);
+    return *known_launch;
+  }
+};
+
+c10::DeviceIndex resolve(c10::Device device) {
+  const c10::DeviceIndex index = device.has_index() ? device.index() : current_device_index();
+  graph::check_device_index(index);
+  return index;
+}
+
+c10::StreamId& current_stream(c10::DeviceIndex index) {
+  thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max() + 1>
+      streams{};
+  return streams[index];
+}
+
+c10::Stream stream(c10::DeviceIndex index, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, {kTpu, index}, id);
+}
+
+// Before the plugin opens there is no work, and asking must not open it.
+bool idle() { return graph::Runtime::if_open() == nullptr && !pjrt::in_forked_child(); }
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kTpu; }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(graph::Runtime::device_count());
+  }
+  c10::Device getDevice() const override { return {kTpu, current_device_index()}; }
+  void setDevice(c10::Device device) const override { current_device_index() = resolve(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) current_device_index() = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {kTpu, std::exchange(current_device_index(), resolve(device))};
+  }
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    capability.forEachSupportedScalarType([&](c10::ScalarType type) {
+      if (!compute_dtype(type))
+        capability.capability_data.capability_bits &= ~(uint64_t{1} << static_cast<int>(type));
+    });
+    return capability;
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    const c10::DeviceIndex resolved = resolve({kTpu, index});
+    if (idle()) return;
+    RECORD_FUNCTION("tpu: synchronize", c10::ArrayRef<const c10::IValue>());
+    for (const auto& write : pending_writes(resolved)) write->deliver();
+    with_torch_errors([&] { device_at(resolved).synchronize(); });
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(resolve(device), current_stream(resolve(device)));
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return stream(resolve(device), 0);
+  }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> last = 0;
+    return stream(resolve(device), ++last);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
+    return getNewStream(device, 0);
+  }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    const c10::DeviceIndex index = resolve(next.device());
+    return stream(index, std::exchange(current_stream(index), next.id()));
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    Event event{stream.device_index()};
+    return queryEvent(&event);
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override { return false; }
+
+  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    if (*handle == nullptr) *handle = new Event;
+    Event& event = *static_cast<Event*>(*handle) = {stream.device_index()};
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    event.launch();
+    event.timestamp = std::make_shared<Timestamp>();
+    device_at(event.device).when_idle([timestamp = event.timestamp] {
+      timestamp->time = Clock::now();
+      timestamp->taken.set();
+    });
+  }
+  // Values carry their own dependencies, across devices too.
+  void block(void* /*handle*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* handle) const override {
+    auto* event = static_cast<Event*>(handle);
+    return event == nullptr || idle() ||
+           (std::ranges::all_of(event->earlier_writes, &PendingWrite::finished) &&
+            device_at(event->device).finished(event->launch()));
+  }
+  void synchronizeEvent(void* handle) const override {
+    auto* event = static_cast<Event*>(handle);
+    if (event == nullptr || idle()) return;
+    for (const auto& write : event->earlier_writes) write->deliver();
+    device_at(event->device).wait(event->launch());
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    const auto time_of = [](void* handle) {
+      const auto* event = static_cast<Event*>(handle);
+      TORCH_CHECK_VALUE(event != nullptr && event->timestamp,
+                        "Both events must be created with enable_timing=True and recorded");
+      event->timestamp->taken.wait();
+      return event->timestamp->time;
+    };
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
+  void destroyEvent(void* handle, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(handle);
+  }
+};
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+}  // namespace
+}  // namespace systole::aten

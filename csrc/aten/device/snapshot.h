@@ -1,0 +1,50 @@
+#pragma once
+
+#include <list>
+
+#include "aten/device/storage.h"
+
+namespace systole::aten {
+
+// Whether it is a plain tensor with elements on the device.
+bool has_allocation(const at::Tensor& tensor);
+
+// Waits for the tensors' storages, and raises the failure of any. Nothing is downloaded.
+void raise_if_failed(const std::vector<at::Tensor>& tensors);
+
+// The values that tensors had before a training step, to go back to if it fails. On the device
+// this copies nothing. Tensors on the CPU, such as an optimizer's step counts, are copied.
+class Snapshot {
+ public:
+  using Phase = graph::Savepoint::Phase;
+
+  // `device` is vetted even if none of the tensors is on it.
+  Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, graph::Device* device = nullptr);
+
+  // Raises if the step has failed, or one of the tensors or of `others` has.
+  void vet(const std::vector<at::Tensor>& others = {});
+  void commit();
+  void restore();
+
+ private:
+  struct Saved {
+    at::Tensor tensor;
+    const void* address;
+    const graph::Array* array;
+  };
+  struct OnDevice {
+    OnDevice(graph::Device& device, Phase phase, std::vector<Saved> saved,
+             const std::vector<graph::ArrayPtr>& arrays)
+        : device(device), saved(std::move(saved)), savepoint(device, phase, arrays) {}
+
+    graph::Device& device;
+    std::vector<Saved> saved;
+    graph::Savepoint savepoint;
+  };
+
+  std::list<OnDevice> devices_;
+  std::vector<std::pair<at::Tensor, std::string>> on_host_;
+  bool has_failed_ = false;
+};
+
+}  // namespace systole::aten

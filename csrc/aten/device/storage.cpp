@@ -1,0 +1,279 @@
+#include "aten/device/storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+
+#include "aten/device/mode.h"
+#include "aten/device/running_state.h"
+#include "base/memo.h"
+#include "lowering/core/view.h"
+
+namespace systole::aten {
+namespace {
+
+using graph::Slot;
+using Built = hlo::FragmentBuilder::Built;
+using Key = c10::SmallVector<int64_t, 32>;
+
+// The fragments that are no op of PyTorch's.
+enum class Step : uint8_t { read, write, zeros, cast, conjugate, negate, grow, bits };
+
+const graph::Op& op_of(Step step) {
+  static const auto& ops = *new std::array{graph::Op("view"),          graph::Op("write to a view"),
+                                           graph::Op("empty"),         graph::Op("aten::copy_"),
+                                           graph::Op("aten::conj"),    graph::Op("aten::neg"),
+                                           graph::Op("aten::resize_"), graph::Op("view as bits")};
+  return ops[static_cast<size_t>(step)];
+}
+
+struct View {
+  lowering::View forms;
+  std::shared_ptr<const graph::ViewShape> shape;
+};
+
+auto& views = *new Memo<View>(4096);
+auto& steps = *new Memo<Built>(4096);
+
+Key key_of(const Type& type) {
+  Key key{static_cast<int64_t>(type.dtype), std::ssize(type.dims)};
+  key.append(type.dims.begin(), type.dims.end());
+  return key;
+}
+
+Type logical_type(const at::Tensor& tensor) {
+  return {storage_dtype(tensor.scalar_type()), tensor.sizes().vec()};
+}
+
+// Records `formula` of one array. `detail` holds all else that the formula depends on.
+template <class Formula>
+Slot transform(Recorder& recorder, Step step, Slot input, const Type& type, int64_t detail,
+               const Formula& formula) {
+  Key key = key_of(type);
+  key.append({detail, static_cast<int64_t>(step)});
+  const auto built = steps.get(key, [&] {
+    hlo::FragmentBuilder builder;
+    return std::make_shared<Built>(builder.finish({formula(builder.array(type))}));
+  });
+  return recorder.record(op_of(step), built->fragment, std::span(&input, built->arrays.size()));
+}
+
+// Applies the tensor's lazy conjugation and negation, each of which is its own inverse.
+Slot resolve_bits(Recorder& recorder, const at::Tensor& tensor, Slot value) {
+  if (!tensor.is_conj() && !tensor.is_neg()) return value;
+  const Type type = logical_type(tensor);
+  if (tensor.scalar_type() == c10::ScalarType::ComplexHalf) {
+    // It is stored as 32 bits, with the imaginary part above the real one.
+    const uint32_t signs = (tensor.is_conj() ? 0x80000000 : 0) ^ (tensor.is_neg() ? 0x80008000 : 0);
+    return transform(recorder, Step::negate, value, type, signs,
+                     [&](const hlo::Value& x) { return x ^ signs; });
+  }
+  if (tensor.is_conj()) value = transform(recorder, Step::conjugate, value, type, 0, hlo::conj);
+  return tensor.is_neg() ? transform(recorder, Step::negate, value, type, 0, std::negate<>())
+                         : value;
+}
+
+// Gives the allocation an array if it has none, in the type that its first use suggests.
+const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place,
+                                   const at::Tensor& tensor) {
+  Allocation& allocation = place.allocation;
+  if (allocation.is_running_state) recover_running_state(recorder, allocation);
+  if (allocation.array) return allocation.array;
+  const DType dtype = storage_dtype(tensor.scalar_type());
+  Type type{u8, {allocation.bytes}};
+  if (place.whole) {
+    type = memory_type(tensor);
+  } else if (allocation.likely_dtype == dtype) {
+    type = {dtype, allocation.likely_dims};
+  } else if (allocation.bytes % item_size(dtype) == 0 && dtype != pred) {
+    type = {dtype, {allocation.bytes / item_size(dtype)}};
+  }
+  if (allocation.untyped.empty()) {
+    allocation.array =
+        recorder.tape().array(transform(recorder, Step::zeros, 0, type, 0, hlo::zeros_like));
+  } else {
+    allocation.array =
+        recorder.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
+    allocation.untyped = std::vector<std::byte>();
+  }
+  return allocation.array;
+}
+
+bool is_plain(const at::Tensor& tensor, const Place& place, const Type& stored) {
+  return place.whole && tensor.is_contiguous() && tensor.sizes() == c10::IntArrayRef(stored.dims) &&
+         stored.dtype == storage_dtype(tensor.scalar_type());
+}
+
+// XLA's CPU backend widens a whole array of these dtypes to write to a part of it, so a large
+// storage turns into integers, which it updates in place.
+bool is_written_as_bits(DType dtype, const Allocation& allocation) {
+  return (dtype == bf16 || is_float8(dtype)) && allocation.bytes >= 128 << 10 &&
+         settings.target == lowering::Target::cpu;
+}
+
+// Records a read or a write through the tensor's strides. `value` is what a write stores.
+Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const Place& place,
+                  const Type& stored, Slot value) {
+  const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                         tensor.itemsize(), place.offset);
+  TORCH_CHECK(needed <= static_cast<size_t>(place.allocation.bytes), "a tensor of sizes ",
+              tensor.sizes(), " needs a storage of ", needed, " bytes, but its storage has ",
+              place.allocation.bytes);
+  DType dtype = storage_dtype(tensor.scalar_type());
+  if (step == Step::write && !place.whole && is_written_as_bits(dtype, place.allocation)) {
+    dtype = unsigned_of_size(item_size(dtype));
+    value = transform(recorder, Step::bits, value, logical_type(tensor), 0,
+                      [&](const hlo::Value& x) { return hlo::bitcast(x, dtype); });
+  }
+  Key key = key_of(stored);
+  key.append({static_cast<int64_t>(dtype), tensor.dim()});
+  key.append(tensor.sizes().begin(), tensor.sizes().end());
+  key.append(tensor.strides().begin(), tensor.strides().end());
+  const auto view = views.get(key, [&] {
+    return std::make_shared<View>(
+        lowering::View(stored, dtype, tensor.sizes().vec(), tensor.strides().vec()),
+        window_of(tensor, place, stored).shape);
+  });
+  thread_local std::vector<int32_t> words;
+  words.clear();
+  const size_t form = view->forms.locate(place.offset, words);
+  key.append({static_cast<int64_t>(form), static_cast<int64_t>(step)});
+  const auto built = steps.get(key, [&] {
+    return std::make_shared<Built>(step == Step::read ? view->forms.reader(form)
+                                                      : view->forms.writer(form));
+  });
+  c10::SmallVector<Slot, 2> operands;
+  for (int used : built->arrays)
+    operands.push_back(used == 0 ? recorder.tape().use(place.allocation.array) : value);
+  // A window as large as the storage has no use for its offset.
+  words.resize(built->fragment->word_count);
+  const Slot result = recorder.record(op_of(step), built->fragment, operands, words);
+  if (operands.size() == (step == Step::write ? 2 : 1))
+    recorder.tape().set_window({view->shape, place.offset, step == Step::write});
+  return result;
+}
+
+const void* address_of(const at::Tensor& tensor) {
+  const void* address = tensor.unsafeGetTensorImpl()->unsafe_storage().data();
+  TORCH_CHECK(address != nullptr, "a tensor of sizes ", tensor.sizes(),
+              " has a storage of 0 bytes: it was resized or freed");
+  return address;
+}
+
+}  // namespace
+
+Place::Place(const at::Tensor& tensor)
+    : allocation(Allocation::containing(address_of(tensor))), offset(tensor.storage_offset()) {
+  const auto item = static_cast<int64_t>(tensor.itemsize());
+  if (const int64_t bytes = Allocation::offset_of(address_of(tensor)); bytes != 0) {
+    TORCH_CHECK(bytes % item == 0, "a slice of a tpu storage must be aligned to its dtype");
+    offset += bytes / item;
+  }
+  whole = offset == 0 && tensor.numel() * item == allocation.bytes &&
+          tensor.is_non_overlapping_and_dense();
+}
+
+Type memory_type(const at::Tensor& tensor) {
+  Type type = logical_type(tensor);
+  if (tensor.is_contiguous()) return type;
+  Dims order = range(tensor.dim());
+  std::ranges::stable_sort(
+      order, [&](int64_t a, int64_t b) { return tensor.stride(a) > tensor.stride(b); });
+  return {type.dtype, pick(type.dims, order)};
+}
+
+const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor) {
+  return typed_array(recorder, Place(tensor), tensor);
+}
+
+graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored) {
+  return {std::make_shared<graph::ViewShape>(tensor.sizes().vec(), tensor.strides().vec(),
+                                             tensor.element_size(), stored.bytes()),
+          place.offset};
+}
+
+Slot read(Recorder& recorder, const at::Tensor& tensor) {
+  const Place place(tensor);
+  const graph::ArrayPtr& array = typed_array(recorder, place, tensor);
+  return resolve_bits(recorder, tensor,
+                      is_plain(tensor, place, *array->type)
+                          ? recorder.tape().use(array)
+                          : through_view(recorder, Step::read, tensor, place, *array->type, 0));
+}
+
+void write(Recorder& recorder, const at::Tensor& tensor, Slot value) {
+  const Place place(tensor);
+  Allocation& allocation = place.allocation;
+  value = resolve_bits(recorder, tensor, value);
+  // A storage keeps its shape where it can, so that its buffer can be reused.
+  const Type* stored = allocation.array ? allocation.array->type.get() : nullptr;
+  const bool keeps_type = stored != nullptr &&
+                          stored->dtype == storage_dtype(tensor.scalar_type()) &&
+                          stored->bytes() == allocation.bytes;
+  if (!place.whole || keeps_type) {
+    const Type& type = *typed_array(recorder, place, tensor)->type;
+    if (!is_plain(tensor, place, type))
+      value = through_view(recorder, Step::write, tensor, place, type, value);
+    recorder.tape().overwrite(*allocation.array, value);
+  } else if (!tensor.is_contiguous()) {
+    value = through_view(recorder, Step::write, tensor, place, memory_type(tensor), value);
+  }
+  if (allocation.is_running_state) keep_running_state(recorder, allocation);
+  allocation.array = recorder.tape().array(value);
+  allocation.untyped = std::vector<std::byte>();
+}
+
+Slot cast(Recorder& recorder, Slot value, const at::Tensor& from, DType dtype) {
+  if (storage_dtype(from.scalar_type()) == dtype) return value;
+  return transform(recorder, Step::cast, value, logical_type(from), static_cast<int64_t>(dtype),
+                   [&](const hlo::Value& x) { return x.to(dtype); });
+}
+
+void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound) {
+  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage(),
+                    "Only a dense tensor can be marked as dynamic.");
+  if (tensor.numel() == 0) return;
+  const Place place(tensor);
+  Recorder recorder(*place.allocation.device);
+  recorder.mark(*typed_array(recorder, place, tensor),
+                {tensor.size(dim), bound, product(tensor.sizes().slice(0, dim).vec())});
+}
+
+void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  if (bytes == storage.nbytes()) return;
+  graph::Device& device = device_at(storage.device().index());
+  c10::DataPtr data = allocate(device, bytes);
+  OpScope scope;
+  if (bytes > 0 && storage.nbytes() > 0) {
+    Recorder recorder(device);
+    const Allocation& before = Allocation::containing(storage.data());
+    Allocation& after = Allocation::containing(data.get());
+    after.untyped = before.untyped;
+    if (!after.untyped.empty()) after.untyped.resize(bytes);
+    after.array = before.array;
+    if (after.array && after.array->type->bytes() < after.bytes) {
+      const Type& type = *before.array->type;
+      const int64_t more = (after.bytes - type.bytes() - 1) / item_size(type.dtype) + 1;
+      after.array = recorder.tape().array(transform(
+          recorder, Step::grow, recorder.tape().use(before.array), type, more,
+          [&](const hlo::Value& x) { return hlo::pad_dim(hlo::flatten(x), 0, 0, 0, more); }));
+    }
+  }
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+  scope.finish(device);
+}
+
+void copy_bytes(void* destination, const void* source, int64_t bytes) {
+  if (bytes == 0) return;
+  const auto tensor_at = [&](const void* address) {
+    const c10::Device device = torch_device(*Allocation::containing(address).device);
+    return at::for_blob(const_cast<void*>(address), {bytes})
+        .target_device(device)
+        .options(at::TensorOptions(device).dtype(at::kByte))
+        .make_tensor();
+  };
+  tensor_at(destination).copy_(tensor_at(source));
+}
+
+}  // namespace systole::aten

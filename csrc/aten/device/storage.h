@@ -1,0 +1,40 @@
+#pragma once
+
+#include "aten/device/allocation.h"
+
+// Reads and writes of tensors through their strides. Tensors here have at least one element.
+namespace systole::aten {
+
+using Recorder = graph::Device::Recorder;
+
+// Where a tensor lies.
+struct Place {
+  explicit Place(const at::Tensor& tensor);
+
+  Allocation& allocation;
+  int64_t offset;  // In elements.
+  // Whether the tensor has each byte of the allocation exactly once.
+  bool whole;
+};
+
+// The type of a dense tensor's elements as they lie in memory.
+Type memory_type(const at::Tensor& tensor);
+
+// The array that the tensor lies in, which its storage now gets if it had none.
+const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor);
+// Where it lies in that array.
+graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored);
+
+// The tensor's value, in its own shape.
+graph::Slot read(Recorder& recorder, const at::Tensor& tensor);
+void write(Recorder& recorder, const at::Tensor& tensor, graph::Slot value);
+graph::Slot cast(Recorder& recorder, graph::Slot value, const at::Tensor& from, DType dtype);
+
+// Says that a dimension will vary, up to `bound` if that is not 0.
+void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound);
+
+// Gives a storage a new length and a new address, and keeps what fits.
+void resize_storage(c10::StorageImpl& storage, size_t bytes);
+void copy_bytes(void* destination, const void* source, int64_t bytes);
+
+}  // namespace systole::aten

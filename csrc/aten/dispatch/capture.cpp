@@ -1,0 +1,272 @@
+#include "aten/dispatch/capture.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <unordered_map>
+
+#include "aten/device/generator.h"
+#include "aten/device/mode.h"
+#include "aten/dispatch/warnings.h"
+#include "compile/program.h"
+#include "hlo/inlining.h"
+#include "trace/merge.h"
+
+namespace systole::aten {
+namespace {
+
+using graph::Slot;
+
+const graph::Op& compiled_graph() {
+  static const auto& op = *new graph::Op("a compiled graph");
+  return op;
+}
+
+int64_t offset_bytes(const at::Tensor& tensor) {
+  return tensor.storage_offset() * tensor.element_size();
+}
+
+// While this lives, the thread's ops go to a tape of their own, which is never launched.
+class Session {
+ public:
+  // A stand-in with gaps is slow to read, so only those marked `exact` have the gaps of their
+  // input.
+  Session(graph::Device& device, const Tensors& inputs, bool with_offsets,
+          const std::vector<bool>& exact)
+      : device_(device) {
+    for (const at::Tensor& input : inputs) {
+      TORCH_CHECK(input.device() == torch_device(device), "expected a tensor on ",
+                  torch_device(device), ", not ", input.device());
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor& input = inputs[i];
+      const bool as_it_is = with_offsets || exact[i] || input.is_non_overlapping_and_dense();
+      add_placeholder(input,
+                      as_it_is ? input.strides().vec()
+                               : at::infer_dense_strides(input.sizes(), input.strides()),
+                      with_offsets ? input.storage_offset() : 0);
+    }
+  }
+
+  // The value that a tensor has now, in its own shape.
+  Slot value_of(const at::Tensor& tensor) const {
+    Recorder recorder(device_);
+    return read(recorder, tensor);
+  }
+
+  graph::Tape tape;
+  std::vector<RandomWord> random_words;
+  std::vector<Warning> warnings;
+
+ private:
+  struct Redirection {
+    explicit Redirection(Session& session) {
+      TORCH_CHECK(graph::captured_tape() == nullptr, "a capture is under way already");
+      graph::captured_tape() = &session.tape;
+      captured_random_words() = &session.random_words;
+      captured_warnings() = &session.warnings;
+    }
+    ~Redirection() {
+      graph::captured_tape() = nullptr;
+      captured_random_words() = nullptr;
+      captured_warnings() = nullptr;
+    }
+  };
+
+  void add_placeholder(const at::Tensor& input, const Dims& strides, int64_t offset) {
+    const size_t bytes =
+        at::detail::computeStorageNbytes(input.sizes(), strides, input.itemsize(), offset);
+    const at::Tensor& tensor = placeholders.emplace_back(
+        make_tensor(device_, input.scalar_type(), input.sizes(), strides, bytes));
+    tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
+    tensor._set_conj(input.is_conj());
+    tensor._set_neg(input.is_neg());
+    const auto array = std::make_shared<graph::Array>(
+        std::make_shared<Type>(Type{storage_dtype(input.scalar_type()), input.sizes().vec()}));
+    Recorder recorder(device_);
+    const Slot slot = tape.use(array);
+    if (input.numel() > 0) write(recorder, tensor, slot);
+    stored.push_back(input.numel() > 0 ? Place(tensor).allocation.array : nullptr);
+  }
+
+  graph::Device& device_;
+  Redirection redirection_{*this};
+
+ public:
+  // By input: its stand-in, and the array in that stand-in's storage.
+  Tensors placeholders;
+  std::vector<graph::ArrayPtr> stored;
+};
+
+// Where a check fails, each result becomes NaN or the largest integer.
+hlo::Fragment marking_failures(hlo::Fragment fragment) {
+  if (fragment.checks.empty()) return fragment;
+  const auto marked = [count = fragment.results.size()](hlo::Values values) {
+    hlo::Value failed = hlo::scalar(pred, 0);
+    for (size_t i = count; i < values.size(); ++i) failed = failed | (values[i] != hlo::kPassed);
+    values.resize(count);
+    for (hlo::Value& value : values) {
+      const DType dtype = value.dtype();
+      value = hlo::select(
+          failed, is_inexact(dtype) ? hlo::scalar(dtype, hlo::kNaN) : hlo::highest(dtype), value);
+    }
+    return values;
+  };
+  const hlo::Ids results = fragment.function.body.results;
+  fragment.function.body.results = hlo::inline_formula(fragment.function, results, marked);
+  return fragment;
+}
+
+}  // namespace
+
+std::string layout_key(const Tensors& tensors, bool with_offsets) {
+  std::vector<int64_t> key{static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+                           static_cast<int64_t>(settings.target.load())};
+  for (const at::Tensor& tensor : tensors) {
+    key.insert(key.end(),
+               {static_cast<int64_t>(tensor.scalar_type()), tensor.is_conj() ? 1 : 0,
+                tensor.is_neg() ? 1 : 0, with_offsets ? tensor.storage_offset() : 0, tensor.dim()});
+    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+  }
+  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof key[0]};
+}
+
+CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& function,
+                             const Tensors& inputs, c10::DeviceIndex device, bool with_offsets)
+    : device_(device_at(device)) {
+  std::vector<bool> exact(inputs.size());
+  auto attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
+  Tensors outputs = function(attempt->placeholders);
+  // A result that views an input has to be made from that input's true strides.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const at::Tensor& stand_in = attempt->placeholders[i];
+    exact[i] = stand_in.strides() != inputs[i].strides() &&
+               std::ranges::any_of(
+                   outputs, [&](const at::Tensor& output) { return output.is_alias_of(stand_in); });
+  }
+  if (exact != std::vector<bool>(inputs.size())) {
+    attempt = nullptr;
+    attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
+    outputs = function(attempt->placeholders);
+  }
+  Session& session = *attempt;
+
+  std::vector<Slot> results;
+  const auto add_result = [&](Slot slot) {
+    results.push_back(slot);
+    return static_cast<int>(results.size()) - 1;
+  };
+  std::unordered_map<const c10::StorageImpl*, int> storage_numbers;
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    const at::Tensor& tensor = session.placeholders[i];
+    storage_numbers.emplace(tensor.storage().unsafeGetStorageImpl(), i);
+    if (tensor.numel() > 0 && Place(tensor).allocation.array != session.stored[i]) {
+      writes_.push_back({i, add_result(session.value_of(tensor))});
+    }
+  }
+  for (const at::Tensor& tensor : outputs) {
+    TORCH_CHECK(tensor.device() == torch_device(device_), "a result is on ", tensor.device());
+    const c10::Storage& storage = tensor.storage();
+    const auto [entry, is_new] = storage_numbers.emplace(storage.unsafeGetStorageImpl(),
+                                                         ~static_cast<int>(storages_.size()));
+    if (is_new) {
+      const graph::ArrayPtr array =
+          storage.nbytes() > 0 ? Allocation::containing(storage.data()).array : nullptr;
+      storages_.push_back({storage.nbytes(), array ? add_result(session.tape.use(array)) : -1});
+    }
+    const int number = entry->second;
+    outputs_.push_back(
+        {number, tensor.dtype(), tensor.sizes().vec(), tensor.strides().vec(),
+         offset_bytes(tensor) - (number >= 0 ? offset_bytes(session.placeholders[number]) : 0),
+         tensor.is_conj(), tensor.is_neg()});
+  }
+
+  fragment_ = graph::merge(session.tape, results);
+  node_count_ = std::ssize(session.tape.nodes());
+  words_ = session.tape.words();
+  random_words_ = session.random_words;
+  warnings_ = std::move(session.warnings);
+  for (const graph::ArrayPtr& array : session.tape.inputs()) {
+    const auto input = static_cast<int>(operands_.size());
+    const bool given = input < std::ssize(inputs) && inputs[input].numel() > 0;
+    require(given || array->buffer || array->type->bytes() == 0,
+            "a captured function used a pending tensor that is not one of its arguments");
+    // An input with no elements still needs an array in its place.
+    operands_.push_back(given
+                            ? Operand{input}
+                            : Operand{-1, array->buffer ? array : device_.upload(array->type, "")});
+  }
+}
+
+Tensors CapturedGraph::operator()(const Tensors& inputs) const {
+  for (const Warning& warning : warnings_) warn(warning);
+  const OpScope scope;
+  std::vector<c10::Storage> storages;
+  for (const NewStorage& storage : storages_)
+    storages.push_back(make_storage(device_, storage.bytes));
+  std::vector<int32_t> words = words_;
+  uint64_t key = 0;
+  for (const RandomWord& word : random_words_) {
+    if (word.starts_op) key = next_random_key(std::nullopt, device_);
+    words[word.position] = static_cast<int32_t>(key >> word.shift);
+  }
+
+  with_torch_errors([&] {
+    const hlo::Precision precision =
+        fragment_->has_matmul ? matmul_precision() : hlo::Precision::highest;
+    Recorder recorder(device_);
+    std::vector<Slot> slots;
+    for (const Operand& operand : operands_) {
+      slots.push_back(operand.constant ? recorder.tape().use(operand.constant)
+                                       : read(recorder, inputs.at(operand.input)));
+    }
+    const Slot first =
+        recorder.record(compiled_graph(), fragment_, slots, words, precision, node_count_);
+    for (const Write& change : writes_)
+      write(recorder, inputs[change.input], first + change.result);
+    for (size_t i = 0; i < storages.size(); ++i) {
+      if (storages_[i].result < 0) continue;
+      Allocation::containing(storages[i].data()).array =
+          recorder.tape().array(first + storages_[i].result);
+    }
+  });
+
+  Tensors outputs;
+  for (const Output& output : outputs_) {
+    const bool is_view = output.storage >= 0;
+    const at::Tensor& tensor = outputs.emplace_back(make_tensor(
+        is_view ? inputs[output.storage].storage() : storages[~output.storage], output.dtype));
+    const int64_t offset =
+        output.offset_bytes + (is_view ? offset_bytes(inputs[output.storage]) : 0);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(output.sizes, output.strides,
+                                                        offset / tensor.element_size());
+    if (output.is_conj) tensor._set_conj(true);
+    if (output.is_neg) tensor._set_neg(true);
+  }
+  scope.finish(device_);
+  return outputs;
+}
+
+std::string CapturedGraph::text_of(const std::function<Tensors(const Tensors&)>& function,
+                                   const Tensors& inputs) {
+  graph::Device& device = device_at(-1);
+  Session session(device, inputs, false, std::vector<bool>(inputs.size()));
+  std::vector<Slot> results;
+  for (const at::Tensor& output : function(session.placeholders)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(on_tpu(output) && output.numel() > 0,
+                                "only results with elements can be exported");
+    results.push_back(session.value_of(output));
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      session.random_words.empty(),
+      "a random op cannot be exported. Call eval() on the model, or pass the noise in");
+  TORCH_CHECK_NOT_IMPLEMENTED(session.tape.inputs().size() == inputs.size(),
+                              "a tensor from the host cannot be exported. Make it a buffer");
+  for (const Warning& warning : session.warnings) warning();
+  return graph::standalone_text(marking_failures(*graph::merge(session.tape, results)),
+                                session.tape.words(), matmul_precision());
+}
+
+}  // namespace systole::aten

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+
+#include "aten/device/generator.h"
+#include "aten/device/storage.h"
+
+namespace systole::aten {
+
+using Tensors = std::vector<at::Tensor>;
+
+// Equal for lists of tensors that one captured graph can take.
+std::string layout_key(const Tensors& tensors, bool with_offsets);
+
+// A run of ops that was recorded once, on placeholders, and is replayed as a single node.
+class CapturedGraph {
+ public:
+  // `function` may use only its arguments and new tensors, all on one device. If it needs a value,
+  // for the host or for a fallback, this throws and nothing has changed.
+  CapturedGraph(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
+                c10::DeviceIndex device, bool with_offsets);
+
+  Tensors operator()(const Tensors& inputs) const;
+  // A function from all the inputs to all the results, in their logical shapes. It cannot raise, so
+  // where a check fails, its results are all NaN or the largest integer.
+  static std::string text_of(const std::function<Tensors(const Tensors&)>& function,
+                             const Tensors& inputs);
+
+ private:
+  // An input of the graph, or an array that the graph itself uploaded.
+  struct Operand {
+    int input;
+    graph::ArrayPtr constant;
+  };
+  struct NewStorage {
+    size_t bytes;
+    int result;  // -1 if nothing was written to it.
+  };
+  struct Output {
+    // The input whose storage it views, or ~n for the n-th new storage.
+    int storage;
+    caffe2::TypeMeta dtype;
+    Dims sizes, strides;
+    int64_t offset_bytes;
+    bool is_conj, is_neg;
+  };
+  struct Write {
+    int input, result;
+  };
+
+  graph::Device& device_;
+  hlo::FragmentPtr fragment_;
+  int64_t node_count_ = 0;
+  std::vector<Operand> operands_;
+  std::vector<int32_t> words_;
+  std::vector<RandomWord> random_words_;
+  std::vector<std::function<void()>> warnings_;
+  std::vector<NewStorage> storages_;
+  std::vector<Output> outputs_;
+  std::vector<Write> writes_;
+};
+
+}  // namespace systole::aten

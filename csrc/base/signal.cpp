@@ -1,0 +1,30 @@
+#include "base/signal.h"
+
+namespace systole::graph {
+namespace {
+
+std::atomic<Waiter> current_waiter = +[](const std::function<bool()>& poll) {
+  while (!poll()) continue;
+};
+
+}  // namespace
+
+void Signal::set() {
+  {
+    const std::lock_guard lock(mutex_);
+    set_.store(true, std::memory_order_release);
+  }
+  changed_.notify_all();
+}
+
+void Signal::wait() {
+  if (is_set()) return;
+  current_waiter.load()([this] {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, std::chrono::milliseconds(50), [this] { return is_set(); });
+  });
+}
+
+void set_waiter(Waiter waiter) { current_waiter = waiter; }
+
+}  // namespace systole::graph

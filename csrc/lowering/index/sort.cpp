@@ -1,0 +1,108 @@
+// Sorting, and the elements of a given rank: top-k, medians and modes.
+#include "lowering/index/sort.h"
+
+#include "lowering/core/lowering.h"
+#include "lowering/core/strides.h"
+#include "lowering/index/scatter.h"
+#include "lowering/reduction/reduce.h"
+
+namespace systole::lowering {
+namespace {
+
+Tensors sorted(const Tensor& self, Unused /*stable*/, Dim dim, bool descending) {
+  const Values both = sort_with_indices(at_least_1d(self), dim, descending);
+  const Dims order = like_first(self.dims(), {self});
+  return {laid_out(reshape(both[0], self.dims()), order),
+          laid_out(reshape(both[1], self.dims()).to(i64), order)};
+}
+
+// XLA's top-k orders floats by their bits, so NaNs lose their sign first.
+Values best_along_last(const Value& x, int64_t k, bool largest) {
+  const auto turned = [&](const Value& y) {
+    return largest ? y : bitcast(bitcast(y, i32) ^ INT32_MIN, f32);
+  };
+  const Values best = top_k(turned(select(is_nan(x), kNaN, x)), k);
+  return {turned(best[0]), best[1]};
+}
+
+Values topk(const Tensor& self, int64_t k, Dim dim, bool largest, Unused /*sorted*/) {
+  const Value x = at_least_1d(self);
+  require(k >= 0 && k <= x.size(dim) && x.dtype() != pred, "k is out of range");
+  Values best;
+  if (is_float(x.dtype()) && opmath(x.dtype()) == f32 && k > 0 && x.numel() > 0) {
+    for (const Value& part : best_along_last(move_dim(x.to(f32), dim, x.rank() - 1), k, largest)) {
+      best.push_back(move_dim(part, x.rank() - 1, dim));
+    }
+  } else {
+    for (const Value& part : sort_with_indices(x, dim, largest))
+      best.push_back(narrow(part, dim, 0, k));
+  }
+  const Dims dims = self.rank() == 0 ? Dims{} : best[0].dims();
+  return {reshape(best[0], dims).to(x.dtype()), reshape(best[1], dims).to(i64)};
+}
+
+// The value and the index at the place in the sorted order that `choose(sorted values)` gives.
+Values ranked(const Tensor& self, Dim dim, bool keepdim,
+              const std::function<Value(const Value&)>& choose) {
+  const Value x = at_least_1d(self);
+  require(x.size(dim) > 0, "no element to choose");
+  const Values both = sort_with_indices(x, dim);
+  const Value place = broadcast_to(choose(both[0]), with(x.dims(), dim, 1));
+  const Dims dims = reduced_dims(self, wrap_dims(Dims{dim}, self.rank()), keepdim);
+  return {reshape(take_along(both[0], dim, place), dims),
+          reshape(take_along(both[1], dim, place), dims).to(i64)};
+}
+
+Values kthvalue(const Tensor& self, int64_t k, Dim dim, bool keepdim) {
+  require(k >= 1 && k <= at_least_1d(self).size(dim) && self.dtype() != pred, "k is out of range");
+  return ranked(self, dim, keepdim, [&](const Value& /*x*/) { return scalar(i32, k - 1); });
+}
+
+// The lower of the two middle elements. NaNs sort last, so the first of them follows the numbers.
+template <bool kSkipNan>
+Values median_at(const Tensor& self, Dim dim, bool keepdim) {
+  require(self.dtype() != pred, "not defined for bool");
+  return ranked(self, dim, keepdim, [&](const Value& x) {
+    const Value numbers = sum((~is_nan(x)).to(i32), {dim}, true), middle = (numbers - 1) / 2;
+    return kSkipNan ? middle : select(numbers < x.size(dim), numbers, middle);
+  });
+}
+
+template <bool kSkipNan>
+Value median(const Tensor& self) {
+  if (self.numel() == 0 && is_float(self.dtype())) return scalar(self.dtype(), kNaN);
+  return median_at<kSkipNan>(flatten(self), {0}, false)[0];
+}
+
+// The least of the most frequent values, at its last index.
+Values mode(const Tensor& self, Dim dim, bool keepdim) {
+  return ranked(self, dim, keepdim, [&](const Value& x) {
+    const Value place = iota(x.dims(), dim);
+    const Value run_start = scan(select(x != pad_dim(x, 0, dim, 1, -1), place, 0), 0, dim, maximum);
+    const Value length = place - run_start;
+    return amin(select(length == amax(length, {dim}, true), place, INT32_MAX), {dim}, true);
+  });
+}
+
+const Lowerings lowerings{
+    {"sort.stable", sorted},
+    {"topk", topk},
+    {"kthvalue", kthvalue},
+    {"median", median<false>},
+    {"nanmedian", median<true>},
+    {"median.dim", median_at<false>},
+    {"nanmedian.dim", median_at<true>},
+    {"mode", mode},
+};
+
+}  // namespace
+
+Values sort_with_indices(const Value& x, int64_t dim, bool descending) {
+  require(!is_complex(x.dtype()) && x.size(dim) <= INT32_MAX, "cannot sort ", x.type());
+  return sort({x, iota(x.dims(), dim)}, dim, [&](const Values& left, const Values& right) {
+    const Value &low = descending ? right[0] : left[0], &high = descending ? left[0] : right[0];
+    return (low < high) | (~is_nan(low) & is_nan(high));
+  });
+}
+
+}  // namespace systole::lowering

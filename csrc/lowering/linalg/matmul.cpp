@@ -1,0 +1,256 @@
+// Products of matrices and vectors.
+#include "lowering/linalg/matmul.h"
+
+#include <numbers>
+
+#include "hlo/cpu_forms.h"
+#include "lowering/core/loops.h"
+#include "lowering/core/lowering.h"
+
+namespace systole::lowering {
+namespace {
+
+// A TPU has no 64-bit integer dot, so multiply and sum. XLA fuses the two.
+Value contract_elementwise(const Value& a, const Value& b, const Contraction& contraction) {
+  const auto arranged = [](const Value& x, const Dims& batch, const Dims& contracted) {
+    return transpose(x,
+                     join(batch, join(drop(range(x.rank()), join(batch, contracted)), contracted)));
+  };
+  Value left = arranged(a, contraction.left_batch, contraction.left);
+  Value right = arranged(b, contraction.right_batch, contraction.right);
+  const int64_t batch = std::ssize(contraction.left_batch), inner = std::ssize(contraction.left);
+  const int64_t rank = a.rank() + b.rank() - batch - inner;
+  require(pick(a.dims(), contraction.left) == pick(b.dims(), contraction.right) &&
+              pick(a.dims(), contraction.left_batch) == pick(b.dims(), contraction.right_batch),
+          "cannot multiply ", a.type(), " and ", b.type());
+  while (left.rank() < rank) left = unsqueeze(left, left.rank() - inner);
+  while (right.rank() < rank) right = unsqueeze(right, batch);
+  return sum(left * right, range(rank - inner, rank));
+}
+
+// The CPU plugin multiplies bfloat16 and int8 as they are only with a left operand in row-major
+// order. It checks that before it moves transposes into the product, and then fails at the launch.
+// So no transpose may reach the product from the left.
+Value widening_dot(const Value& a, const Value& b, const Contraction& contraction, DType dtype) {
+  const bool stays_narrow = (a.dtype() == bf16 || a.dtype() == i8) && a.dtype() != dtype;
+  return dot_general(stays_narrow ? kept(a) : a, b, contraction, dtype);
+}
+
+// The CPU plugin widens the operands of a product with a transpose anyway, and is then faster at it
+// than at a copy in another order.
+Values operands_of(const Tensor& a, const Tensor& b) {
+  const Dims row_major = range(a.rank());
+  if (target() != Target::cpu || a.dtype() != bf16 || b.dtype() != bf16 ||
+      (a.memory_order() == row_major && b.memory_order() == row_major)) {
+    return {a, b};
+  }
+  return {widen(a), widen(b)};
+}
+
+void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_rank) {
+  require(a.rank() == a_rank && b.rank() == b_rank, "cannot multiply ", a.type(), " and ",
+          b.type());
+  require(a.dtype() != pred && (a.dtype() == u8 || !is_unsigned(a.dtype())), "not implemented for ",
+          a.dtype());
+}
+
+template <int kRank>
+Value matrices(const Tensor& a, const Tensor& b) {
+  require_ranks(a, kRank, b, kRank);
+  const Values operands = operands_of(a, b);
+  Value result = matmul(operands[0], operands[1]);
+  if (target() == Target::cpu && a.numel() > 0 && b.numel() > 0 && a.memory_order() == Dims{1, 0} &&
+      b.memory_order() == Dims{0, 1}) {
+    return hint_transposed_left(result);
+  }
+  return result;
+}
+
+Value matrix_vector(const Tensor& a, const Tensor& b) {
+  require_ranks(a, 2, b, 1);
+  return contract(a, b, {{1}, {0}});
+}
+
+Value summed_batch(const Tensor& a, const Tensor& b) {
+  require_ranks(a, 3, b, 3);
+  return contract(a, b, {{0, 2}, {0, 1}});
+}
+
+template <bool kConjugate>
+Value vectors(const Tensor& a, const Tensor& b) {
+  require_ranks(a, 1, b, 1);
+  return contract(kConjugate ? conj(a) : Value(a), b, {{0}, {0}});
+}
+
+template <auto Product>
+Value plain(const Tensor& a, const Tensor& b) {
+  return Product(a, b).to(a.dtype());
+}
+
+// A factor of zero ignores its term, NaNs included.
+Value term(const Coefficient& coefficient, const Value& x) {
+  const Value factor = coefficient.checked_to(x.dtype());
+  return select(factor == 0, 0, factor * x);
+}
+
+Value accumulate(const Tensor& self, const Value& product, const Coefficient& beta,
+                 const Coefficient& alpha) {
+  return term(alpha, product) + term(beta, broadcast_to(widen(self), product.dims()));
+}
+
+template <auto Product>
+Value affine(const Tensor& self, const Tensor& a, const Tensor& b, const Coefficient& beta,
+             const Coefficient& alpha) {
+  require(self.dtype() == a.dtype(), "dtypes differ: ", self.dtype(), " and ", a.dtype());
+  return accumulate(self, Product(a, b), beta, alpha).to(a.dtype());
+}
+
+// The `out_dtype` overloads can keep the float32 that 16-bit floats accumulate in.
+Value rounded_as_asked(const Value& result, DType operands, DType asked) {
+  require(asked == operands || asked == result.dtype(), "out_dtype must be ", operands,
+          ", or float32 for 16-bit floats, but is ", asked);
+  return result.to(asked);
+}
+
+template <int kRank>
+Value plain_as(const Tensor& a, const Tensor& b, DType dtype) {
+  return rounded_as_asked(matrices<kRank>(a, b), a.dtype(), dtype);
+}
+
+template <int kRank>
+Value affine_as(const Tensor& self, const Tensor& a, const Tensor& b, DType dtype,
+                const Coefficient& beta, const Coefficient& alpha) {
+  require(self.dtype() == a.dtype() || self.dtype() == dtype, "the input must be of ", a.dtype(),
+          " or of out_dtype, but is of ", self.dtype());
+  return rounded_as_asked(accumulate(self, matrices<kRank>(a, b), beta, alpha), a.dtype(), dtype);
+}
+
+Value addmm_activation(const Tensor& self, const Tensor& a, const Tensor& b,
+                       const Coefficient& beta, const Coefficient& alpha, bool use_gelu) {
+  const Value x = widen(affine<matrices<2>>(self, a, b, beta, alpha));
+  return (use_gelu ? x * 0.5 * (1 + erf(x * (1 / std::numbers::sqrt2))) : maximum(x, 0))
+      .to(a.dtype());
+}
+
+Value int_mm(const Tensor& a, const Tensor& b) {
+  require_ranks(a, 2, b, 2);
+  require((a.dtype() == i8 || a.dtype() == u8) && b.dtype() == i8, "expected 8-bit integers");
+  const DType common = promote(a.dtype(), b.dtype());
+  return widening_dot(a.to(common), b.to(common), {{1}, {0}}, i32);
+}
+
+Value addr(const Tensor& self, const Tensor& a, const Tensor& b, const Coefficient& beta,
+           const Coefficient& alpha) {
+  require(a.rank() == 1 && b.rank() == 1, "expected two vectors");
+  const DType dtype = result_type({self, a, b});
+  for (const DType factor : {beta.dtype(), alpha.dtype()}) {
+    require(factor == pred ? dtype == pred : is_inexact(dtype) || is_integer(factor),
+            "a factor of ", factor, " does not suit ", dtype);
+  }
+  const Value outer =
+      alpha.checked_to(opmath(dtype)) * unsqueeze(widen(a, dtype), 1) * widen(b, dtype);
+  return (term(beta, broadcast_to(widen(self, dtype), outer.dims())) + outer).to(dtype);
+}
+
+Value cross(const Tensor& a, const Tensor& b, Dim dim) {
+  require(a.rank() == b.rank() && a.size(dim) == 3 && b.size(dim) == 3 && a.dtype() == b.dtype(),
+          "no cross product of ", a.type(), " and ", b.type());
+  const auto rolled = [&](const Tensor& x, int64_t shift) {
+    return narrow(concatenate({widen(x), widen(x)}, dim), dim, shift, 3);
+  };
+  return (rolled(a, 1) * rolled(b, 2) - rolled(a, 2) * rolled(b, 1)).to(a.dtype());
+}
+
+// The sum of a * b over `dims`, which are kept. Sizes of one broadcast.
+Value sum_of_products(Value a, Value b, const Dims& dims) {
+  Dims result = broadcast_dims(a.dims(), b.dims()), batch, inner, left, right;
+  for (int64_t dim : range(a.rank())) {
+    const bool shared = a.size(dim) == b.size(dim);
+    if (contains(dims, dim)) {
+      // Only one of them varies along it.
+      if (!shared) {
+        a = sum(widen(a), {dim}, true);
+        b = sum(widen(b), {dim}, true);
+      }
+      inner.push_back(dim);
+      result[dim] = 1;
+    } else {
+      (shared ? batch : b.size(dim) == 1 ? left : right).push_back(dim);
+    }
+  }
+  const Dims order = join(join(batch, left), join(right, inner));
+  const auto arranged = [&](const Value& x, const Dims& own) {
+    return reshape(transpose(x, order), {product(pick(result, batch)), product(pick(result, own)),
+                                         product(pick(x.dims(), inner))});
+  };
+  const Value products = contract(arranged(a, left), arranged(b, right), {{2}, {2}, {0}, {0}});
+  return transpose(reshape(products, pick(result, order)), inverse_permutation(order));
+}
+
+// PyTorch's own form issues a matmul for each output feature.
+Value trilinear(const Tensor& a, const Tensor& b, const Tensor& c, const Dims& a_lacks,
+                const Dims& b_lacks, const Dims& c_lacks, const Dims& summed, int64_t unrolled) {
+  const int64_t rank = a.rank() + std::ssize(a_lacks);
+  require(unrolled >= 0 && unrolled < rank && a.dtype() != pred, "invalid arguments");
+  const auto wrapped = [&](const Dims& dims) {
+    return dims.empty() ? dims : wrap_dims(dims, rank);
+  };
+  const auto expanded = [&](const Tensor& x, const Dims& lacks) {
+    require(x.rank() + std::ssize(lacks) == rank && x.dtype() == a.dtype(), "operands differ");
+    Dims dims = x.dims();
+    for (int64_t dim : wrapped(lacks)) dims = inserted(dims, dim, 1);
+    return reshape(x, dims);
+  };
+  const Values operands{expanded(a, a_lacks), expanded(b, b_lacks), expanded(c, c_lacks)};
+  const Dims dims = wrapped(summed);
+  // Start with the pair that leaves the least. What no result needs is pruned.
+  Value partial, last;
+  for (int i = 0; i < 3; ++i) {
+    Dims early = dims;
+    std::erase_if(early, [&](int64_t dim) { return operands[i].size(dim) != 1; });
+    const Value pair = sum_of_products(operands[(i + 1) % 3], operands[(i + 2) % 3], early);
+    if (i > 0 && pair.numel() >= partial.numel()) continue;
+    partial = pair;
+    last = operands[i];
+  }
+  const Value result = sum_of_products(partial, widen(last), dims);
+  return reshape(result, drop(result.dims(), dims)).to(a.dtype());
+}
+
+const Lowerings lowerings{
+    {"mm", plain<matrices<2>>},
+    {"bmm", plain<matrices<3>>},
+    {"mv", plain<matrix_vector>},
+    {"dot", plain<vectors<false>>},
+    {"vdot", plain<vectors<true>>},
+    {"addmm", affine<matrices<2>>},
+    {"baddbmm", affine<matrices<3>>},
+    {"addmv", affine<matrix_vector>},
+    {"addbmm", affine<summed_batch>},
+    {"mm.dtype", plain_as<2>},
+    {"bmm.dtype", plain_as<3>},
+    {"addmm.dtype", affine_as<2>},
+    {"baddbmm.dtype", affine_as<3>},
+    {"_addmm_activation", addmm_activation},
+    {"_int_mm", int_mm},
+    {"linalg_cross", cross},
+    {"_trilinear", trilinear},
+};
+
+const PointwiseLowerings pointwise_lowerings{{"addr", addr}};
+
+}  // namespace
+
+Value contract(const Value& a, const Value& b, const Contraction& contraction) {
+  if (is_integer(a.dtype()) && item_size(a.dtype()) == 8 && target() == Target::tpu) {
+    return contract_elementwise(a, b, contraction);
+  }
+  return widening_dot(a, b, contraction, opmath(a.dtype()));
+}
+
+Value matmul(const Value& a, const Value& b) {
+  const Dims batch = range(a.rank() - 2);
+  return contract(a, b, {{a.rank() - 1}, {a.rank() - 2}, batch, batch});
+}
+
+}  // namespace systole::lowering

@@ -1,0 +1,153 @@
+#include "trace/relay.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "hlo/elementwise.h"
+
+namespace systole::graph {
+namespace {
+
+using hlo::Value;
+
+// A code is (rank + 1) * kKinds + (kind + 1).
+constexpr int32_t kKinds = 16;
+// Places among a collective's words.
+constexpr size_t kCodeWord = 0, kGivesWord = 2;
+constexpr std::string_view kRelayMessage = "a rank sent a failed value";
+
+FailureCode code_of(ErrorKind kind) { return static_cast<FailureCode>(kind) + 1; }
+
+bool is_collective(const Node& node) {
+  return node.fragment->checks.size() == 1 && is_relay(node.fragment->checks[0]);
+}
+
+// The verdict of a node's results, if all the tape's own checks pass. Null stands for a pass.
+VerdictPtr inherited(const Node& node, const std::vector<VerdictPtr>& operands) {
+  const auto failed = std::ranges::find_if(operands, [](const VerdictPtr& one) { return !!one; });
+  if (failed == operands.end()) return nullptr;
+  if (!node.window) return failed_with((*failed)->failures[0]);
+  const auto verdict = std::make_shared<Verdict>(
+      Verdict{.parents = {operands[0], node.window.is_written ? operands[1] : nullptr},
+              .window = node.window});
+  verdict->settle();
+  return verdict->failed() ? verdict : nullptr;
+}
+
+}  // namespace
+
+FailureCode code_of(const Failures& failures) {
+  if (failures.empty()) return 0;
+  return failures[0]->code != 0 ? failures[0]->code : code_of(failures[0]->error.kind());
+}
+
+FailureCode sent_by(FailureCode code, int64_t rank) {
+  return code > 0 && code < kKinds ? code + static_cast<FailureCode>(rank + 1) * kKinds : code;
+}
+
+Error describe(FailureCode code, const std::string& collective) {
+  const auto kind = static_cast<ErrorKind>(code % kKinds - 1);
+  const char* const gist = kind == ErrorKind::index           ? "An index is out of range"
+                           : kind == ErrorKind::out_of_memory ? "TPU out of memory"
+                                                              : "A value could not be computed";
+  return {kind, concat(gist, ". This happened on rank ", code / kKinds - 1,
+                       ", whose own error says more (received in ", collective, " on tpu)")};
+}
+
+std::array<int32_t, 4> Role::words() const {
+  return {0, static_cast<int32_t>(rank), gives ? 1 : 0, takes ? 1 : 0};
+}
+
+void add_relay(hlo::FragmentBuilder& builder, const std::function<Value(const Value&)>& exchange) {
+  const Value code = builder.scalar(i32), rank = builder.scalar(i32), gives = builder.scalar(i32),
+              takes = builder.scalar(i32);
+  const Value sent = hlo::select((code > 0) & (code < kKinds), code + (rank + 1) * kKinds, code);
+  const Value arrived = exchange(sent * gives) * takes;
+  builder.check(arrived != 0, arrived, {ErrorKind::runtime, std::string(kRelayMessage)});
+}
+
+bool is_relay(const hlo::Check& check) { return check.message == kRelayMessage; }
+
+bool ignores_operand(const Tape& tape, const Node& node) {
+  return is_collective(node) && tape.words()[node.first_word + kGivesWord] == 0;
+}
+
+// A verdict settles only with the launch that made its value, but its outcome is often known
+// sooner: when all the checks behind it have passed. The host can then go on without a wait.
+bool knows_inherited_failures(const Tape& tape) {
+  std::vector<const Verdict*> open;
+  std::unordered_set<const Verdict*> seen;
+  for (const ArrayPtr& input : tape.inputs()) {
+    if (input->verdict && !input->verdict->settled) open.push_back(input->verdict.get());
+  }
+  while (!open.empty()) {
+    const Verdict& verdict = *open.back();
+    open.pop_back();
+    if (verdict.awaits_checks || verdict.failed()) return false;
+    for (const VerdictPtr& parent : verdict.parents) {
+      if (parent && seen.insert(parent.get()).second) open.push_back(parent.get());
+    }
+  }
+  return true;
+}
+
+std::vector<int32_t> words_with_codes(const Tape& tape) {
+  std::vector<int32_t> words = tape.words();
+  std::vector<VerdictPtr> by_slot(tape.slot_count()), operands;
+  for (const Node& node : tape.nodes()) {
+    operands.clear();
+    for (Slot slot : tape.operands(node)) {
+      const VerdictPtr& verdict = slot < 0 ? tape.inputs()[~slot]->verdict : by_slot[slot];
+      operands.push_back(verdict && verdict->failed() ? verdict : nullptr);
+    }
+    const VerdictPtr verdict = inherited(node, operands);
+    if (!verdict) continue;
+    if (is_collective(node)) {
+      // From here on the device follows it.
+      words[node.first_word + kCodeWord] = code_of(verdict->failures);
+    } else {
+      std::fill_n(by_slot.begin() + node.first_result, node.fragment->results.size(), verdict);
+    }
+  }
+  return words;
+}
+
+void CodeTracker::before(const Node& node, hlo::Ids& arguments) {
+  if (!tape_.meeting()) return;
+  of_node_.clear();
+  for (Slot slot : tape_.operands(node)) {
+    if (const auto code = slot < 0 ? std::nullopt : by_slot_[slot]) of_node_.push_back(*code);
+  }
+  if (!is_collective(node)) return;
+  hlo::Id& told = arguments[node.fragment->array_count + kCodeWord];
+  of_node_.push_back(told);
+  told = highest(std::exchange(of_node_, {})).value_or(told);
+}
+
+void CodeTracker::after(const Node& node, const hlo::Ids& checks) {
+  if (!tape_.meeting()) return;
+  for (size_t i = 0; i < checks.size(); ++i) {
+    const hlo::Check& check = node.fragment->checks[i];
+    const auto code = [&](const hlo::Values& outcome) {
+      const Value failed =
+          is_relay(check) ? outcome[0].to(i32) : hlo::scalar(i32, code_of(check.kind));
+      return hlo::Values{hlo::select(outcome[0] == hlo::kPassed, 0, failed)};
+    };
+    of_node_.push_back(inline_formula(program_, {checks[i]}, code)[0]);
+  }
+  by_slot_.insert(by_slot_.end(), node.fragment->results.size(), highest(of_node_));
+}
+
+std::optional<hlo::Id> CodeTracker::highest(hlo::Ids codes) {
+  std::ranges::sort(codes);
+  codes.erase(std::ranges::unique(codes).begin(), codes.end());
+  if (codes.empty()) return std::nullopt;
+  if (codes.size() == 1) return codes[0];
+  return inline_formula(program_, codes, [](const hlo::Values& all) {
+    Value result = all[0];
+    for (size_t i = 1; i < all.size(); ++i) result = hlo::maximum(result, all[i]);
+    return hlo::Values{result};
+  })[0];
+}
+
+}  // namespace systole::graph
