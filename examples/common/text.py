@@ -16,6 +16,8 @@ from .flags import Flags, positive
 from .folders import files_under
 
 PROJECT = Path(__file__).resolve().parents[2]
+# The default text has exactly these characters, so that a checkpoint outlives changes to it.
+PROJECTS_ALPHABET = "".join(map(chr, range(32, 127))) + "\nµö─│▶▼"
 PROMPT_TOKENS = 16
 HELP = "a UTF-8 text file, or a folder of .txt files; default: this project's docs and source"
 
@@ -44,12 +46,17 @@ def read_file(path: Path) -> str:
     return text
 
 
+def projects_text() -> str:
+    patterns = ("README.md", "docs/*.md", "csrc/**/*.*", "src/**/*.py", "examples/**/*.py")
+    files = [file for pattern in patterns for file in sorted(PROJECT.glob(pattern))]
+    text = "\n".join(map(read_file, files))
+    return "".join(filter(PROJECTS_ALPHABET.__contains__, text)) + PROJECTS_ALPHABET
+
+
 def read_text(path: Path | None) -> str:
     if path is None:
-        patterns = ("README.md", "docs/*.md", "csrc/*/*", "src/**/*.py", "examples/**/*.py")
-        files = [file for pattern in patterns for file in sorted(PROJECT.glob(pattern))]
-    else:
-        files = files_under(path, [".txt"]) if path.is_dir() else [path]
+        return projects_text()
+    files = files_under(path, [".txt"]) if path.is_dir() else [path]
     if not files:
         fail(f"{path} has no .txt files.")
     text = "\n".join(map(read_file, files))

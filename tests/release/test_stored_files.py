@@ -6,6 +6,7 @@ import pytest
 from torch.testing import assert_close
 
 from _systole import cli
+from examples.common import text
 from tests.release import storing
 from tests.release.storing import STORED
 
@@ -35,3 +36,9 @@ def test_a_bundle_fills_the_cache(monkeypatch, capsys, tmp_path):
     assert "imported: 1" in capsys.readouterr().out
     ((key, executable),), (entry,) = storing.BUNDLED.items(), tmp_path.glob("*.program")
     assert key in entry.read_bytes() and entry.read_bytes().endswith(executable)
+
+
+def test_the_demos_own_text_keeps_the_characters_of_the_release():
+    """A checkpoint of `make demo` resumes only with the same ones."""
+    printable = "".join(map(chr, range(ord(" "), ord("~") + 1)))
+    assert text.Characters(text.read_text(None)).alphabet == f"\n{printable}µö─│▶▼"
