@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests import support
-from torch_tpu import _C
+from torch_tpu import _C, _settings
 
 torch.set_num_threads(1)
 
@@ -84,17 +84,15 @@ def both(device):
 
 @pytest.fixture
 def fallback_allowed():
-    policy = _C.get_fallback()
-    _C.set_fallback(_C.FallbackPolicy.warn)
-    yield
-    _C.set_fallback(policy)
+    with _settings.within(all_threads=True, fallback=_C.FallbackPolicy.warn):
+        yield
 
 
 @pytest.fixture
 def program_of(tmp_path):
     def text(function):
         torch.tpu.synchronize()
-        _C.clear_programs()
+        _C.clear_caches()
         _C.set_dump_directory(str(tmp_path))
         function().cpu()
         _C.set_dump_directory("")

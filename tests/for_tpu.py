@@ -7,7 +7,9 @@ import os
 import torch
 
 from tests.support import dumped_programs
-from torch_tpu import _C, _compiler, _platform
+from torch_tpu import _C, _platform, _settings
+
+TPU = _C.Target.named("tpu")
 
 
 @functools.cache
@@ -24,14 +26,9 @@ class RefusedByLibtpu(RuntimeError):
 def lowering_for_tpu(dynamic_shapes=False):
     """Lowers the ops inside for a TPU, and runs them here. This needs no libtpu."""
     torch.tpu.synchronize()
-    target = _C.get_target()
-    with torch.tpu.set_dynamic_shapes(dynamic_shapes):
-        _C.set_target(_C.Target.tpu)
-        try:
-            yield
-            torch.tpu.synchronize()
-        finally:
-            _C.set_target(target)
+    with _settings.within(all_threads=True, lowered_for=TPU, dynamic_shapes=dynamic_shapes):
+        yield
+        torch.tpu.synchronize()
 
 
 @contextlib.contextmanager
@@ -46,6 +43,6 @@ def compiling_for_tpu(*generations, dynamic_shapes=False):
         for text in texts:
             chips = topology(generation)
             try:
-                chips.compile(text, _compiler.default_options(_C.Target.tpu))
+                chips.compile(text, TPU.options)
             except Exception as error:
                 raise RefusedByLibtpu(error) from error

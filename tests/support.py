@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu import _C, _compiler
+from torch_tpu import _C, _settings
 
 PROJECT = Path(__file__).resolve().parents[1]
 
@@ -60,42 +60,32 @@ def compiles():
 
 def users_emitters():
     """For code that may be padded: the cheap emitters take exponential time on masked windows."""
-    return compile_options(_compiler._options | {"xla_cpu_use_fusion_emitters": True})
+    return compile_options(_settings.current().xla_options | {"xla_cpu_use_fusion_emitters": True})
 
 
 @contextlib.contextmanager
 def poisoned_padding():
     """Bounded programs fill their padding with NaNs and extreme integers."""
-    _C.set_poison_padding(True)
-    try:
+    with _settings.within(all_threads=True, check_padding=True):
         yield
         torch.tpu.synchronize()
-    finally:
-        _C.set_poison_padding(False)
 
 
-@contextlib.contextmanager
 def compile_options(options):
     """Replaces XLA's options. `custom_compiler_options` can only add to them."""
-    _C.open()
-    outside = dict(_compiler._options)
-    _compiler._replace(options)
-    try:
-        yield
-    finally:
-        _compiler._replace(outside)
+    return _settings.within(all_threads=True, xla_options=options)
 
 
 @contextlib.contextmanager
 def users_options():
     """Compiles with XLA's options as users get them, here and in the processes started inside."""
-    with mock.patch.dict(os.environ), compile_options(_compiler.default_options(_C.get_target())):
+    with mock.patch.dict(os.environ), compile_options(_settings.current().lowered_for.options):
         os.environ.pop("TORCH_TPU_COMPILER_OPTIONS", None)
-        _C.clear_programs()
+        _C.clear_caches()
         try:
             yield
         finally:
-            _C.clear_programs()
+            _C.clear_caches()
 
 
 @contextlib.contextmanager
@@ -104,7 +94,7 @@ def dumped_programs():
     torch.tpu.synchronize()
     texts = []
     with tempfile.TemporaryDirectory() as folder:
-        _C.clear_programs()
+        _C.clear_caches()
         _C.set_dump_directory(folder)
         try:
             yield texts

@@ -3,42 +3,75 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
-#include <utility>
-#include <vector>
 
-#include "base/hash.h"
+#include "base/cache_key.h"
 
 namespace systole {
 
-// A thread-safe cache that stays bounded by keeping two generations of entries: a hit costs no
-// bookkeeping, and what went unused for a whole generation is dropped.
-template <class T>
+// A thread-safe cache with a budget in bytes. It keeps two generations of entries, so a hit costs
+// no bookkeeping, and what went unused for a whole generation is dropped.
 class Memo {
  public:
-  explicit Memo(size_t generation_size) : generation_size_(generation_size) {}
+  // Each entry counts for this much beside its value, for its many small allocations.
+  static constexpr int64_t kBytesPerEntry = 4 << 10;
 
-  // `make` runs outside the lock.
-  template <class Make>
-  std::shared_ptr<const T> get(std::span<const int64_t> key, const Make& make) {
-    std::shared_ptr<const T> entry;
-    {
-      const std::lock_guard lock(mutex_);
-      if (auto found = young_.find(key); found != young_.end()) return found->second;
-      if (auto found = old_.find(key); found != old_.end()) entry = found->second;
-    }
-    if (!entry) entry = make();
-    const std::lock_guard lock(mutex_);
-    if (young_.size() >= generation_size_) old_ = std::exchange(young_, {});
-    young_.emplace(std::vector<int64_t>(key.begin(), key.end()), entry);
-    return entry;
-  }
+  explicit Memo(int64_t budget_bytes) : budget_(budget_bytes) {}
+
+  // Null if it has none.
+  std::shared_ptr<const void> find(KeyView key);
+  void add(KeyView key, std::shared_ptr<const void> value, int64_t value_bytes);
+  void clear();
+  // Over the budget only if an entry alone is over half of it.
+  int64_t bytes();
 
  private:
-  using Map =
-      std::unordered_map<std::vector<int64_t>, std::shared_ptr<const T>, WordsHash, WordsEqual>;
-  size_t generation_size_;
+  struct Entry {
+    std::shared_ptr<const void> value;
+    int64_t bytes;
+  };
+  struct Generation {
+    std::unordered_map<std::vector<int64_t>, Entry, KeyHash, KeyEqual> entries;
+    int64_t bytes = 0;
+  };
+
+  void add_young(KeyView key, Entry entry);
+
+  const int64_t budget_;
   std::mutex mutex_;
-  Map young_, old_;
+  Generation young_, old_;
+};
+
+// One memo for each declared kind of value. The runtime owns the process's.
+class Memos {
+ public:
+  // Declare these at namespace scope, so that they all exist before any Memos does.
+  template <class T>
+  struct Kind {
+    Kind(int64_t budget_bytes, int64_t (*bytes_of)(const T&))
+        : index(declare(budget_bytes)), bytes_of(bytes_of) {}
+    size_t index;
+    int64_t (*bytes_of)(const T&);
+  };
+
+  Memos();
+
+  // `make` runs outside the lock.
+  template <class T, class Storage, class Make>
+  std::shared_ptr<const T> get(const Kind<T>& kind, const BasicCacheKey<Storage>& key,
+                               const Make& make) {
+    Memo& memo = *memos_[kind.index];
+    if (auto found = memo.find(key.view()))
+      return std::static_pointer_cast<const T>(std::move(found));
+    std::shared_ptr<const T> made = make();
+    memo.add(key.view(), made, kind.bytes_of(*made));
+    return made;
+  }
+  void clear();
+
+ private:
+  static size_t declare(int64_t budget_bytes);
+
+  std::vector<std::unique_ptr<Memo>> memos_;
 };
 
 }  // namespace systole

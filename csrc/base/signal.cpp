@@ -1,6 +1,6 @@
 #include "base/signal.h"
 
-namespace systole::graph {
+namespace systole {
 namespace {
 
 std::atomic<Waiter> current_waiter = +[](const std::function<bool()>& poll) {
@@ -25,6 +25,12 @@ void Signal::wait() {
   });
 }
 
+void Signal::wait_without(Lock& lock) {
+  lock.unlock();
+  wait();
+  lock.lock();
+}
+
 void set_waiter(Waiter waiter) { current_waiter = waiter; }
 
-}  // namespace systole::graph
+}  // namespace systole

@@ -6,7 +6,9 @@
 #include <functional>
 #include <mutex>
 
-namespace systole::graph {
+namespace systole {
+
+using Lock = std::unique_lock<std::mutex>;
 
 // Set once by one thread, and waited for by others.
 class Signal {
@@ -15,6 +17,8 @@ class Signal {
   bool is_set() const { return set_.load(std::memory_order_acquire); }
   // Never call this under a lock: it may throw, and may take the GIL.
   void wait();
+  // Releases the lock meanwhile. If it throws, the lock stays released.
+  void wait_without(Lock& lock);
 
  private:
   std::atomic<bool> set_ = false;
@@ -27,4 +31,4 @@ class Signal {
 using Waiter = void (*)(const std::function<bool()>& poll);
 void set_waiter(Waiter waiter);
 
-}  // namespace systole::graph
+}  // namespace systole

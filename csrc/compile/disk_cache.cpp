@@ -15,7 +15,7 @@
 
 #include "base/error.h"
 
-namespace systole::graph {
+namespace systole::compile {
 namespace {
 
 namespace fs = std::filesystem;
@@ -171,4 +171,4 @@ void DiskCache::warn(const std::string& problem) {
       ". That costs only compile time. TORCH_TPU_CACHE_DIR chooses another folder.\n");
 }
 
-}  // namespace systole::graph
+}  // namespace systole::compile

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-namespace systole::graph {
+namespace systole::compile {
 
 // Compiled programs in a folder that many processes share. Nothing here throws: whatever is wrong
 // with the folder or an entry costs a compile, and at most one warning.
@@ -46,4 +46,4 @@ class DiskCache {
   std::atomic<int64_t> allowance_ = 0;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::compile

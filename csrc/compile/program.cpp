@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include "hlo/as_written.h"
-#include "hlo/channels_last.h"
-#include "hlo/cpu_forms.h"
 #include "hlo/inlining.h"
 #include "hlo/movement.h"
+#include "target/target.h"
 #include "trace/relay.h"
 
-namespace systole::graph {
+namespace systole::compile {
 namespace {
 
 using hlo::Ids;
@@ -23,12 +21,12 @@ std::string joined(const Names& names) {
 }
 
 // The node's scalars, as constants or read from the vector of words.
-hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
+hlo::Values scalars_of(const Tape& tape, const Node& node, const ScalarPlan& plan,
                        const hlo::Values& passed) {
   hlo::Values scalars;
   size_t word = node.first_word;
   for (const hlo::ScalarSlot& slot : node.fragment->scalars) {
-    if (plan.baked(word)) {
+    if (plan.folded(word)) {
       scalars.push_back(hlo::constant_scalar(std::span(tape.words()).subspan(word), slot.dtype));
     } else {
       scalars.push_back(hlo::decode_scalar(passed[0], plan.position(word), slot.dtype));
@@ -39,11 +37,9 @@ hlo::Values scalars_of(const Tape& tape, const Node& node, const WordPlan& plan,
 }
 
 // Each result takes over the buffer of its donor, if it has one.
-hlo::library::ModuleText module_text(const hlo::Function& program,
-                                     std::span<const Tape::Output> outputs = {}) {
-  hlo::Function function = hlo::with_cpu_forms(program);
-  hlo::follow_convolutions(function);
-  function = hlo::as_written(function);
+Source module_text(hlo::Function function, const target::Target& lowered_for,
+                   std::span<const Tape::Output> outputs = {}) {
+  for (const target::Target::Pass pass : lowered_for.passes) function = pass(function);
   hlo::prune(function);
   Names arguments, parameters, types;
   for (hlo::Id id : function.body.parameters) {
@@ -64,30 +60,30 @@ hlo::library::ModuleText module_text(const hlo::Function& program,
 
 }  // namespace
 
-WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier)
-    : may_share_(!tape.meeting() &&
+ScalarPlan::ScalarPlan(const Tape& tape, const ScalarPlan* earlier)
+    : may_share_(!tape.rendezvous() &&
                  (earlier == nullptr || (earlier->may_share_ && earlier->shares_fit(tape)))),
       values_(tape.words()) {
   // By call, op and place in the node: the word that the others are compared with.
-  std::map<std::tuple<uint64_t, const Op*, size_t, DType>, size_t> leaders;
+  std::map<std::tuple<ListCallId, const Op*, size_t, DType>, size_t> leaders;
   for (const Node& node : tape.nodes()) {
     // A node's scalars, such as the coordinates of a slice, tend to change together.
     bool steady = true;
     for (size_t i = node.first_word;
          earlier != nullptr && i < node.first_word + node.fragment->word_count; ++i) {
-      steady = steady && (!earlier->baked_[i] || earlier->values_[i] == values_[i]);
+      steady = steady && (!earlier->folded_[i] || earlier->values_[i] == values_[i]);
     }
     for (const hlo::ScalarSlot& slot : node.fragment->scalars) {
-      const size_t first = baked_.size();
+      const size_t first = folded_.size();
       const bool wanted = earlier != nullptr
-                              ? steady && earlier->baked_[first]
-                              : slot.baking == hlo::Baking::always ||
-                                    (slot.baking == hlo::Baking::if_round &&
+                              ? steady && earlier->folded_[first]
+                              : slot.folding == hlo::Folding::always ||
+                                    (slot.folding == hlo::Folding::if_round &&
                                      hlo::is_round(std::span(values_).subspan(first), slot.dtype));
-      const bool baked = wanted && !tape.meeting();
+      const bool folded = wanted && !tape.rendezvous();
       const auto value = std::span(values_).subspan(first, hlo::word_count(slot.dtype));
       size_t leader = first;
-      if (may_share_ && !baked && node.list_call != 0 && slot.baking != hlo::Baking::always) {
+      if (may_share_ && !folded && node.list_call && slot.folding != hlo::Folding::always) {
         const std::tuple place(node.list_call, node.op, first - node.first_word, slot.dtype);
         leader = leaders.try_emplace(place, first).first->second;
       }
@@ -95,44 +91,43 @@ WordPlan::WordPlan(const Tape& tape, const WordPlan* earlier)
           leader != first && std::equal(value.begin(), value.end(), &values_[leader]);
       for (size_t i = 0; i < value.size(); ++i) {
         positions_.push_back(shared ? positions_[leader + i] : passed_.size());
-        (baked ? constant_ : shared ? shared_ : passed_).push_back(first + i);
-        baked_.push_back(baked);
+        (folded ? constant_ : shared ? shared_ : passed_).push_back(first + i);
+        folded_.push_back(folded);
       }
     }
   }
 }
 
-bool WordPlan::fits(const Tape& tape) const {
+bool ScalarPlan::fits(const Tape& tape) const {
   return shares_fit(tape) &&
          std::ranges::all_of(constant_, [&](uint32_t i) { return values_[i] == tape.words()[i]; });
 }
 
-bool WordPlan::shares_fit(const Tape& tape) const {
+bool ScalarPlan::shares_fit(const Tape& tape) const {
   return std::ranges::all_of(
       shared_, [&](uint32_t i) { return tape.words()[i] == tape.words()[passed_[positions_[i]]]; });
 }
 
-hlo::library::ModuleText program_text(const Tape& tape, const WordPlan& words, bool here) {
+Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
   for (const ArrayPtr& input : tape.inputs())
     inputs.push_back(add_parameter(program, input->stored()));
-  if (!words.passed().empty())
-    passed = {add_parameter(program, {i32, {std::ssize(words.passed())}})};
+  if (!scalars.passed().empty())
+    passed = {add_parameter(program, {i32, {std::ssize(scalars.passed())}})};
 
   CodeTracker codes(tape, program);
   for (const Node& node : tape.nodes()) {
     Ids arguments;
     for (Slot slot : tape.operands(node))
       arguments.push_back(slot < 0 ? inputs[~slot] : slots[slot]);
-    const auto scalars = [&](const hlo::Values& operands) {
-      return scalars_of(tape, node, words, operands);
+    const auto decode = [&](const hlo::Values& operands) {
+      return scalars_of(tape, node, scalars, operands);
     };
-    std::ranges::copy(inline_formula(program, passed, scalars), std::back_inserter(arguments));
+    std::ranges::copy(inline_formula(program, passed, decode), std::back_inserter(arguments));
     codes.before(node, arguments);
     const hlo::Fragment* fragment = node.fragment.get();
-    if (here && tape.meeting() && tape.meeting()->stand_ins.contains(fragment))
-      fragment = tape.meeting()->stand_ins.at(fragment).get();
+    if (stand_ins.contains(fragment)) fragment = stand_ins.at(fragment).get();
     const Ids results = inline_call(program, fragment->function, arguments, node.precision);
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
@@ -146,11 +141,11 @@ hlo::library::ModuleText program_text(const Tape& tape, const WordPlan& words, b
     const auto status = [](const hlo::Values& all) { return hlo::Values{hlo::stack(all, 0)}; };
     program.body.results.push_back(inline_formula(program, checks, status)[0]);
   }
-  return module_text(program, tape.outputs());
+  return module_text(std::move(program), tape.settings().compile->lowered_for, tape.outputs());
 }
 
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
-                            hlo::Precision precision) {
+                            hlo::Precision precision, const target::Target& lowered_for) {
   const hlo::Function& function = fragment.function;
   hlo::Function program;
   Ids arguments;
@@ -164,7 +159,7 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   }
   program.body.results = inline_call(program, function, arguments, precision);
   program.body.results.resize(fragment.results.size());
-  return module_text(program).with_definitions();
+  return module_text(std::move(program), lowered_for).with_definitions();
 }
 
-}  // namespace systole::graph
+}  // namespace systole::compile

@@ -6,19 +6,24 @@
 #include "hlo/library.h"
 #include "trace/tape.h"
 
-namespace systole::graph {
+namespace systole::compile {
 
-// How a program treats each word of its tape's scalars.
-class WordPlan {
+using namespace trace;
+using Source = hlo::library::ModuleText;
+
+// For each 32-bit word of a tape's scalars: whether its program has it folded in as a constant, or
+// takes it at each launch.
+class ScalarPlan {
  public:
-  // Bakes in what the fragments allow, except what `earlier` passed at run time or had otherwise.
-  // The nodes of one call on lists read equal scalars from one word, unless that failed `earlier`.
-  WordPlan(const Tape& tape, const WordPlan* earlier);
+  // Folds in what the fragments allow, but nothing that has changed since the `earlier` plan. Where
+  // the nodes of one call on lists have equal scalars, such as an optimizer's learning rate, they
+  // share a word, unless such scalars have differed since.
+  ScalarPlan(const Tape& tape, const ScalarPlan* earlier);
 
-  // Whether the tape's scalars equal the baked ones, and each other where they share a word.
+  // Whether the tape's scalars equal the folded ones, and each other where they share a word.
   bool fits(const Tape& tape) const;
-  bool baked(size_t word) const { return baked_[word]; }
-  // Where on the device a word is that is not baked.
+  bool folded(size_t word) const { return folded_[word]; }
+  // Where on the device a word is that is not folded.
   int64_t position(size_t word) const { return positions_[word]; }
   // The words that are uploaded, in their order on the device.
   const std::vector<uint32_t>& passed() const { return passed_; }
@@ -27,25 +32,24 @@ class WordPlan {
   bool shares_fit(const Tape& tape) const;
 
   bool may_share_;
-  std::vector<bool> baked_;
+  std::vector<bool> folded_;
   std::vector<int32_t> values_;
   std::vector<uint32_t> passed_, constant_, shared_, positions_;
 };
 
 // The program takes the tape's inputs and then, if any are passed, the words. It returns the
-// tape's outputs and then, if there are checks, their results. `here` replaces the collectives
-// whose peers are absent.
-hlo::library::ModuleText program_text(const Tape& tape, const WordPlan& words, bool here = false);
+// tape's outputs and then, if there are checks, their results.
+Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins = {});
 
 // A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,
-                            hlo::Precision precision);
+                            hlo::Precision precision, const target::Target& lowered_for);
 
 struct Program {
-  Program(int64_t number, WordPlan words) : number(number), words(std::move(words)) {}
+  Program(ProgramId id, ScalarPlan scalars) : id(id), scalars(std::move(scalars)) {}
 
-  const int64_t number;
-  const WordPlan words;
+  const ProgramId id;
+  const ScalarPlan scalars;
   // Its number, its ops and the user's line, for a launch that fails. Set before it compiles.
   std::string description;
   // A plugin may refuse a program only when it runs it, so a first launch can still fail.
@@ -59,4 +63,4 @@ struct Program {
 
 using ProgramPtr = std::shared_ptr<Program>;
 
-}  // namespace systole::graph
+}  // namespace systole::compile

@@ -194,9 +194,9 @@ class Backend final : public c10d::Backend {
   std::optional<Batch> batch_;
 };
 
-class StoreBoard final : public Board {
+class C10dStore final : public KeyValueStore {
  public:
-  explicit StoreBoard(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+  explicit C10dStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
 
   void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
   bool has(const std::vector<std::string>& keys) override { return store_->check(keys); }
@@ -232,8 +232,8 @@ c10::intrusive_ptr<c10d::Backend> make_backend(Membership membership,
                                       is_world);
 }
 
-std::unique_ptr<Board> board_on(c10::intrusive_ptr<c10d::Store> store) {
-  return std::make_unique<StoreBoard>(std::move(store));
+std::unique_ptr<KeyValueStore> adapt_store(c10::intrusive_ptr<c10d::Store> store) {
+  return std::make_unique<C10dStore>(std::move(store));
 }
 
 }  // namespace systole::distributed

@@ -9,6 +9,6 @@ c10::intrusive_ptr<c10d::Backend> make_backend(Membership membership,
                                                std::unique_ptr<Transport> transport,
                                                Duration timeout, bool is_world);
 
-std::unique_ptr<Board> board_on(c10::intrusive_ptr<c10d::Store> store);
+std::unique_ptr<KeyValueStore> adapt_store(c10::intrusive_ptr<c10d::Store> store);
 
 }  // namespace systole::distributed

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "base/memo.h"
+#include "execute/runtime.h"
 #include "hlo/attributes.h"
 #include "trace/relay.h"
 
@@ -118,13 +118,14 @@ Value formula_alone(const Collective& collective, const Value& x, Ranks ranks) {
   return collective.sums() ? part * ranks.count : part;
 }
 
+const Memos::Kind<hlo::Fragment> kFragments(48 << 20, [](const hlo::Fragment& fragment) {
+  return fragment.host_bytes();
+});
+
 hlo::FragmentPtr build(const Collective& collective, const Type& type, Ranks ranks, bool alone) {
-  static auto& fragments = *new Memo<hlo::Fragment>(4096);
-  const Dims key = join({static_cast<int64_t>(collective.kind),
-                         static_cast<int64_t>(collective.reduction), collective.root, ranks.count,
-                         ranks.replicas, alone ? 1 : 0, static_cast<int64_t>(type.dtype)},
-                        type.dims);
-  return fragments.get(key, [&] {
+  const auto key = CacheKey::of(collective.kind, collective.reduction, collective.root, ranks.count,
+                                ranks.replicas, alone, type);
+  return execute::Runtime::get().memos().get(kFragments, key, [&] {
     hlo::FragmentBuilder builder;
     const Value x = builder.array(type);
     const auto run = alone ? formula_alone : formula;
@@ -132,7 +133,7 @@ hlo::FragmentPtr build(const Collective& collective, const Type& type, Ranks ran
     const Collective of_codes = collective.kind == Kind::transfer
                                     ? collective
                                     : Collective{Kind::all_reduce, Reduction::max};
-    graph::add_relay(builder, [&](const Value& code) {
+    trace::add_relay(builder, [&](const Value& code) {
       return hlo::reshape(run(of_codes, hlo::reshape(code, {1}), ranks), {});
     });
     return builder.finish({result}).fragment;

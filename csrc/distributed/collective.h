@@ -35,7 +35,7 @@ struct Collective {
 };
 
 // The collective within each run of `ranks` among a program's replicas. Its scalars are a
-// graph::Role.
+// trace::Role.
 hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
                        int64_t replicas);
 // A result of the right type, and nearly that of ranks which all hold the same values.

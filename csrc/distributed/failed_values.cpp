@@ -4,33 +4,28 @@
 
 namespace systole::distributed {
 
-graph::Failures failures_of(const at::Tensor& tensor) {
+trace::Failures failures_of(const at::Tensor& tensor) {
   const aten::Place place(tensor);
-  graph::Device& device = *place.allocation.device;
-  const auto locked = [&](const auto& function) {
-    aten::Recorder recorder(device);
-    return function(recorder);
-  };
-  const graph::ArrayPtr array =
-      locked([&](aten::Recorder& recorder) { return aten::array_of(recorder, tensor); });
-  if (locked([&](const aten::Recorder&) { return !array->buffer && !array->verdict; }))
-    device.flush(graph::Cut::collective);
-  device.wait(locked([&](const aten::Recorder&) { return array->launch; }));
-  return locked([&](const aten::Recorder& recorder) {
-    return recorder.has_failed(*array)
-               ? array->verdict->failures_in(aten::window_of(tensor, place, *array->type))
-               : graph::Failures();
-  });
+  execute::Device& device = *place.allocation.device;
+  const trace::ArrayPtr array = [&] {
+    aten::Recording recording(device);
+    return aten::array_of(recording, tensor);
+  }();
+  aten::DeviceLock lock(device);
+  if (array->is_pending()) lock.flush(trace::Cut::collective);
+  lock.launches().wait(lock, array->launch);
+  if (!lock.failures().has_failed(*array)) return {};
+  return array->errors->failures_in(aten::view_span_of(tensor, place, *array->type));
 }
 
-void mark_if_failed(const at::Tensor& result, const Call& call) {
+void mark_if_failed(const at::Tensor& result, const CollectiveCall& call) {
   if (call.failure_code == 0) return;
-  aten::Recorder recorder(aten::device_at(result.device().index()));
-  graph::Failures failures = call.input_failures;
+  aten::Recording recording(aten::device_at(result.device().index()));
+  trace::Failures failures = call.input_failures;
   failures.push_back(
-      recorder.failures().receive(call.failure_code, call.arrival.description, call.thread));
-  aten::array_of(recorder, result)->verdict = std::make_shared<graph::Verdict>(
-      graph::Verdict{.settled = true, .failures = std::move(failures)});
+      recording.failures().receive(call.failure_code, call.arrival.description, call.thread));
+  aten::array_of(recording, result)->errors = std::make_shared<trace::ErrorState>(
+      trace::ErrorState{.settled = true, .failures = std::move(failures)});
 }
 
 }  // namespace systole::distributed

@@ -9,9 +9,9 @@ namespace systole::distributed {
 
 // Waits for the tensor's value. Unlike a read, this neither raises its failures nor counts as their
 // report.
-graph::Failures failures_of(const at::Tensor& tensor);
+trace::Failures failures_of(const at::Tensor& tensor);
 
 // Makes a finished call's result, which has just been uploaded, a failed value if any rank's was.
-void mark_if_failed(const at::Tensor& result, const Call& call);
+void mark_if_failed(const at::Tensor& result, const CollectiveCall& call);
 
 }  // namespace systole::distributed

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "aten/device/storage.h"
-#include "base/hash.h"
+#include "base/cache_key.h"
 #include "distributed/failed_values.h"
 #include "distributed/transport.h"
 #include "trace/relay.h"
@@ -133,8 +133,10 @@ struct Job {
 // Nothing can fuse with a collective here, but a broken promise should show before it gets to a
 // TPU.
 uint64_t fingerprint_of_pending_ops(const at::Tensor& input) {
-  const aten::Recorder recorder(aten::device_at(input.device().index()));
-  return WordsHash()(recorder.tape().key()) | 2;
+  const aten::DeviceLock lock(aten::device_at(input.device().index()));
+  CacheKey key;
+  lock.recorder().tape().add_nodes_to(key);
+  return KeyHash()(key.view()) | 2;
 }
 
 // The first sentence of an error of Gloo's, without the place in its source.
@@ -144,7 +146,7 @@ std::string gist(std::string_view text) {
   return std::string(text.substr(0, std::min(text.find(". "), text.find('\n'))));
 }
 
-void take_notes(Call& call, const std::vector<Note>& notes) {
+void take_notes(CollectiveCall& call, const std::vector<Note>& notes) {
   for (size_t i = 0; i < notes.size(); ++i) {
     call.failure_code = std::max(call.failure_code, static_cast<int32_t>(notes[i].failure_code));
     if (notes[i].last_send > 0 && !call.channel->is_for_sends())
@@ -157,12 +159,12 @@ class ThroughHost final : public Transport {
   ThroughHost(Membership membership, Gloo gloo)
       : membership_(std::move(membership)), gloo_(std::move(gloo)) {}
 
-  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
-                   bool fuse) override {
+  at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
+                   const at::Tensor& input, bool fuse) override {
     const Dims& members = call->channel->members;
     call->arrival.fingerprint = fuse ? fingerprint_of_pending_ops(input) : 1;
     // On all ranks, and not only where the input is needed, or the next fingerprints would differ.
-    if (fuse) aten::device_at(input.device().index()).flush(graph::Cut::collective);
+    if (fuse) aten::device_at(input.device().index()).flush(trace::Cut::collective);
     Job job{gloo_, {}, membership_.position_in(*call->channel), call->arrival.hash()};
     for (int64_t member : members)
       job.peers.push_back(std::ranges::find(membership_.ranks, member) - membership_.ranks.begin());
@@ -196,16 +198,16 @@ class ThroughHost final : public Transport {
     return result;
   }
 
-  void meet(const CallPtr& call) override {
+  void meet(const CollectiveCallPtr& call) override {
     start(call, {Kind::all_gather}, at::zeros({1}, at::TensorOptions(at::kCPU).dtype(at::kByte)),
           false);
   }
 
  private:
-  std::vector<Note> notes_for(const Call& call) {
+  std::vector<Note> notes_for(const CollectiveCall& call) {
     const Dims& members = call.channel->members;
-    const graph::FailureCode code =
-        graph::sent_by(graph::code_of(call.input_failures), membership_.world_rank());
+    const trace::FailureCode code =
+        trace::sent_by(trace::code_of(call.input_failures), membership_.world_rank());
     const std::lock_guard lock(mutex_);
     if (call.channel->is_for_sends() && members[0] == membership_.world_rank())
       last_sends_[members[1]] = call.arrival.sequence;

@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "aten/device/common.h"
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "distributed/failed_values.h"
 
 namespace systole::distributed {
@@ -17,8 +17,8 @@ bool in_spmd_region(c10::Device device) {
 }
 
 void cut(int device) {
-  if (graph::Runtime* runtime = graph::Runtime::if_open())
-    runtime->device(device).flush(graph::Cut::collective);
+  if (execute::Runtime* runtime = execute::Runtime::if_open())
+    runtime->device(device).flush(trace::Cut::collective);
 }
 
 [[noreturn]] void raise(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
@@ -55,7 +55,8 @@ void cut_if_in_spmd_region(c10::Device device) {
   if (in_spmd_region(device)) cut(device.index());
 }
 
-Operation::Operation(CallPtr call, at::Tensor result, c10::Device device, Destination destination)
+Operation::Operation(CollectiveCallPtr call, at::Tensor result, c10::Device device,
+                     Destination destination)
     : call_(std::move(call)),
       device_(device),
       through_host_(!aten::on_tpu(result)),
@@ -184,12 +185,13 @@ void Group::raise_if_broken() const {
   if (const auto message = failure()) raise(*message);
 }
 
-CallPtr Group::next_call(Line& line, std::string description, Duration timeout) {
+CollectiveCallPtr Group::next_call(CallCounter& counter, std::string description,
+                                   Duration timeout) {
   raise_if_broken();
   const std::lock_guard lock(mutex_);
-  return std::make_shared<Call>(line.channel,
-                                Arrival{line.channel->key, ++line.calls, std::move(description)},
-                                timeout > Duration() ? timeout : timeout_.load());
+  return std::make_shared<CollectiveCall>(
+      counter.channel, Arrival{counter.channel->key, ++counter.calls, std::move(description)},
+      timeout > Duration() ? timeout : timeout_.load());
 }
 
 void Group::deliver_previous() {
@@ -207,24 +209,24 @@ OperationPtr Group::start(Request request) {
 
 OperationPtr Group::transfer(int source, int destination, Request request) {
   std::unique_lock lock(mutex_);
-  Line& line = pairs_[{source, destination}];
-  if (!line.channel) {
+  CallCounter& counter = pairs_[{source, destination}];
+  if (!counter.channel) {
     const Dims ends = pick(membership_.ranks, {source, destination});
     const std::string route = concat("from rank ", ends[0], " to rank ", ends[1]);
-    line.channel =
+    counter.channel =
         std::make_shared<Channel>(Channel{membership_.group, membership_.group + " " + route,
                                           route + " in group " + membership_.group, ends});
   }
   lock.unlock();
-  return start(line, std::move(request));
+  return start(counter, std::move(request));
 }
 
-OperationPtr Group::start(Line& line, Request request) {
+OperationPtr Group::start(CallCounter& counter, Request request) {
   const c10::Device device = request.input.device();
   at::Tensor input = at::atleast_1d(request.input), result;
   std::optional<aten::OpScope> scope(std::in_place);
-  const CallPtr call = next_call(line, describe(request.name, input), request.timeout);
-  const int64_t ranks = std::ssize(line.channel->members);
+  const CollectiveCallPtr call = next_call(counter, describe(request.name, input), request.timeout);
+  const int64_t ranks = std::ssize(counter.channel->members);
   Destination destination = std::move(request.destination);
   const bool fuse = request.symmetric && in_spmd_region(device);
   call->takes_result = destination.write != nullptr;
@@ -234,7 +236,7 @@ OperationPtr Group::start(Line& line, Request request) {
       cut_if_in_spmd_region(device);
     };
   }
-  call->thread = graph::current_thread;
+  call->thread = trace::context.thread;
   try {
     if (ranks > 1 && input.numel() > 0) {
       result = transport_->start(call, request.collective, input, fuse);
@@ -271,11 +273,11 @@ OperationPtr Group::barrier(Duration timeout) {
   raise_if_broken();
   deliver_previous();
   // As on CUDA, the rank arrives once its device is idle.
-  if (graph::Runtime::if_open() != nullptr) {
-    graph::Device& device = aten::device_at(-1);
-    device.wait(device.flush(graph::Cut::collective));
+  if (execute::Runtime::if_open() != nullptr) {
+    execute::Device& device = aten::device_at(-1);
+    device.wait(device.flush(trace::Cut::collective));
   }
-  const CallPtr call = next_call(all_, "barrier", timeout);
+  const CollectiveCallPtr call = next_call(all_, "barrier", timeout);
   membership_.ranks.size() == 1 ? call->done.set() : transport_->meet(call);
   return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, Destination());
 }

@@ -19,7 +19,7 @@ struct Destination {
 // A collective that has been started.
 class Operation final : public aten::PendingWrite {
  public:
-  Operation(CallPtr call, at::Tensor result, c10::Device device, Destination destination);
+  Operation(CollectiveCallPtr call, at::Tensor result, c10::Device device, Destination destination);
 
   // After this, later ops see the result. That waits only if it comes through the host.
   void deliver() override;
@@ -27,7 +27,7 @@ class Operation final : public aten::PendingWrite {
   bool finished() override;
   void wait(Duration timeout);
 
-  const Call& call() const { return *call_; }
+  const CollectiveCall& call() const { return *call_; }
   // Whether it is sure to overwrite some of the tensor, and has yet to.
   bool will_write(const at::Tensor& tensor);
 
@@ -35,7 +35,7 @@ class Operation final : public aten::PendingWrite {
   // One thread's turn at writing the result.
   struct Turn {
     std::thread::id thread = std::this_thread::get_id();
-    graph::Signal over;
+    Signal over;
   };
 
   // A fused collective may not have been launched yet.
@@ -43,7 +43,7 @@ class Operation final : public aten::PendingWrite {
   void deliver_earlier_receives() const;
   void write_once();
 
-  const CallPtr call_;
+  const CollectiveCallPtr call_;
   const c10::Device device_;
   const bool through_host_;
   std::mutex mutex_;
@@ -94,21 +94,21 @@ class Group {
   void set_timeout(Duration timeout);
 
  private:
-  struct Line {
+  struct CallCounter {
     std::shared_ptr<const Channel> channel;
     int64_t calls = 0;
   };
 
   void raise_if_broken() const;
-  CallPtr next_call(Line& line, std::string description, Duration timeout);
-  OperationPtr start(Line& line, Request request);
+  CollectiveCallPtr next_call(CallCounter& counter, std::string description, Duration timeout);
+  OperationPtr start(CallCounter& counter, Request request);
 
   const Membership membership_;
   const std::unique_ptr<Transport> transport_;
   std::atomic<Duration> timeout_;
   std::mutex mutex_;
-  Line all_;
-  std::map<std::pair<int, int>, Line> pairs_;
+  CallCounter all_;
+  std::map<std::pair<int, int>, CallCounter> pairs_;
   OperationPtr previous_;
 };
 

@@ -15,7 +15,7 @@ constexpr const char *kClosing = "closing", *kDetached = "detached";
 std::string status_key(int64_t rank) { return concat("status/", rank); }
 
 bool is_compiling() {
-  graph::Runtime* runtime = graph::Runtime::if_open();
+  execute::Runtime* runtime = execute::Runtime::if_open();
   return Watchdog::tracing > 0 || (runtime != nullptr && runtime->compiler().busy());
 }
 
@@ -30,7 +30,7 @@ void Watchdog::report() {
     problem = concat("The store is out of reach (", cause.substr(0, cause.find('\n')), ")",
                      setup_.store_on_rank_zero ? ". Its host is rank 0" : "");
   }
-  board_ = nullptr;
+  store_ = nullptr;
   Lock lock(mutex_);
   survey_.store_problem = problem;
   detached_.set();
@@ -64,7 +64,7 @@ void Watchdog::report_until_detached() {
 
     if (beats) {
       post_status();
-      closing = setup_.store_on_rank_zero && board_->has({kClosing});
+      closing = setup_.store_on_rank_zero && store_->has({kClosing});
     }
     answer_roll_calls();
     if (surveys || (closing && !left)) take_survey();
@@ -73,11 +73,11 @@ void Watchdog::report_until_detached() {
   }
   if (!setup_.store_on_rank_zero) return;
   // The others read why rank 0 has left, and let go of the Store, before it ends.
-  if (hosts_store) board_->set(kClosing, "");
-  int64_t detached = board_->add(kDetached, 1);
+  if (hosts_store) store_->set(kClosing, "");
+  int64_t detached = store_->add(kDetached, 1);
   for (const auto end = Clock::now() + 2s;
        hosts_store && detached < setup_.world_size && Clock::now() < end;
-       detached = board_->add(kDetached, 0))
+       detached = store_->add(kDetached, 0))
     std::this_thread::sleep_for(5ms);
 }
 
@@ -92,7 +92,7 @@ void Watchdog::post_status() {
   lock.unlock();
   if (compiling && status.activity == Status::Activity::running)
     status.activity = Status::Activity::compiling;
-  board_->set(status_key(setup_.rank), status.serialize());
+  store_->set(status_key(setup_.rank), status.serialize());
 }
 
 // Each member counts itself in, and again once it has seen them all. The last one clears up.
@@ -101,8 +101,8 @@ void Watchdog::answer_roll_calls() {
     if (entry.stage == Stage::running) continue;
     const std::string key = concat("roll/", entry.call->arrival.hash());
     const int64_t members = std::ssize(entry.call->channel->members);
-    if (board_->add(key, entry.stage == Stage::to_announce ? 1 : 0) >= members) {
-      if (board_->add(key, 1) == 2 * members) board_->erase(key);
+    if (store_->add(key, entry.stage == Stage::to_announce ? 1 : 0) >= members) {
+      if (store_->add(key, 1) == 2 * members) store_->erase(key);
       finish(entry.call);
       continue;
     }
@@ -133,11 +133,11 @@ void Watchdog::take_survey() {
   std::vector<std::string> keys;
   for (int rank = 0; rank < setup_.world_size; ++rank) {
     // Reading a key that is not there would block.
-    if (!survey.peers[rank].status && !board_->has({status_key(rank)})) continue;
+    if (!survey.peers[rank].status && !store_->has({status_key(rank)})) continue;
     ranks.push_back(rank);
     keys.push_back(status_key(rank));
   }
-  const std::vector<std::string> texts = board_->get(keys);
+  const std::vector<std::string> texts = store_->get(keys);
   survey.taken = Clock::now();
   for (size_t i = 0; i < ranks.size(); ++i) {
     Survey::Peer& peer = survey.peers[ranks[i]];

@@ -16,10 +16,10 @@ class Transport {
   // `input` has at least one element and one dimension. A result on the device can be used at once;
   // one on the CPU, when the call is done. With `fuse`, the pending ops are the same on all ranks.
   // A failed input is no error here: it fails the results.
-  virtual at::Tensor start(const CallPtr& call, const Collective& collective,
+  virtual at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
                            const at::Tensor& input, bool fuse) = 0;
   // The call is done when all ranks have come.
-  virtual void meet(const CallPtr& call) = 0;
+  virtual void meet(const CollectiveCallPtr& call) = 0;
   // Whether the other ranks exist.
   virtual bool has_peers() const { return true; }
 };
@@ -37,9 +37,9 @@ struct Membership {
   }
 };
 
-// XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `board`.
+// XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `store`.
 std::unique_ptr<Transport> xla_transport(const Membership& membership,
-                                         std::unique_ptr<Board> board);
+                                         std::unique_ptr<KeyValueStore> store);
 // Records the same programs for these chips, by rank in the world, but runs stand-ins.
 std::unique_ptr<Transport> absent_transport(const Membership& membership,
                                             std::vector<pjrt::Chip> chips);

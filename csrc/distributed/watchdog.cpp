@@ -13,26 +13,31 @@ constexpr size_t kMostWithdrawalsPosted = 16;
 // Enough heartbeats fit into a timeout to tell a dead rank from a late one.
 Duration tick_for(Duration timeout) { return std::clamp<Duration>(timeout / 10, 20ms, 1s); }
 
-void end(Call& call, const std::optional<Error>& error) {
+void end(CollectiveCall& call, const std::optional<Error>& error) {
   call.error = error;
   if (call.on_done) std::exchange(call.on_done, nullptr)(error);
   call.done.set();
 }
 
+void give_up(execute::Device& device, const Error& error) {
+  execute::DeviceLock(device).launches().give_up(error);
+}
+
 }  // namespace
 
-void Call::wait() {
+void CollectiveCall::wait() {
   done.wait();
   if (error) throw Error(*error);
 }
 
-Watchdog::Watchdog(std::unique_ptr<Board> board, const Setup& setup)
-    : setup_(setup), board_(std::move(board)) {
+Watchdog::Watchdog(std::unique_ptr<KeyValueStore> store, const Setup& setup)
+    : setup_(setup), store_(std::move(store)) {
   status_.tick = tick_for(setup.timeout);
 }
 
-std::shared_ptr<Watchdog> Watchdog::start(std::unique_ptr<Board> board, const Setup& setup) {
-  const std::shared_ptr<Watchdog> watchdog(new Watchdog(std::move(board), setup));
+std::shared_ptr<Watchdog> Watchdog::start(std::unique_ptr<KeyValueStore> store,
+                                          const Setup& setup) {
+  const std::shared_ptr<Watchdog> watchdog(new Watchdog(std::move(store), setup));
   watchdog->post_status();
   std::thread(&Watchdog::report, watchdog).detach();
   std::thread(&Watchdog::keep_deadlines, watchdog).detach();
@@ -48,18 +53,18 @@ void Watchdog::expect(Duration timeout) {
   news_.notify_all();
 }
 
-void Watchdog::watch(const CallPtr& call) { enter({.call = call}); }
+void Watchdog::watch(const CollectiveCallPtr& call) { enter({.call = call}); }
 
-void Watchdog::watch(const CallPtr& call, graph::Device& device) {
+void Watchdog::watch(const CollectiveCallPtr& call, execute::Device& device) {
   enter({.call = call, .device = &device});
 }
 
-void Watchdog::roll_call(const CallPtr& call, bool prelude) {
-  enter({.call = call, .stage = Stage::to_announce, .prelude = prelude});
+void Watchdog::roll_call(const CollectiveCallPtr& call, bool is_rendezvous) {
+  enter({.call = call, .stage = Stage::to_announce, .is_rendezvous = is_rendezvous});
 }
 
 void Watchdog::enter(Entry entry) {
-  Call& call = *entry.call;
+  CollectiveCall& call = *entry.call;
   expect(call.timeout);
   entry.start = Clock::now();
   entry.deadline = entry.start + call.timeout;
@@ -73,7 +78,7 @@ void Watchdog::enter(Entry entry) {
     lock.unlock();
     // Its caller may hold the device's lock.
     if (entry.device != nullptr)
-      std::thread([device = entry.device, error] { device->give_up(error); }).detach();
+      std::thread([device = entry.device, error] { give_up(*device, error); }).detach();
     return end(call, error);
   }
   const bool urgent = entry.stage != Stage::running;
@@ -83,11 +88,11 @@ void Watchdog::enter(Entry entry) {
   news_.notify_all();
 }
 
-void Watchdog::finish(const CallPtr& call) {
+void Watchdog::finish(const CollectiveCallPtr& call) {
   Lock lock(mutex_);
   const auto entry = std::ranges::find(entries_, call, &Entry::call);
   if (entry == entries_.end()) return;
-  if (!entry->prelude) {
+  if (!entry->is_rendezvous) {
     int64_t& finished = status_.finished[call->arrival.channel];
     finished = std::max(finished, call->arrival.sequence);
   }
@@ -96,14 +101,14 @@ void Watchdog::finish(const CallPtr& call) {
   end(*call, std::nullopt);
 }
 
-void Watchdog::withdraw(const Call& call, const Error& error) {
+void Watchdog::withdraw(const CollectiveCall& call, const Error& error) {
   const Lock lock(mutex_);
   std::vector<Withdrawal>& withdrawals = status_.withdrawals;
   if (withdrawals.size() == kMostWithdrawalsPosted) withdrawals.erase(withdrawals.begin());
   withdrawals.push_back({call.arrival.channel, call.arrival.sequence, error.kind(), error.what()});
 }
 
-void Watchdog::suspect(const CallPtr& call, const std::string& symptom) {
+void Watchdog::suspect(const CollectiveCallPtr& call, const std::string& symptom) {
   const Lock lock(mutex_);
   const auto entry = std::ranges::find(entries_, call, &Entry::call);
   if (entry == entries_.end()) return;
@@ -126,13 +131,13 @@ void Watchdog::fail(const std::string& group, const std::string& message) {
   lock.unlock();
   const Error error(ErrorKind::runtime, message);
   for (const Entry& entry : ended) {
-    if (entry.device != nullptr) entry.device->give_up(error);
+    if (entry.device != nullptr) give_up(*entry.device, error);
     end(*entry.call, error);
   }
 }
 
 void Watchdog::fail(const Entry& entry, const std::string& how, const Diagnosis& diagnosis) {
-  const Call& call = *entry.call;
+  const CollectiveCall& call = *entry.call;
   if (call.done.is_set()) return;
   std::string message =
       concat("tpu_dist: ", call.arrival.description, ", collective #", call.arrival.sequence, " ",
@@ -175,10 +180,10 @@ void Watchdog::keep_deadlines() {
     const bool is_new = std::exchange(judged, survey_.taken) != survey_.taken;
     for (const Entry& entry : entries_) {
       const auto withdrawal =
-          entry.prelude ? find_withdrawal(*entry.call->channel, entry.call->arrival, survey_)
-                        : std::nullopt;
+          entry.is_rendezvous ? find_withdrawal(*entry.call->channel, entry.call->arrival, survey_)
+                              : std::nullopt;
       if (withdrawal) {
-        const CallPtr call = entry.call;
+        const CollectiveCallPtr call = entry.call;
         std::erase_if(entries_, [&](const Entry& other) { return other.call == call; });
         lock.unlock();
         end(*call, withdrawal);

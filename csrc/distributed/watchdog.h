@@ -8,8 +8,8 @@
 namespace systole::distributed {
 
 // This rank's part in one collective.
-struct Call {
-  Call(std::shared_ptr<const Channel> channel, Arrival arrival, Duration timeout)
+struct CollectiveCall {
+  CollectiveCall(std::shared_ptr<const Channel> channel, Arrival arrival, Duration timeout)
       : channel(std::move(channel)), arrival(std::move(arrival)), timeout(timeout) {}
 
   const std::shared_ptr<const Channel> channel;
@@ -17,28 +17,28 @@ struct Call {
   const Duration timeout;
   // Whether this rank keeps the result, and the user's thread that made the call.
   bool takes_result = false;
-  graph::ThreadId thread = graph::kAnyThread;
+  trace::ThreadId thread = trace::kAnyThread;
   // Runs once, just before `done` is set, on any thread.
   std::function<void(const std::optional<Error>&)> on_done;
   // `error` is final once this is set.
-  graph::Signal done;
+  Signal done;
   std::optional<Error> error;
   // If it has gone through the host: by rank in the world, the number of that rank's last send to
   // this one before it.
   std::map<int64_t, int64_t> earlier_sends;
   // Likewise: the failures of this rank's input, and the highest of all the ranks' failure codes.
-  graph::Failures input_failures;
+  trace::Failures input_failures;
   int32_t failure_code = 0;
 
   // Waits, and throws the error.
   void wait();
 };
-using CallPtr = std::shared_ptr<Call>;
+using CollectiveCallPtr = std::shared_ptr<CollectiveCall>;
 
 // What the watchdog needs of c10d's Store. Any of these may throw, or block for long.
-class Board {
+class KeyValueStore {
  public:
-  virtual ~Board() = default;
+  virtual ~KeyValueStore() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
   virtual bool has(const std::vector<std::string>& keys) = 0;
   virtual std::vector<std::string> get(const std::vector<std::string>& keys) = 0;
@@ -58,25 +58,25 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     bool store_on_rank_zero;
   };
   // It runs until `leave`.
-  static std::shared_ptr<Watchdog> start(std::unique_ptr<Board> board, const Setup& setup);
+  static std::shared_ptr<Watchdog> start(std::unique_ptr<KeyValueStore> store, const Setup& setup);
 
   int world_size() const { return setup_.world_size; }
 
   // Makes the heartbeat fast enough for a group with this timeout.
   void expect(Duration timeout);
   // The call is under way, and ends by `finish` or by a failure of its group.
-  void watch(const CallPtr& call);
+  void watch(const CollectiveCallPtr& call);
   // It is on this device, and would block that for good.
-  void watch(const CallPtr& call, graph::Device& device);
-  void finish(const CallPtr& call);
-  // The call ends by itself once all its members have come with the same one. If it is only a
-  // `prelude`, the real call follows.
-  void roll_call(const CallPtr& call, bool prelude);
+  void watch(const CollectiveCallPtr& call, execute::Device& device);
+  void finish(const CollectiveCallPtr& call);
+  // The call ends by itself once all its members have come with the same one. A rendezvous
+  // only prepares for the real call, which follows.
+  void roll_call(const CollectiveCallPtr& call, bool is_rendezvous);
   // This rank will not come to that roll call. The others' ends with the error, and the group goes
   // on.
-  void withdraw(const Call& call, const Error& error);
+  void withdraw(const CollectiveCall& call, const Error& error);
   // The call cannot finish. It fails as soon as there has been time to find out who is at fault.
-  void suspect(const CallPtr& call, const std::string& symptom);
+  void suspect(const CollectiveCallPtr& call, const std::string& symptom);
 
   void fail(const std::string& group, const std::string& message);
   std::optional<std::string> failure(const std::string& group);
@@ -92,15 +92,15 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   using Lock = std::unique_lock<std::mutex>;
   enum class Stage : uint8_t { running, to_announce, announced };
   struct Entry {
-    CallPtr call;
+    CollectiveCallPtr call;
     Stage stage = Stage::running;
-    bool prelude = false;
-    graph::Device* device = nullptr;
+    bool is_rendezvous = false;
+    execute::Device* device = nullptr;
     Clock::time_point start, deadline;
     std::string symptom;
   };
 
-  Watchdog(std::unique_ptr<Board> board, const Setup& setup);
+  Watchdog(std::unique_ptr<KeyValueStore> store, const Setup& setup);
   void enter(Entry entry);
   std::vector<Entry> entries();
   void keep_deadlines();
@@ -115,8 +115,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   Clock::time_point next_survey();
 
   const Setup setup_;
-  std::unique_ptr<Board> board_;
-  graph::Signal detached_;
+  std::unique_ptr<KeyValueStore> store_;
+  Signal detached_;
 
   std::mutex mutex_;
   std::condition_variable news_;

@@ -21,7 +21,7 @@ class Work final : public c10d::Work {
   bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override {
     for (const OperationPtr& operation : operations_) {
-      const Call& call = operation->call();
+      const CollectiveCall& call = operation->call();
       if (call.done.is_set() && call.error) return std::make_exception_ptr(*call.error);
     }
     return nullptr;

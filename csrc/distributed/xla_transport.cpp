@@ -2,7 +2,7 @@
 #include <thread>
 #include <unordered_set>
 
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/device/storage.h"
 #include "distributed/transport.h"
 #include "trace/relay.h"
@@ -15,11 +15,11 @@ using Chips = std::vector<pjrt::Chip>;
 
 constexpr size_t kMostAgreedPrograms = 1 << 16;
 
-const graph::Op& op_of(Kind kind) {
+const trace::Op& op_of(Kind kind) {
   static const auto& ops =
-      *new std::array{graph::Op("c10d::all_reduce"),     graph::Op("c10d::all_gather"),
-                      graph::Op("c10d::reduce_scatter"), graph::Op("c10d::all_to_all"),
-                      graph::Op("c10d::broadcast"),      graph::Op("c10d::send/recv")};
+      *new std::array{trace::Op("c10d::all_reduce"),     trace::Op("c10d::all_gather"),
+                      trace::Op("c10d::reduce_scatter"), trace::Op("c10d::all_to_all"),
+                      trace::Op("c10d::broadcast"),      trace::Op("c10d::send/recv")};
   return ops[static_cast<size_t>(kind)];
 }
 
@@ -32,47 +32,52 @@ Dims with_rest_of_slice(const Dims& ids, int64_t world_size) {
 }
 
 // The chips of one channel.
-struct Link : graph::Team {
-  using Team::Team;
-  int64_t replicas = 0;
+struct ChipSet : trace::ReplicaGroup {
+  using ReplicaGroup::ReplicaGroup;
+  int64_t replica_count = 0;
   // The programs that they have all been seen to run.
   std::unordered_set<uint64_t> agreed;
 };
 
 // A launch cannot be called off. So a fused program, and a lone collective the first time, waits
 // until all ranks have come with the same. The rest go ahead, and only the watchdog follows them.
-class Launch final : public graph::Meeting, public std::enable_shared_from_this<Launch> {
+class CollectiveLaunch final : public trace::Rendezvous,
+                               public std::enable_shared_from_this<CollectiveLaunch> {
  public:
-  Launch(const std::shared_ptr<Link>& link, std::shared_ptr<Watchdog> watchdog,
-         graph::Device& device)
-      : Meeting(link), link_(*link), watchdog_(std::move(watchdog)), device_(device) {}
+  CollectiveLaunch(const std::shared_ptr<ChipSet>& chip_set, std::shared_ptr<Watchdog> watchdog,
+                   execute::Device& device)
+      : Rendezvous(chip_set),
+        chip_set_(*chip_set),
+        watchdog_(std::move(watchdog)),
+        device_(device) {}
 
-  std::vector<CallPtr> calls;
+  std::vector<CollectiveCallPtr> calls;
   bool fused = false;
 
   void announce(uint64_t fingerprint) override {
     if (std::exchange(announced_, true)) return;
-    for (const CallPtr& call : calls) call->arrival.fingerprint = fingerprint;
-    const Call& first = *calls.front();
+    for (const CollectiveCallPtr& call : calls) call->arrival.fingerprint = fingerprint;
+    const CollectiveCall& first = *calls.front();
     launch_id = static_cast<int>(first.arrival.hash() % INT32_MAX) + 1;
-    if (link_.agreed.size() >= kMostAgreedPrograms) link_.agreed.clear();
-    if (link_.absent || !(fused || link_.agreed.insert(fingerprint).second)) {
+    if (chip_set_.agreed.size() >= kMostAgreedPrograms) chip_set_.agreed.clear();
+    if (chip_set_.absent || !(fused || chip_set_.agreed.insert(fingerprint).second)) {
       if (const auto failure = watchdog_->failure(first.channel->group))
         error = Error(ErrorKind::runtime, *failure);
       return agreed.set();
     }
-    const auto prelude = std::make_shared<Call>(first.channel, first.arrival, first.timeout);
-    prelude->on_done = [self = shared_from_this()](const std::optional<Error>& outcome) {
+    const auto rendezvous =
+        std::make_shared<CollectiveCall>(first.channel, first.arrival, first.timeout);
+    rendezvous->on_done = [self = shared_from_this()](const std::optional<Error>& outcome) {
       self->error = outcome;
       self->agreed.set();
     };
-    watchdog_->roll_call(prelude, /*prelude=*/true);
+    watchdog_->roll_call(rendezvous, /*is_rendezvous=*/true);
   }
 
   void launched(const pjrt::Event& done) override {
-    for (const CallPtr& call : calls) watchdog_->watch(call, device_);
+    for (const CollectiveCallPtr& call : calls) watchdog_->watch(call, device_);
     done.on_ready([watchdog = watchdog_, calls = calls] {
-      for (const CallPtr& call : calls) watchdog->finish(call);
+      for (const CollectiveCallPtr& call : calls) watchdog->finish(call);
     });
   }
 
@@ -83,23 +88,23 @@ class Launch final : public graph::Meeting, public std::enable_shared_from_this<
     const bool withdraws = fused && !announced_;
     if (withdraws) watchdog_->withdraw(*calls.front(), cause);
     if (withdraws || (agreed.is_set() && error && !watchdog_->failure(group))) {
-      for (const CallPtr& call : calls) call->done.set();
+      for (const CollectiveCallPtr& call : calls) call->done.set();
       return;
     }
     // Failing a group takes the device's lock.
     std::thread([watchdog = watchdog_, group, message = std::string(cause.what())] {
       watchdog->fail(group, message);
     }).detach();
-    for (const CallPtr& call : calls) {
+    for (const CollectiveCallPtr& call : calls) {
       call->error = cause;
       call->done.set();
     }
   }
 
  private:
-  Link& link_;
+  ChipSet& chip_set_;
   const std::shared_ptr<Watchdog> watchdog_;
-  graph::Device& device_;
+  execute::Device& device_;
   bool announced_ = false;
 };
 
@@ -107,64 +112,65 @@ class OnDevice : public Transport {
  public:
   explicit OnDevice(Membership membership) : membership_(std::move(membership)) {}
 
-  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
-                   bool fuse) override {
-    graph::Device& device = aten::device_at(input.device().index());
-    const std::shared_ptr<Link> link = link_for(*call, device);
+  at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
+                   const at::Tensor& input, bool fuse) override {
+    execute::Device& device = aten::device_at(input.device().index());
+    const std::shared_ptr<ChipSet> chip_set = chip_set_for(*call, device);
     const int64_t ranks = std::ssize(call->channel->members);
     const Type type{aten::storage_dtype(input.scalar_type()), input.sizes().vec()};
-    const hlo::FragmentPtr fragment = lower(collective, type, ranks, link->replicas);
+    const hlo::FragmentPtr fragment = lower(collective, type, ranks, chip_set->replica_count);
     const at::Tensor result = at::empty(fragment->results[0]->dims, input.options());
-    graph::ArrayPtr& array = aten::Place(result).allocation.array;
-    const graph::Role role{membership_.world_rank(),
+    trace::ArrayPtr& array = aten::Place(result).allocation.array;
+    const trace::Role role{membership_.world_rank(),
                            collective.needs_input_of(membership_.position_in(*call->channel)),
                            call->takes_result};
-    const auto join = [&](std::shared_ptr<Launch> launch) {
-      if (!launch) launch = std::make_shared<Launch>(link, membership_.watchdog, device);
+    const auto join = [&](std::shared_ptr<CollectiveLaunch> launch) {
+      if (!launch)
+        launch = std::make_shared<CollectiveLaunch>(chip_set, membership_.watchdog, device);
       launch->calls.push_back(call);
-      if (link->absent) launch->stand_ins[fragment.get()] = stand_in(collective, type, ranks);
+      if (chip_set->absent) launch->stand_ins[fragment.get()] = stand_in(collective, type, ranks);
       return launch;
     };
 
-    while (fuse && aten::settings.mode == aten::Mode::fused && !array) {
-      if (aten::Recorder recorder(device);
-          !recorder.tape().meeting() || recorder.tape().meeting()->team == link) {
-        graph::Tape& tape = recorder.tape();
-        const graph::Slot operand = aten::read(recorder, input);
+    while (fuse && aten::settings().mode == trace::Mode::fused && !array) {
+      if (aten::Recording recording(device);
+          !recording.tape().rendezvous() || recording.tape().rendezvous()->replicas == chip_set) {
+        trace::Tape& tape = recording.tape();
+        const trace::Slot operand = aten::read(recording, input);
         array = tape.array(
-            recorder.record(op_of(collective.kind), fragment, {&operand, 1}, role.words()));
-        const auto launch = join(std::static_pointer_cast<Launch>(tape.meeting()));
+            recording.record(op_of(collective.kind), fragment, {&operand, 1}, role.words()));
+        const auto launch = join(std::static_pointer_cast<CollectiveLaunch>(tape.rendezvous()));
         launch->fused = true;
-        tape.set_meeting(launch);
+        tape.set_rendezvous(launch);
       }
-      // A program has one team.
-      if (!array) device.flush(graph::Cut::collective);
+      // A program has one replica group.
+      if (!array) device.flush(trace::Cut::collective);
     }
     if (!array)
       array = device.run_alone(op_of(collective.kind), fragment, array_of(device, input),
-                               role.words(), join(nullptr));
+                               role.words(), join(nullptr), aten::settings().tape);
     return result;
   }
 
  protected:
   // By member of the call's channel.
-  virtual Dims chips_for(const Call& call, graph::Device& device) = 0;
+  virtual Dims chips_for(const CollectiveCall& call, execute::Device& device) = 0;
 
   const Membership membership_;
 
  private:
-  static graph::ArrayPtr array_of(graph::Device& device, const at::Tensor& tensor) {
-    aten::Recorder recorder(device);
-    return recorder.tape().array(aten::read(recorder, tensor));
+  static trace::ArrayPtr array_of(execute::Device& device, const at::Tensor& tensor) {
+    aten::Recording recording(device);
+    return recording.tape().array(aten::read(recording, tensor));
   }
 
-  std::shared_ptr<Link> link_for(const Call& call, graph::Device& device) {
+  std::shared_ptr<ChipSet> chip_set_for(const CollectiveCall& call, execute::Device& device) {
     std::unique_lock lock(mutex_);
     if (chip_ == nullptr) chip_ = device.handle();
     require(chip_ == device.handle(),
             "tpu_dist: a rank uses one device in a group, but got tpu:", device.index(),
             " after another");
-    if (const auto found = links_.find(call.channel->key); found != links_.end())
+    if (const auto found = chip_sets_.find(call.channel->key); found != chip_sets_.end())
       return found->second;
     lock.unlock();
     std::string list;
@@ -172,39 +178,42 @@ class OnDevice : public Transport {
     if (!call.channel->is_for_sends())
       ids = with_rest_of_slice(ids, membership_.watchdog->world_size());
     for (int64_t id : ids) list += concat(list.empty() ? "" : ",", id);
-    const auto link = std::make_shared<Link>(list, !has_peers());
-    link->replicas = std::ssize(ids);
+    const auto chip_set = std::make_shared<ChipSet>(list, !has_peers());
+    chip_set->replica_count = std::ssize(ids);
     lock.lock();
-    return links_[call.channel->key] = link;
+    return chip_sets_[call.channel->key] = chip_set;
   }
 
   std::mutex mutex_;
   PJRT_Device* chip_ = nullptr;
-  std::map<std::string, std::shared_ptr<Link>> links_;
+  std::map<std::string, std::shared_ptr<ChipSet>> chip_sets_;
 };
 
 class Xla final : public OnDevice {
  public:
-  Xla(const Membership& membership, std::unique_ptr<Board> board)
-      : OnDevice(membership), board_(std::move(board)) {}
+  Xla(const Membership& membership, std::unique_ptr<KeyValueStore> store)
+      : OnDevice(membership), store_(std::move(store)) {}
 
-  void meet(const CallPtr& call) override { membership_.watchdog->roll_call(call, false); }
+  void meet(const CollectiveCallPtr& call) override {
+    membership_.watchdog->roll_call(call, false);
+  }
 
  private:
   // Only now, so that a group which never carries a tpu tensor opens no chip.
-  Dims chips_for(const Call& call, graph::Device& device) override {
-    const pjrt::Plugin& plugin = graph::Runtime::get().client().plugin();
-    board_->set(concat("chip/", membership_.world_rank()),
+  Dims chips_for(const CollectiveCall& call, execute::Device& device) override {
+    const pjrt::Plugin& plugin = execute::Runtime::get().client().plugin();
+    store_->set(concat("chip/", membership_.world_rank()),
                 concat(pjrt::chip_of(plugin, device.handle()).id));
-    const auto prelude = std::make_shared<Call>(call.channel, call.arrival, call.timeout);
-    membership_.watchdog->roll_call(prelude, /*prelude=*/true);
-    prelude->wait();
+    const auto rendezvous =
+        std::make_shared<CollectiveCall>(call.channel, call.arrival, call.timeout);
+    membership_.watchdog->roll_call(rendezvous, /*is_rendezvous=*/true);
+    rendezvous->wait();
 
     const Dims& members = call.channel->members;
     std::vector<std::string> keys;
     for (int64_t rank : members) keys.push_back(concat("chip/", rank));
     Dims chips;
-    for (const std::string& id : board_->get(keys)) {
+    for (const std::string& id : store_->get(keys)) {
       const size_t first = std::ranges::find(chips, std::stoll(id)) - chips.begin();
       require(first == chips.size(), "tpu_dist: ranks ", members[first], " and ",
               members[chips.size()], " both use the chip with id ", id,
@@ -214,7 +223,7 @@ class Xla final : public OnDevice {
     return chips;
   }
 
-  std::unique_ptr<Board> board_;
+  std::unique_ptr<KeyValueStore> store_;
 };
 
 class Absent final : public OnDevice {
@@ -224,8 +233,8 @@ class Absent final : public OnDevice {
 
   bool has_peers() const override { return false; }
 
-  at::Tensor start(const CallPtr& call, const Collective& collective, const at::Tensor& input,
-                   bool fuse) override {
+  at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
+                   const at::Tensor& input, bool fuse) override {
     if (!input.is_cpu()) return OnDevice::start(call, collective, input, fuse);
     meet(call);
     const int64_t ranks = std::ssize(call->channel->members);
@@ -236,10 +245,10 @@ class Absent final : public OnDevice {
     return collective.sums() ? part * ranks : part.clone();
   }
 
-  void meet(const CallPtr& call) override { call->done.set(); }
+  void meet(const CollectiveCallPtr& call) override { call->done.set(); }
 
  private:
-  Dims chips_for(const Call& call, graph::Device& /*device*/) override {
+  Dims chips_for(const CollectiveCall& call, execute::Device& /*device*/) override {
     Dims chips;
     for (int64_t rank : call.channel->members) chips.push_back(chips_.at(rank).id);
     return chips;
@@ -251,8 +260,8 @@ class Absent final : public OnDevice {
 }  // namespace
 
 std::unique_ptr<Transport> xla_transport(const Membership& membership,
-                                         std::unique_ptr<Board> board) {
-  return std::make_unique<Xla>(membership, std::move(board));
+                                         std::unique_ptr<KeyValueStore> store) {
+  return std::make_unique<Xla>(membership, std::move(store));
 }
 
 std::unique_ptr<Transport> absent_transport(const Membership& membership, Chips chips) {

@@ -3,20 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-namespace systole::graph {
-namespace {
+#include "dynamic/thresholds.h"
 
-// Moving this much takes about as long as launching a few programs.
-constexpr double kFreeBytes = 8 << 20;
-// More sets of bounds than this under one largest show that the sizes vary independently.
-constexpr size_t kMostCombinations = 4;
-
-}  // namespace
+namespace systole::dynamic {
 
 // Calls back with each varying dimension of a result, and the highest bound that it has had.
 template <class Visit>
 void BoundChoice::for_each_result_size(const Visit& visit) {
-  Dims& highest = family_.habits.highest;
+  Dims& highest = family_.history.highest;
   size_t position = 0;
   for (size_t i = 0; i < tape_.nodes().size(); ++i) {
     const padding::Variation* variation = family_.variation(i);
@@ -31,9 +25,9 @@ void BoundChoice::for_each_result_size(const Visit& visit) {
   }
 }
 
-BoundChoice::BoundChoice(const Tape& tape, Family& family, const std::vector<Mark>& marks)
+BoundChoice::BoundChoice(const Tape& tape, Family& family, const std::vector<SizeMark>& marks)
     : tape_(tape), family_(family), fixed_bytes_(kFreeBytes) {
-  Family::Habits& habits = family.habits;
+  Family::History& history = family.history;
   std::set<const padding::Variation*> seen;
   for (size_t i = 0; i < tape.nodes().size(); ++i) {
     const padding::Variation* variation = family.variation(i);
@@ -46,18 +40,18 @@ BoundChoice::BoundChoice(const Tape& tape, Family& family, const std::vector<Mar
     if (std::ranges::none_of(dims, [&](int64_t size) { return bounds_.has(size); }))
       fixed_bytes_ += static_cast<double>(input->type->bytes());
     if (input->layout)
-      bounds_.follow(*input->layout, habits.copying_runs >= 2 && input->launch > 0);
+      bounds_.follow(*input->layout, history.copying_runs >= kRunsToAdapt && input->launch);
   }
-  for (const Mark& mark : marks) {
+  for (const SizeMark& mark : marks) {
     if (mark.bound == 0) continue;
     bounds_.prefer(mark.size, mark.bound, true);
     has_given_ = true;
   }
-  if (const std::vector<Dims> groups = bounds_.groups(); groups.size() > habits.least_for_groups) {
-    habits.least = least_bound(groups);
-    habits.least_for_groups = groups.size();
+  if (const std::vector<Dims> groups = bounds_.groups(); groups.size() > history.least_for_groups) {
+    history.least = least_bound(groups);
+    history.least_for_groups = groups.size();
   }
-  if (!habits.highest.empty())
+  if (!history.highest.empty())
     for_each_result_size([&](int64_t size, int64_t highest) { bounds_.prefer(size, highest); });
   choose();
 }
@@ -72,7 +66,7 @@ int64_t BoundChoice::least_bound(const std::vector<Dims>& groups) const {
 }
 
 bool BoundChoice::tighten() {
-  int64_t& least = family_.habits.least;
+  int64_t& least = family_.history.least;
   if (least <= padding::bound_from(0)) return false;
   least = padding::bound_below(least - 1);
   choose();
@@ -80,25 +74,26 @@ bool BoundChoice::tighten() {
 }
 
 void BoundChoice::choose() {
-  Family::Habits& habits = family_.habits;
+  Family::History& history = family_.history;
   for (const ArrayPtr& input : tape_.inputs()) {
-    // A TPU pads a matrix's last dimension further than this anyway.
     const Dims& dims = input->type->dims;
-    if (dims.size() > 1 && dims.back() > 16 && dims.back() <= 32 && habits.least < 48)
-      bounds_.prefer(dims.back(), 48);
+    if (dims.size() > 1 && dims.back() >= kLeastShortRow && dims.back() <= kMostShortRow &&
+        history.least < kShortRowBound)
+      bounds_.prefer(dims.back(), kShortRowBound);
   }
-  const Dims chosen = bounds_.choose(habits.least);
-  if (habits.highest.empty()) {
-    if (chosen.size() < 3) return;
-    std::set<Dims>& combinations = habits.combinations[chosen.back()];
+  const Dims chosen = bounds_.choose(history.least);
+  if (history.highest.empty()) {
+    if (chosen.size() < kLeastIndependentSizes) return;
+    std::set<Dims>& combinations = history.combinations[chosen.back()];
     combinations.insert(chosen);
     if (combinations.size() <= kMostCombinations) return;
   }
-  // Otherwise each combination of the experts' loads would be a program.
+  // Sizes that vary independently, such as the loads of a mixture's experts, would need a program
+  // for each combination of bounds. So from here on each keeps the highest bound that it has had.
   for_each_result_size([&](int64_t size, int64_t& highest) {
     if (const padding::Axis axis = bounds_.axis(size); axis.size() == 1)
       highest = std::max(highest, axis[0].bound);
   });
 }
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

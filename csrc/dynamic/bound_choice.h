@@ -2,12 +2,12 @@
 
 #include "dynamic/family.h"
 
-namespace systole::graph {
+namespace systole::dynamic {
 
 // Weighs fewer programs against less padding, for one tape of a family.
 class BoundChoice {
  public:
-  BoundChoice(const Tape& tape, Family& family, const std::vector<Mark>& marks);
+  BoundChoice(const Tape& tape, Family& family, const std::vector<SizeMark>& marks);
 
   const padding::Bounds& bounds() const { return bounds_; }
   // Whether padded work of so many bytes is over `times` what the tape takes anyway.
@@ -30,4 +30,4 @@ class BoundChoice {
   bool has_given_ = false;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

@@ -5,16 +5,12 @@
 
 #include "base/invariant.h"
 #include "dynamic/bound_choice.h"
+#include "dynamic/thresholds.h"
 
-namespace systole::graph {
+namespace systole::dynamic {
 namespace {
 
 using padding::LayoutPtr;
-
-// How many times its own work a tape may take when it is padded.
-constexpr double kUsualWaste = 4, kMostWaste = 16;
-// Less than this may pass through the host at every step.
-constexpr int64_t kLargeCopy = 256 << 10;
 
 // Which nodes run now. The others stay on the open tape.
 std::vector<bool> closed_nodes(const Tape& tape, const Division* division) {
@@ -26,7 +22,7 @@ std::vector<bool> closed_nodes(const Tape& tape, const Division* division) {
 }
 
 // The user's marks, and the bounds that came down from them.
-std::vector<Mark> marks_of(const Tape& tape, std::vector<Mark> marks, bool with_automatic) {
+std::vector<SizeMark> marks_of(const Tape& tape, std::vector<SizeMark> marks, bool with_automatic) {
   for (const ArrayPtr& input : tape.inputs()) {
     marks.insert(marks.end(), input->marks.begin(), input->marks.end());
     if (!input->layout) continue;
@@ -41,9 +37,9 @@ std::vector<Mark> marks_of(const Tape& tape, std::vector<Mark> marks, bool with_
 }
 
 // What probably varies along with the marked sizes: their neighbours, alone and times the batch.
-std::set<int64_t> likely_to_vary(const Tape& tape, const std::vector<Mark>& marks) {
+std::set<int64_t> likely_to_vary(const Tape& tape, const std::vector<SizeMark>& marks) {
   std::set<int64_t> sizes;
-  for (const Mark& mark : marks) {
+  for (const SizeMark& mark : marks) {
     for (int64_t size : {mark.size - 1, mark.size, mark.size + 1})
       sizes.insert({size, size * mark.outer});
   }
@@ -53,19 +49,22 @@ std::set<int64_t> likely_to_vary(const Tape& tape, const std::vector<Mark>& mark
         sizes.erase(input->type->dims[dim]);
     }
   }
-  for (const Mark& mark : marks) sizes.insert(mark.size);
+  for (const SizeMark& mark : marks) sizes.insert(mark.size);
   std::erase_if(sizes, [](int64_t size) { return size < 2; });
   return sizes;
 }
 
 // Pads one tape of a family.
-class Attempt {
+class TapePadder {
  public:
-  Attempt(Tape& tape, Family& family)
-      : tape_(tape), family_(family), closed_(closed_nodes(tape, family.division().get())) {}
+  TapePadder(Tape& tape, Family& family, Memos& memos)
+      : tape_(tape),
+        family_(family),
+        memos_(memos),
+        closed_(closed_nodes(tape, family.division().get())) {}
 
   // Returns false, with the tape unchanged, if the padding would not fit or would cost too much.
-  bool pad(const std::vector<Mark>& marks, int64_t spare_bytes) {
+  bool pad(const std::vector<SizeMark>& marks, int64_t spare_bytes) {
     BoundChoice choice(tape_, family_, marks);
     // An array with several dimensions that vary multiplies their padding.
     double bytes = cost_of(choice.bounds());
@@ -85,8 +84,8 @@ class Attempt {
         const LayoutPtr layout = padded != nullptr ? padded->arrays[k++] : nullptr;
         if (closed_[i] && slot < 0) {
           const ArrayPtr& input = tape_.inputs()[~slot];
-          const bool moves = lay_out(input, layout, arrangement.moves);
-          if (moves && input->launch > 0) copied += input->type->bytes();
+          const bool is_repadded = lay_out(input, layout, arrangement.repaddings);
+          if (is_repadded && input->launch) copied += input->type->bytes();
         }
         // What stays open sees its operands at their true sizes, like any later op.
         if (!closed_[i]) tape_.array(slot);
@@ -99,16 +98,17 @@ class Attempt {
         if (Array* array = tape_.handle(slot++)) array->layout = array->held = layout;
       }
     }
-    int& runs = family_.habits.copying_runs;
-    if (runs < 2) runs = copied >= kLargeCopy ? runs + 1 : 0;
+    int& runs = family_.history.copying_runs;
+    if (runs < kRunsToAdapt) runs = copied >= kLargeCopyBytes ? runs + 1 : 0;
     return arrangement;
   }
 
-  // Returns whether the array has to move.
-  static bool lay_out(const ArrayPtr& array, const LayoutPtr& layout, std::vector<Move>& moves) {
+  // Returns whether the array needs other padding than it has.
+  static bool lay_out(const ArrayPtr& array, const LayoutPtr& layout,
+                      std::vector<Repadding>& repaddings) {
     if (padding::are_alike(*array->type, array->layout, layout)) return false;
     array->layout = layout;
-    moves.push_back({array, layout});
+    repaddings.push_back({array, layout});
     return true;
   }
 
@@ -132,6 +132,7 @@ class Attempt {
   double replace_nodes(const padding::Bounds& bounds) {
     std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
     replacements_.assign(closed_.size(), nullptr);
+    const bool poisons = tape_.settings().dynamic_shapes == DynamicShapes::check;
     double bytes = 0;
     for (size_t i = 0; i < closed_.size(); ++i) {
       const padding::Variation* variation = family_.variation(i);
@@ -139,7 +140,7 @@ class Attempt {
       const hlo::Fragment& fragment = *tape_.nodes()[i].fragment;
       // Fragments that vary alike may still differ in what their checks say.
       auto& padded = fragment.checks.empty() ? known[variation] : replacements_[i];
-      if (!padded) padded = padding::padded(fragment, *variation, bounds, bound_settings.poison);
+      if (!padded) padded = padding::padded(fragment, *variation, bounds, poisons, memos_);
       replacements_[i] = padded;
       bytes += padded->bytes;
     }
@@ -199,6 +200,7 @@ class Attempt {
 
   Tape& tape_;
   Family& family_;
+  Memos& memos_;
   const std::vector<bool> closed_;
   Tape::Replacements replacements_;
 };
@@ -210,7 +212,8 @@ Arrangement at_exact_size(const Tape& tape, std::shared_ptr<const Division> divi
   const std::vector<bool> closed = closed_nodes(tape, arrangement.division.get());
   for (size_t i = 0; i < closed.size(); ++i) {
     for (Slot slot : tape.operands(tape.nodes()[i])) {
-      if (closed[i] && slot < 0) Attempt::lay_out(tape.inputs()[~slot], nullptr, arrangement.moves);
+      if (closed[i] && slot < 0)
+        TapePadder::lay_out(tape.inputs()[~slot], nullptr, arrangement.repaddings);
     }
   }
   return arrangement;
@@ -218,47 +221,58 @@ Arrangement at_exact_size(const Tape& tape, std::shared_ptr<const Division> divi
 
 }  // namespace
 
-void Bounder::mark(Array& array, const Mark& mark) {
-  if (!array.buffer && !array.verdict) marks_.push_back(mark);
-  std::erase_if(array.marks, [&](const Mark& old) { return old.size == mark.size; });
+Bounder::Bounder(Memos& memos) : memos_(memos), families_(kFamilyBudgetBytes) {}
+
+// It lives at least until the next call.
+Family& Bounder::family_of(const Tape& tape, Cut cut) {
+  const auto key = CacheKey::of(structure_of(tape), cut);
+  if (const auto found = families_.find(key.view()))
+    return *static_cast<Family*>(const_cast<void*>(found.get()));
+  const auto family = std::make_shared<Family>(memos_);
+  families_.add(key.view(), family,
+                std::max(kLeastFamilyBytes, kFamilyBytesPerNode * std::ssize(tape.nodes())));
+  return *family;
+}
+
+void Bounder::mark(Array& array, const SizeMark& mark) {
+  if (array.is_pending()) marks_.push_back(mark);
+  std::erase_if(array.marks, [&](const SizeMark& old) { return old.size == mark.size; });
   array.marks.push_back(mark);
 }
 
 Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
-  std::vector<Mark> marks = std::exchange(marks_, {});
-  if (cut == Cut::op || tape.meeting() || !bound_settings.enabled.load(std::memory_order_relaxed))
-    return at_exact_size(tape, division_of(tape, cut));
+  std::vector<SizeMark> marks = std::exchange(marks_, {});
+  if (cut == Cut::op || tape.rendezvous() || tape.settings().dynamic_shapes == DynamicShapes::off)
+    return at_exact_size(tape, division_of(tape, cut, memos_));
 
   // These two cuts divide a tape in their own ways.
   const Cut kind = cut == Cut::full || cut == Cut::backward ? cut : Cut::read;
-  const std::array key{static_cast<int64_t>(structure_of(tape)), static_cast<int64_t>(kind)};
-  const auto entry = families_->get(
-      key, [] { return std::make_shared<std::unique_ptr<Family>>(std::make_unique<Family>()); });
-  Family& family = **entry;
+  Family& family = family_of(tape, kind);
   const bool is_new_size = family.observe(tape, kind);
   const bool has_padding = std::ranges::any_of(tape.inputs(), [](const ArrayPtr& input) {
     return input->layout && input->layout->stored != *input->type;
   });
-  // Once may be the end of what varied. After that, unpadding would cost a copy at every step.
-  int& padded_runs = family.habits.padded_runs;
-  padded_runs = has_padding ? std::min(padded_runs + 1, 2) : 0;
-  marks = marks_of(tape, std::move(marks), padded_runs > 1);
+  // A padded input may be left over from a loop that has ended, and is then unpadded once. If such
+  // inputs keep coming, that would cost a copy at every step, so the tape takes over their bounds.
+  int& padded_runs = family.history.padded_runs;
+  padded_runs = has_padding ? std::min(padded_runs + 1, kRunsToAdapt) : 0;
+  marks = marks_of(tape, std::move(marks), padded_runs == kRunsToAdapt);
 
   if (is_new_size || !marks.empty() || (family.varies() && has_padding)) {
     if (!family.varies()) family.assume(tape, likely_to_vary(tape, marks));
-    Attempt attempt(tape, family);
+    TapePadder padder(tape, family, memos_);
     try {
-      if (attempt.pad(marks, spare_bytes)) return attempt.finish();
+      if (padder.pad(marks, spare_bytes)) return padder.finish();
     } catch (const BrokenInvariant& error) {
-      Arrangement exact = at_exact_size(tape, division_of(tape, cut));
-      // A guess at what varies may be one that no two sizes could bear out, which is no rule's
-      // fault.
+      Arrangement exact = at_exact_size(tape, division_of(tape, cut, memos_));
+      // What varies may only have been guessed from the user's marks, and a guess can contradict
+      // itself. The rules are at fault only if the sizes were really seen to vary.
       if (family.varies()) exact.bug = internal_error("padding", error.what());
       return exact;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
     }
   }
-  return at_exact_size(tape, division_of(tape, cut));
+  return at_exact_size(tape, division_of(tape, cut, memos_));
 }
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

@@ -1,20 +1,11 @@
 #pragma once
 
-#include "base/memo.h"
 #include "dynamic/family.h"
 
-namespace systole::graph {
+namespace systole::dynamic {
 
-// These hold for all devices.
-struct BoundSettings {
-  std::atomic<bool> enabled = true;
-  // For tests: see padding::padded.
-  std::atomic<bool> poison = false;
-};
-inline BoundSettings bound_settings;
-
-// An array that has to lie otherwise in its buffer before a tape can run.
-struct Move {
+// An array that needs other padding before a tape can run.
+struct Repadding {
   ArrayPtr array;
   padding::LayoutPtr layout;
 };
@@ -25,7 +16,7 @@ struct Arrangement {
   std::shared_ptr<const Division> division;
   // By node, or empty if all run as they are.
   Tape::Replacements replacements;
-  std::vector<Move> moves;
+  std::vector<Repadding> repaddings;
   // Set if it runs at its exact sizes only because padding broke down.
   std::optional<Error> bug;
 };
@@ -33,18 +24,20 @@ struct Arrangement {
 // Finds the sizes that vary between a device's tapes, and pads them to bounds.
 class Bounder {
  public:
+  explicit Bounder(Memos& memos);
+
   // Sets the layouts of the tape's inputs and results. Padding takes no more than `spare_bytes`.
   Arrangement arrange(Tape& tape, Cut cut, int64_t spare_bytes);
-  void mark(Array& array, const Mark& mark);
-  void forget() { families_ = new_families(); }
+  void mark(Array& array, const SizeMark& mark);
+  void forget() { families_.clear(); }
 
  private:
-  using Families = Memo<std::unique_ptr<Family>>;
-  static std::unique_ptr<Families> new_families() { return std::make_unique<Families>(256); }
+  Family& family_of(const Tape& tape, Cut cut);
 
-  std::unique_ptr<Families> families_ = new_families();
+  Memos& memos_;
+  Memo families_;
   // Of arrays that the open tape has yet to make.
-  std::vector<Mark> marks_;
+  std::vector<SizeMark> marks_;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

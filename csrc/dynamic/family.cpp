@@ -2,15 +2,10 @@
 
 #include <algorithm>
 
-#include "base/hash.h"
+#include "dynamic/thresholds.h"
 
-namespace systole::graph {
+namespace systole::dynamic {
 namespace {
-
-// After so many tapes in a row of the same sizes, those are taken to have settled.
-constexpr int64_t kSettled = 512;
-// Fewer lasting inputs are no model's weights.
-constexpr int64_t kLeastWeights = 4;
 
 uint64_t mixed(uint64_t hash, uint64_t word) {
   hash = (hash ^ word) * 0x9e3779b97f4a7c15;
@@ -23,7 +18,7 @@ uint64_t sizes_of(const Tape& tape) {
   return hash;
 }
 
-std::atomic<uint64_t> last_origin = 0;
+std::atomic<int64_t> last_tensor = 0;
 
 }  // namespace
 
@@ -38,14 +33,14 @@ uint64_t structure_of(const Tape& tape) {
 
 void Family::start(const Tape& tape, Cut cut) {
   std::vector<Input> inputs = std::move(inputs_);
-  *this = {};
+  *this = Family(*memos_);
   inputs_ = std::move(inputs);
   for (const Node& node : tape.nodes()) {
     members_.push_back({node.fragment->skeleton});
     first_words_.push_back(node.first_word);
   }
   words_ = tape.words();
-  division_ = division_of(tape, cut);
+  division_ = division_of(tape, cut, *memos_);
   first_ = last_ = sizes_of(tape);
 }
 
@@ -59,15 +54,15 @@ bool Family::is_another_model(const Tape& tape) {
     Input& old = inputs_[i];
     Array& array = *tape.inputs()[i];
     // An optimizer's first step runs once for each model.
-    const bool updated = array.origin != 0 && overwritten[i];
-    if (array.origin == 0) array.origin = ++last_origin;
-    const bool same = array.origin == old.origin;
+    const bool updated = array.tensor && overwritten[i];
+    if (!array.tensor) array.tensor = {++last_tensor};
+    const bool same = array.tensor == old.tensor;
     lasting += old.lasting ? 1 : 0;
     if (old.lasting && !same) {
       ++replaced;
       resized = resized || *array.type != *old.type;
     }
-    if (!same) old = {array.origin, array.type};
+    if (!same) old = {array.tensor, array.type};
     old.lasting = same || updated;
   }
   return resized && lasting >= kLeastWeights && 2 * replaced > lasting;
@@ -79,7 +74,7 @@ Dims Family::changed_scalars(const Tape& tape, const Node& node) const {
   auto now = tape.words().begin() + node.first_word;
   for (int64_t i = 0; const hlo::ScalarSlot& slot : node.fragment->scalars) {
     const int count = hlo::word_count(slot.dtype);
-    if (slot.baking != hlo::Baking::never && !std::equal(now, now + count, first))
+    if (slot.folding != hlo::Folding::never && !std::equal(now, now + count, first))
       changed.push_back(i);
     first += count;
     now += count;
@@ -93,7 +88,7 @@ bool Family::observe(const Tape& tape, Cut cut) {
   repeats_ = sizes == std::exchange(last_, sizes) ? repeats_ + 1 : 0;
   // Tapes are told apart by a hash, so another length is unlikely but possible.
   if (is_another_model(tape) || members_.size() != tape.nodes().size() ||
-      (varies_ && repeats_ >= kSettled)) {
+      (varies_ && repeats_ >= kSettledRuns)) {
     start(tape, cut);
     return false;
   }
@@ -107,7 +102,8 @@ bool Family::observe(const Tape& tape, Cut cut) {
     const Dims changed = changed_scalars(tape, node);
     if (!member.now && changed.empty() && node.fragment->skeleton->hash == member.first->hash)
       continue;
-    member.now = padding::compare(*node.fragment, *member.first, member.now.get(), changed);
+    member.now =
+        padding::compare(*node.fragment, *member.first, member.now.get(), changed, *memos_);
     varies_ = varies_ || !member.now->sizes.empty();
   }
   return varies_ && sizes != first_;
@@ -121,12 +117,12 @@ void Family::assume(const Tape& tape, const std::set<int64_t>& sizes) {
     Dims offsets;
     auto word = tape.words().begin() + node.first_word;
     for (int64_t slot = 0; const hlo::ScalarSlot& scalar : node.fragment->scalars) {
-      if (scalar.baking == hlo::Baking::always && sizes.contains(*word)) offsets.push_back(slot);
+      if (scalar.folding == hlo::Folding::always && sizes.contains(*word)) offsets.push_back(slot);
       word += hlo::word_count(scalar.dtype);
       ++slot;
     }
-    members_[i].now = padding::guess(*node.fragment, sizes, offsets);
+    members_[i].now = padding::guess(*node.fragment, sizes, offsets, *memos_);
   }
 }
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

@@ -3,17 +3,25 @@
 #include "padding/variation.h"
 #include "trace/division.h"
 
-namespace systole::graph {
+namespace systole::dynamic {
+
+using namespace trace;
 
 // Equal for tapes that differ only in sizes and numbers.
 uint64_t structure_of(const Tape& tape);
 
 // The tapes of one structure, and which of their numbers have been seen to change.
+//
+// A step on tokens of shape [8, 37] starts a family, and runs at its exact sizes. The next has
+// [8, 41]. Its nodes are compared with the first tape's, number by number: 37 became 41, and
+// 296 became 328, while 8 stayed. So those two sizes vary, and are padded to 48 and 8 x 48.
 class Family {
  public:
-  // Returns whether sizes vary in the family, and the tape is not its first again.
+  explicit Family(Memos& memos) : memos_(&memos) {}
+
+  // Returns whether sizes vary in the family, and the tape's are not those of its first.
   bool observe(const Tape& tape, Cut cut);
-  // Until sizes are seen to vary, takes these to.
+  // Takes these sizes to vary, until a second tape shows which really do.
   void assume(const Tape& tape, const std::set<int64_t>& sizes);
 
   bool varies() const { return varies_; }
@@ -23,7 +31,7 @@ class Family {
   const std::shared_ptr<const Division>& division() const { return division_; }
 
   // What the choice of bounds remembers. It is forgotten with the rest.
-  struct Habits {
+  struct History {
     // The least bound, and for how many groups of sizes that was worked out.
     int64_t least = 0;
     size_t least_for_groups = 0;
@@ -33,7 +41,7 @@ class Family {
     std::map<int64_t, std::set<Dims>> combinations;
     // If sizes vary independently: the highest bound so far of each dimension of each result.
     Dims highest;
-  } habits;
+  } history;
 
  private:
   struct Member {
@@ -41,7 +49,7 @@ class Family {
     padding::VariationPtr now;
   };
   struct Input {
-    uint64_t origin = 0;
+    TensorId tensor;
     hlo::TypePtr type;
     // Whether it looks like a weight: used twice running, or updated after an earlier use.
     bool lasting = false;
@@ -51,6 +59,7 @@ class Family {
   bool is_another_model(const Tape& tape);
   Dims changed_scalars(const Tape& tape, const Node& node) const;
 
+  Memos* memos_;
   std::vector<Member> members_;
   std::vector<Input> inputs_;
   std::vector<int32_t> words_;
@@ -62,4 +71,4 @@ class Family {
   bool varies_ = false, assumed_ = false;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::dynamic

@@ -3,36 +3,37 @@
 #include "execute/failure_log.h"
 #include "trace/tape.h"
 
-namespace systole::graph {
+namespace systole::execute {
 
-// The checks of one launch, and the verdicts that wait for them.
+// The checks of one launch, and the error states that wait for them.
 class Checks {
  public:
-  // Gives each of the tape's outputs a verdict on just the checks that it depends on. Returns null
-  // where there is nothing to wait for.
+  // Gives each of the tape's outputs an error state on just the checks that it depends on. Returns
+  // null where there is nothing to wait for.
   static std::unique_ptr<Checks> trace(const Tape& tape);
 
   // Starts to fetch the checks' results.
   void fetch(pjrt::Buffer status);
-  // Empty if the launch only inherits verdicts.
+  // Empty if the launch only inherits error states.
   const pjrt::Event& fetched() const { return fetched_; }
-  // Settles the verdicts, after those of earlier launches. The checks that failed go to the log.
+  // Settles the error states, after those of earlier launches. The checks that failed go to the
+  // log.
   void settle(FailureLog& log);
   // Once they are settled: whether a value has a failure, of its own or inherited.
   bool spoiled_any() const { return spoiled_any_; }
 
  private:
   struct Pending {
-    VerdictPtr verdict;
+    ErrorStatePtr errors;
     const Op* op;
     ThreadId thread;
     std::shared_ptr<const hlo::Check> check;
   };
 
-  VerdictPtr merge(const VerdictPtr& a, const VerdictPtr& b);
-  VerdictPtr add_verdict(VerdictPtr a, VerdictPtr b, Window window = {});
+  ErrorStatePtr merge(const ErrorStatePtr& a, const ErrorStatePtr& b);
+  ErrorStatePtr add_state(ErrorStatePtr a, ErrorStatePtr b, ViewSpan view = {});
 
-  std::vector<VerdictPtr> verdicts_;  // Parents come first.
+  std::vector<ErrorStatePtr> states_;  // Parents come first.
   std::vector<Pending> pending_;
   std::vector<int64_t> results_;
   pjrt::Buffer status_;
@@ -40,4 +41,4 @@ class Checks {
   bool spoiled_any_ = false;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::execute

@@ -2,7 +2,7 @@
 
 #include "trace/relay.h"
 
-namespace systole::graph {
+namespace systole::execute {
 namespace {
 
 constexpr int64_t kMostUnreadPerThread = 64;
@@ -52,16 +52,16 @@ void FailureLog::overtake(ThreadId thread) {
 
 void FailureLog::excuse_memory(ThreadId thread, bool excused) {
   if (!excused) {
-    excused_.erase(thread);
+    excuse_count_ -= excused_.erase(thread);
     return;
   }
-  excused_.insert(thread);
+  if (excused_.insert(thread).second) ++excuse_count_;
   for (const FailurePtr& failure : unread(thread)) {
     if (failure->error.kind() == ErrorKind::out_of_memory) failure->reported = true;
   }
 }
 
-void FailureLog::note_failed_launch(uint64_t launch, uint64_t latest, const Error& error,
+void FailureLog::note_failed_launch(LaunchId launch, LaunchId latest, const Error& error,
                                     const std::string& program, ThreadId thread) {
   if (launch <= last_follower_ && last_message_ == error.what()) {
     failed_launches_.emplace(launch, failed_launches_.rbegin()->second);
@@ -78,13 +78,18 @@ void FailureLog::note_failed_launch(uint64_t launch, uint64_t latest, const Erro
 void FailureLog::apply_failed_launch(Array& array) const {
   if (const auto found = failed_launches_.find(array.launch); found != failed_launches_.end()) {
     array.buffer = {};
-    array.verdict = found->second;
+    array.errors = found->second;
   }
 }
 
 bool FailureLog::has_failed(Array& array) const {
   apply_failed_launch(array);
-  return array.verdict && array.verdict->failed();
+  return array.errors && array.errors->failed();
 }
 
-}  // namespace systole::graph
+bool FailureLog::has_failed_input(const Tape& tape) const {
+  return std::ranges::any_of(tape.inputs(),
+                             [&](const ArrayPtr& input) { return has_failed(*input); });
+}
+
+}  // namespace systole::execute

@@ -3,9 +3,11 @@
 #include <map>
 #include <set>
 
-#include "trace/array.h"
+#include "trace/tape.h"
 
-namespace systole::graph {
+namespace systole::execute {
+
+using namespace trace;
 
 // A device's failures that nobody has been told of, and its failed launches. The device's lock
 // guards it.
@@ -19,27 +21,33 @@ class FailureLog {
   Failures unread(ThreadId thread) const;
   // Those of them that have to stop a training step.
   Failures pending(ThreadId thread) const;
+  // The thread has given up its batch, so its failures so far must not stop its next step.
   void overtake(ThreadId thread);
   // A thread that has been told of a lack of memory is not told again by the work that it recorded
   // before.
   void excuse_memory(ThreadId thread, bool excused);
+  bool excuses_memory(ThreadId thread) const { return excused_.contains(thread); }
+  // Whether any device's log excuses any thread. It takes no lock, so each op can ask.
+  static bool any_excuse() { return excuse_count_.load(std::memory_order_relaxed) > 0; }
 
   // For a launch that the plugin took and then failed. `latest` is the last one made so far.
-  void note_failed_launch(uint64_t launch, uint64_t latest, const Error& error,
+  void note_failed_launch(LaunchId launch, LaunchId latest, const Error& error,
                           const std::string& program, ThreadId thread);
   // Gives an array the failure of its launch, if that had one.
   void apply_failed_launch(Array& array) const;
   // As far as is known by now.
   bool has_failed(Array& array) const;
+  bool has_failed_input(const Tape& tape) const;
 
  private:
+  static inline std::atomic<size_t> excuse_count_ = 0;
   Failures unread_;
   std::set<ThreadId> excused_;
-  std::map<uint64_t, VerdictPtr> failed_launches_;
+  std::map<LaunchId, ErrorStatePtr> failed_launches_;
   // The plugin hands an error on to the launches that wait for the results: it is still one
   // failure.
   std::string last_message_;
-  uint64_t last_follower_ = 0;
+  LaunchId last_follower_;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::execute

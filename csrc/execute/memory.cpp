@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace systole::graph {
+namespace systole::execute {
 
 void MemoryLedger::refuse(double bytes) const {
   throw Error(ErrorKind::out_of_memory,
@@ -26,4 +26,4 @@ int64_t host_memory_bytes() {
   return bytes;
 }
 
-}  // namespace systole::graph
+}  // namespace systole::execute

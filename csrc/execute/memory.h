@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace systole::graph {
+namespace systole::execute {
 
 // The bytes that a device's tensors take, or will take once they are computed.
 class MemoryLedger {
@@ -38,4 +38,4 @@ class MemoryLedger {
 // The RAM that this process may use.
 int64_t host_memory_bytes();
 
-}  // namespace systole::graph
+}  // namespace systole::execute

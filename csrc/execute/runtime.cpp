@@ -1,16 +1,28 @@
 #include "execute/runtime.h"
 
-#include "target/cpu/cpu_plugin.h"
+#include "observe/metrics.h"
 
-namespace systole::graph {
+namespace systole::execute {
 namespace {
 
 Platform& configured = *new Platform;
+auto& configured_executor = *new Runtime::MakeExecutor;
 std::atomic<Runtime*> instance = nullptr;
+
+pjrt::Client open(const Platform& platform) {
+  pjrt::Client client =
+      target::of_library(platform.library).open(platform.library, platform.client_options);
+  require(!client.devices().empty(), "it found no device");
+  return client;
+}
 
 }  // namespace
 
 void Runtime::configure(Platform platform) { configured = std::move(platform); }
+
+void Runtime::replace_executor(MakeExecutor make_executor) {
+  configured_executor = std::move(make_executor);
+}
 
 int Runtime::device_count() { return configured.device_count; }
 
@@ -31,8 +43,11 @@ Runtime& Runtime::get() {
   const bool first = instance == nullptr && failure.empty();
   if (first) {
     try {
-      const pjrt::CpuPluginEnvironment environment(configured.library);
-      instance = new Runtime(configured);
+      observe::metrics();
+      auto* runtime = new Runtime(configured, configured_executor);
+      // The plugin knows better than the guess that was made without it.
+      configured.device_count = static_cast<int>(runtime->devices_.size());
+      instance = runtime;
     } catch (const Error& error) {
       failure = concat("The PJRT plugin ", configured.library, " failed: ", error.what(), "\n",
                        configured.advice);
@@ -44,22 +59,39 @@ Runtime& Runtime::get() {
   return *instance;
 }
 
-Runtime::Runtime(const Platform& platform)
-    : client_(pjrt::Plugin::load(platform.library), platform.client_options),
-      compiler_(client_, platform.library, platform.cache_directory, platform.cache_limit) {
+Runtime::Runtime(const Platform& platform, const MakeExecutor& make_executor)
+    : library_(platform.library),
+      client_(open(platform)),
+      compiler_(client_, target::of_client(client_), platform.library, platform.cache_directory,
+                platform.cache_limit),
+      executor_(std::make_unique<Executor>(client_, target::of_client(client_), compiler_)) {
+  if (make_executor) executor_ = make_executor(*executor_);
   const std::span chips = client_.devices();
-  require(!chips.empty(), "it found no device");
   const int64_t count = platform.one_chip
                             ? platform.device_count
                             : std::min<int64_t>(std::ssize(chips), platform.device_count);
   for (int index = 0; index < count; ++index)
-    devices_.push_back(
-        std::make_unique<Device>(index, chips[platform.one_chip ? 0 : index], client_, programs_));
-  pjrt::tune_allocator(platform.library);
-  programs_.set_options(platform.compile_options);
-  compiler_.set_dump_directory(platform.dump_directory);
-  // The plugin knows better than the guess that was made without it.
-  configured.device_count = static_cast<int>(count);
+    devices_.push_back(std::make_unique<Device>(index, chips[platform.one_chip ? 0 : index],
+                                                *executor_, programs_, memos_));
+}
+
+void Runtime::flush(Cut cut) {
+  for (const auto& device : devices_) device->flush(cut);
+}
+
+void Runtime::forget_sizes() {
+  for (const auto& device : devices_) DeviceLock(*device).recorder().bounder().forget();
+}
+
+void Runtime::clear_caches() {
+  programs_.clear();
+  memos_.clear();
+  forget_sizes();
+}
+
+void Runtime::shut_down() {
+  for (const auto& device : devices_) device->shut_down();
+  compiler_.wait();
 }
 
 Device& Runtime::device(int index) {
@@ -75,4 +107,4 @@ void check_device_index(int index) {
                   : concat("The devices are tpu:0 to tpu:", count - 1, "."));
 }
 
-}  // namespace systole::graph
+}  // namespace systole::execute

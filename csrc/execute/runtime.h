@@ -2,7 +2,7 @@
 
 #include "execute/device.h"
 
-namespace systole::graph {
+namespace systole::execute {
 
 // Which plugin to open. It is known at import, long before the plugin is opened.
 struct Platform {
@@ -10,8 +10,8 @@ struct Platform {
   int device_count = 0;
   // Whether every index stands for the one chip that this process has.
   bool one_chip = false;
-  pjrt::Options client_options, compile_options;
-  std::string dump_directory, cache_directory;
+  pjrt::Options client_options;
+  std::string cache_directory;
   int64_t cache_limit = 0;
   // Why the device cannot be used, if that is known already.
   std::string error;
@@ -21,10 +21,17 @@ struct Platform {
   std::function<void()> on_open;
 };
 
-// The open plugin and its devices. It is never destroyed: tensors can outlive `main`.
+// An open plugin with its devices and caches.
 class Runtime {
  public:
+  using MakeExecutor = std::function<std::unique_ptr<Executor>(const Executor& usual)>;
+
+  explicit Runtime(const Platform& platform, const MakeExecutor& make_executor = nullptr);
+
+  // These are for the process's own runtime, which is never destroyed: tensors can outlive `main`.
   static void configure(Platform platform);
+  // Call before the plugin is opened.
+  static void replace_executor(MakeExecutor make_executor);
   static int device_count();
   // Opens the plugin at the first call.
   static Runtime& get();
@@ -33,20 +40,30 @@ class Runtime {
 
   Device& device(int index);
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
-  Compiler& compiler() { return compiler_; }
-  ProgramCache& programs() { return programs_; }
+  const std::string& library() const { return library_; }
   const pjrt::Client& client() const { return client_; }
+  const Executor& executor() const { return *executor_; }
+  compile::Compiler& compiler() { return compiler_; }
+  Memos& memos() { return memos_; }
+
+  // Launches what any device has recorded.
+  void flush(Cut cut);
+  // After these, every size is new again; and so is every program and every plan.
+  void forget_sizes();
+  void clear_caches();
+  void shut_down();
 
  private:
-  explicit Runtime(const Platform& platform);
-
+  const std::string library_;
   pjrt::Client client_;
-  Compiler compiler_;
-  ProgramCache programs_{compiler_};
+  compile::Compiler compiler_;
+  std::unique_ptr<Executor> executor_;
+  compile::ProgramCache programs_;
+  Memos memos_;
   std::vector<std::unique_ptr<Device>> devices_;
 };
 
 // Fails unless there is a device with this index. It does not open the plugin.
 void check_device_index(int index);
 
-}  // namespace systole::graph
+}  // namespace systole::execute

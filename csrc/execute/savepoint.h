@@ -1,13 +1,8 @@
 #pragma once
 
-#include <mutex>
-#include <unordered_map>
+#include "execute/device.h"
 
-#include "trace/tape.h"
-
-namespace systole::graph {
-
-class Device;
+namespace systole::execute {
 
 // Keeps the arrays that a training step overwrites, until it is clear that the step does not fail.
 // Keeping an array stops its buffer from being donated, so the step's launches wait for that
@@ -16,13 +11,7 @@ class Device;
 // None of its methods is called under the device's lock, unless it says so.
 class Savepoint {
  public:
-  enum class Phase : uint8_t {
-    // Of gradients. Each is given up at the launch that overwrites it, if nothing has failed so
-    // far.
-    backward,
-    // Of weights and state. All are kept until every program of the step is known to run.
-    optimizer
-  };
+  using Phase = SavedArrays::Phase;
 
   Savepoint(Device& device, Phase phase, const std::vector<ArrayPtr>& arrays);
   ~Savepoint();
@@ -30,8 +19,8 @@ class Savepoint {
   Savepoint& operator=(const Savepoint&) = delete;
 
   // Call once the step is recorded. Raises any failure that its thread has not been told of. If it
-  // returns, each value of the step either has a failed verdict by now or will pass.
-  void vet();
+  // returns, each value of the step is either known to have failed, or will pass.
+  void validate();
   // Gives up the arrays, and launches what waited for that.
   void commit();
   // Under the device's lock: an array that it was given, or null if the buffer has been donated.
@@ -40,20 +29,12 @@ class Savepoint {
   void abandon();
 
  private:
-  friend class Device;
-  using Lock = std::unique_lock<std::mutex>;
-
-  // These run under the device's lock.
-  bool keeps(const Array& array) const { return arrays_.contains(&array); }
-  bool is_overwritten_by(const Tape& tape) const;
-  bool prepare(Lock& lock);
-  bool has_doubtful_work() const;
-  void release();
+  bool prepare_jobs(DeviceLock& lock);
+  bool has_doubtful_work(const DeviceLock& lock) const;
+  void release(const DeviceLock& lock);
 
   Device& device_;
-  const Phase phase_;
-  const ThreadId thread_ = current_thread;
-  std::unordered_map<const Array*, ArrayPtr> arrays_;
+  SavedArrays saved_;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::execute

@@ -48,7 +48,7 @@ void summarize(Fragment& fragment) {
     names.push_back(std::to_string(names.size()));
     text += type_text(function.types[id]);
   }
-  for (ScalarSlot slot : fragment.scalars) text += static_cast<char>(slot.baking);
+  for (ScalarSlot slot : fragment.scalars) text += static_cast<char>(slot.folding);
   Printer printer;
   for (const std::string& result : printer.inline_call(function, names))
     text.append(result).append(",");
@@ -92,8 +92,8 @@ Value FragmentBuilder::array(Type type) {
   return arrays_.emplace_back(builder_.parameter(std::move(type)));
 }
 
-Value FragmentBuilder::scalar(DType dtype, Baking baking) {
-  bakings_.push_back(baking);
+Value FragmentBuilder::scalar(DType dtype, Folding folding) {
+  foldings_.push_back(folding);
   return scalars_.emplace_back(builder_.parameter({dtype, {}}));
 }
 
@@ -134,7 +134,7 @@ FragmentBuilder::Built FragmentBuilder::finish(Values results) {
   Built built{fragment, keep_used(arrays_), keep_used(scalars_)};
   fragment->array_count = built.arrays.size();
   for (int i : built.scalars) {
-    fragment->scalars.push_back({scalars_[i].dtype(), bakings_[i]});
+    fragment->scalars.push_back({scalars_[i].dtype(), foldings_[i]});
     fragment->word_count += word_count(scalars_[i].dtype());
   }
   summarize(*fragment);

@@ -10,12 +10,12 @@ namespace systole::hlo {
 
 // Whether a program may hold a host scalar as a constant. One that it holds becomes an operand
 // for good once it is seen to change.
-enum class Baking : uint8_t { never, if_round, always };
+enum class Folding : uint8_t { never, if_round, always };
 
 // A number that the host supplies with each call, as 32-bit words.
 struct ScalarSlot {
   DType dtype;
-  Baking baking;
+  Folding folding;
 };
 
 constexpr int word_count(DType dtype) { return (item_size(dtype) + 3) / 4; }
@@ -74,7 +74,7 @@ class FragmentBuilder {
   };
 
   Value array(Type type);
-  Value scalar(DType dtype, Baking baking = Baking::never);
+  Value scalar(DType dtype, Folding folding = Folding::never);
   // Fails where `failed` has a true element, and reports `detail` (an integer) at one of them.
   void check(const Value& failed, const Value& detail, Check check);
   Built finish(Values results);
@@ -82,7 +82,7 @@ class FragmentBuilder {
  private:
   Builder builder_;
   Values arrays_, scalars_, statuses_;
-  std::vector<Baking> bakings_;
+  std::vector<Folding> foldings_;
   std::vector<Check> checks_;
 };
 

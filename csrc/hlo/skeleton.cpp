@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/hash.h"
+#include "base/cache_key.h"
 #include "hlo/attributes.h"
 
 namespace systole::hlo {
@@ -134,8 +134,8 @@ Skeleton::Skeleton(const Function& function)
     : can_pad(can_pad_all(function.body)), offsets(function.types.size(), -1) {
   SkeletonWriter writer(function, *this);
   writer.add(function.body, can_pad);
-  structure = WordsHash()(writer.structure);
-  hash = structure + WordsHash()(numbers);
+  structure = KeyHash()(writer.structure);
+  hash = structure + KeyHash()(numbers);
 }
 
 SizeFields size_fields(const Instruction& instruction) {

@@ -1,101 +1,108 @@
 #include "observe/timeline.h"
 
-#include <chrono>
-
-namespace systole::graph::timeline {
+namespace systole::observe::timeline {
 namespace {
 
-// Null while no profiler is on.
-std::atomic<Caller (*)()> locator = nullptr;
+using ActivityPtr = std::shared_ptr<Activity>;
 
-struct Journal {
-  std::mutex mutex;
-  Activities activities;
-  std::map<const Tape*, std::vector<uint64_t>> recorded_in;
+int64_t nanoseconds(Time time) { return std::chrono::nanoseconds(time.time_since_epoch()).count(); }
+
+void finish_with(const pjrt::Event& event, const ActivityPtr& activity) {
+  event.on_ready([activity] { activity->finished = nanoseconds(now()); });
+}
+
+class Timeline final : public Listener {
+ public:
+  Activities restart(Caller (*locate)()) {
+    const std::lock_guard lock(mutex_);
+    locate_ = locate;
+    recorded_in_.clear();
+    compiling_.clear();
+    return std::exchange(activities_, {});
+  }
+  bool is_on() const { return locate_.load(std::memory_order_relaxed) != nullptr; }
+
+ private:
+  // Runs `describe` on a new activity, if a profiler is on.
+  template <class Describe>
+  void add(Work work, std::optional<int> device, Time called, const Describe& describe) {
+    const auto locate = locate_.load(std::memory_order_relaxed);
+    if (locate == nullptr) return;
+    const Caller caller = locate();
+    const auto activity = std::make_shared<Activity>(work, device.value_or(caller.device), caller,
+                                                     nanoseconds(called), nanoseconds(now()));
+    const std::lock_guard lock(mutex_);
+    describe(activity);
+    activities_.push_back(activity);
+  }
+
+  void recorded(const Tape& tape, int64_t /*tensor_bytes*/) override {
+    const auto locate = locate_.load(std::memory_order_relaxed);
+    if (locate == nullptr || context.capture != nullptr) return;
+    const uint64_t op = locate().op;
+    const std::lock_guard lock(mutex_);
+    std::vector<uint64_t>& ops = recorded_in_[&tape];
+    if (tape.nodes().size() == 1) ops.clear();
+    if (op != 0 && (ops.empty() || ops.back() != op)) ops.push_back(op);
+  }
+
+  void compiling(ProgramId program, const std::string& /*text*/,
+                 const pjrt::Options& /*options*/) override {
+    add(Work::compile, std::nullopt, now(), [&](const ActivityPtr& activity) {
+      activity->program = program;
+      compiling_[program] = activity;
+    });
+  }
+
+  void compiled(const Compiled& event) override {
+    const std::lock_guard lock(mutex_);
+    if (const auto entry = compiling_.extract(event.program)) {
+      entry.mapped()->from_disk = event.from_disk;
+      entry.mapped()->finished = nanoseconds(now());
+    }
+  }
+
+  void launched(const Launched& event) override {
+    add(Work::launch, event.device, event.called, [&](const ActivityPtr& activity) {
+      activity->program = event.program;
+      activity->cut = event.cut;
+      for (const Node& node : event.tape.nodes()) ++activity->ops[node.op->name];
+      if (auto noted = recorded_in_.extract(&event.tape))
+        activity->recorded_in = std::move(noted.mapped());
+      finish_with(event.done, activity);
+    });
+  }
+
+  void transferred(const Transferred& event) override {
+    const Work work = event.direction == Direction::upload     ? Work::upload
+                      : event.direction == Direction::download ? Work::download
+                                                               : Work::copy;
+    add(work, event.device, event.called, [&](const ActivityPtr& activity) {
+      activity->bytes = event.bytes;
+      if (event.array) return finish_with(event.array->buffer.defined(), activity);
+      activity->finished = activity->returned;
+    });
+  }
+
+  // Null while no profiler is on.
+  std::atomic<Caller (*)()> locate_ = nullptr;
+  std::mutex mutex_;
+  Activities activities_;
+  std::map<const Tape*, std::vector<uint64_t>> recorded_in_;
+  std::map<ProgramId, ActivityPtr> compiling_;
 };
-Journal& journal = *new Journal;
 
-int64_t now() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
-std::shared_ptr<Activity> begin(Work work, std::optional<int> device) {
-  const auto locate = locator.load(std::memory_order_relaxed);
-  if (locate == nullptr) return nullptr;
-  const Caller caller = locate();
-  return std::make_shared<Activity>(work, device.value_or(caller.device), caller, now());
-}
+Timeline& instance = *new Timeline;
 
 }  // namespace
 
 void start(Caller (*locate)()) {
-  stop();
-  locator = locate;
+  add_listener(instance);
+  instance.restart(locate);
 }
 
-Activities stop() {
-  locator = nullptr;
-  const std::lock_guard lock(journal.mutex);
-  journal.recorded_in.clear();
-  return std::exchange(journal.activities, {});
-}
+Activities stop() { return instance.restart(nullptr); }
 
-bool is_on() { return locator.load(std::memory_order_relaxed) != nullptr; }
+bool is_on() { return instance.is_on(); }
 
-void note_node(const Tape& tape) {
-  const auto locate = locator.load(std::memory_order_relaxed);
-  if (locate == nullptr) return;
-  const uint64_t op = locate().op;
-  const std::lock_guard lock(journal.mutex);
-  std::vector<uint64_t>& ops = journal.recorded_in[&tape];
-  if (tape.empty()) ops.clear();
-  if (op != 0 && (ops.empty() || ops.back() != op)) ops.push_back(op);
-}
-
-Span::Span(Work work, int device, int64_t bytes) : activity_(begin(work, device)) {
-  if (activity_) activity_->bytes = bytes;
-}
-
-Span::Span(int device, int64_t program, const Tape& tape, Cut cut)
-    : activity_(begin(Work::launch, device)) {
-  if (!activity_) return;
-  activity_->program = program;
-  activity_->cut = cut;
-  for (const Node& node : tape.nodes()) ++activity_->ops[node.op->name];
-  const std::lock_guard lock(journal.mutex);
-  if (auto noted = journal.recorded_in.extract(&tape))
-    activity_->recorded_in = std::move(noted.mapped());
-}
-
-Span::Span(int64_t program) : activity_(begin(Work::compile, std::nullopt)) {
-  if (activity_) activity_->program = program;
-}
-
-void Span::started() const {
-  if (!activity_) return;
-  activity_->returned = now();
-  const std::lock_guard lock(journal.mutex);
-  journal.activities.push_back(activity_);
-}
-
-void Span::finish(bool from_disk) const {
-  if (!activity_) return;
-  activity_->from_disk = from_disk;
-  activity_->finished = now();
-}
-
-void Span::done() const {
-  finish();
-  started();
-}
-
-void Span::done_with(const pjrt::Event& event) const {
-  if (activity_) event.on_ready([span = *this] { span.finish(); });
-  started();
-}
-
-void Span::done_with(const pjrt::Buffer& buffer) const {
-  if (activity_) done_with(buffer.defined());
-}
-
-}  // namespace systole::graph::timeline
+}  // namespace systole::observe::timeline

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "observe/metrics.h"
-#include "trace/tape.h"
+#include <map>
+
+#include "observe/listener.h"
 
 // What the devices do while a profiler is on, as the host sees it.
-namespace systole::graph::timeline {
+namespace systole::observe::timeline {
 
 enum class Work : uint8_t { launch, compile, upload, download, copy };
 
@@ -15,15 +16,16 @@ struct Caller {
   int device;
 };
 
+// One call by the host, and the work that it starts.
 struct Activity {
   Work work;
   int device;
   Caller caller;
   // In nanoseconds of the system clock. `finished` is 0 until then.
-  int64_t called, returned = 0;
+  int64_t called, returned;
   std::atomic<int64_t> finished = 0;
   int64_t bytes = 0;
-  int64_t program = 0;
+  ProgramId program;
   std::atomic<bool> from_disk = false;
   // Of a launch: why it was cut, how many nodes it has of each op, and the callers of those.
   Cut cut = Cut::op;
@@ -37,28 +39,4 @@ void start(Caller (*locate)());
 Activities stop();
 bool is_on();
 
-// Call before a node is added.
-void note_node(const Tape& tape);
-
-// One call by the host, and the work that it starts. It does nothing while no profiler is on.
-class Span {
- public:
-  // A transfer.
-  Span(Work work, int device, int64_t bytes);
-  // A launch.
-  Span(int device, int64_t program, const Tape& tape, Cut cut);
-  // A compile, on the caller's device.
-  explicit Span(int64_t program);
-
-  // The call has returned. Its work is done, or will be with the event, or at `finish`.
-  void done() const;
-  void done_with(const pjrt::Event& event) const;
-  void done_with(const pjrt::Buffer& buffer) const;
-  void started() const;
-  void finish(bool from_disk = false) const;
-
- private:
-  std::shared_ptr<Activity> activity_;
-};
-
-}  // namespace systole::graph::timeline
+}  // namespace systole::observe::timeline

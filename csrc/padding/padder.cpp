@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "base/invariant.h"
-#include "base/memo.h"
-#include "padding/cache_key.h"
 #include "padding/rules.h"
 
 namespace systole::padding {
@@ -202,20 +200,24 @@ class Padder : public Rebuilder {
   std::vector<bool> in_range_;
 };
 
+const Memos::Kind<Fragment> kFragments(128 << 20, [](const Fragment& fragment) {
+  return fragment.host_bytes();
+});
+// Their fragments are counted above.
+const Memos::Kind<Padded> kPadded(96 << 20, [](const Padded& padded) {
+  constexpr size_t kBytesPerLayout = 400;
+  return static_cast<int64_t>(padded.words.size() * sizeof(int32_t) +
+                              (padded.arrays.size() + padded.results.size()) * kBytesPerLayout);
+});
+
 // All the sizes under the same bounds give equal fragments, which may be long. This keeps only one.
-FragmentPtr shared(std::shared_ptr<Fragment> fragment) {
-  static auto& known = *new Memo<std::weak_ptr<const Fragment>>(4096);
-  const CacheKey key = CacheKey(*fragment).add(fragment->checks_hash());
-  const FragmentPtr earlier =
-      known
-          .get(key.words(),
-               [&] { return std::make_shared<std::weak_ptr<const Fragment>>(fragment); })
-          ->lock();
-  return earlier ? earlier : std::move(fragment);
+FragmentPtr shared(const FragmentPtr& fragment, Memos& memos) {
+  return memos.get(kFragments, CacheKey::of(fragment->digest, fragment->checks_hash()),
+                   [&] { return fragment; });
 }
 
 Padded make(const Fragment& fragment, const Varying& varying, const std::map<int64_t, Axis>& axes,
-            bool poison, bool at_exact_size) {
+            bool poison, bool at_exact_size, Memos& memos) {
   Padder padder(fragment, varying, axes, poison, at_exact_size);
   auto made = std::make_shared<Fragment>();
   made->function = padder.rebuild();
@@ -223,7 +225,7 @@ Padded make(const Fragment& fragment, const Varying& varying, const std::map<int
   made->array_count = fragment.array_count;
   made->scalars = fragment.scalars;
   for (size_t i = 0; i < varying.scalars.size(); ++i) {
-    if (varying.scalars[i]) made->scalars[i].baking = Baking::never;
+    if (varying.scalars[i]) made->scalars[i].folding = Folding::never;
   }
   made->scalars.insert(made->scalars.end(), padder.sizes.slots.begin(), padder.sizes.slots.end());
   made->word_count = fragment.word_count + padder.sizes.words.size();
@@ -244,18 +246,11 @@ Padded make(const Fragment& fragment, const Varying& varying, const std::map<int
     made->results.push_back(layout ? std::make_shared<Type>(layout->stored) : fragment.results[i]);
   }
   summarize(*made);
-  padded.fragment = shared(std::move(made));
+  padded.fragment = shared(made, memos);
   return padded;
 }
 
 }  // namespace
-
-int64_t Padded::host_bytes() const {
-  constexpr size_t kBytesPerLayout = 400;
-  return fragment->host_bytes() +
-         static_cast<int64_t>(sizeof(Padded) + words.size() * sizeof(int32_t) +
-                              (arrays.size() + results.size()) * kBytesPerLayout);
-}
 
 std::vector<Number> PaddedOp::numbers(const Dims& field) const {
   size_t offset = 0;
@@ -281,25 +276,24 @@ Value PaddedOp::finish(const Value& x, const Dims& dims, size_t result) const {
 }
 
 std::shared_ptr<const Padded> padded(const Fragment& fragment, const Variation& variation,
-                                     const Bounds& bounds, bool poison) {
-  static auto& memo = *new Memo<Padded>(8192);
-  CacheKey key(fragment);
-  key.add(fragment.checks_hash(), variation.varying->hash, poison);
+                                     const Bounds& bounds, bool poison, Memos& memos) {
+  auto key = CacheKey::of(fragment.digest, fragment.checks_hash(), variation.varying->hash, poison);
   std::map<int64_t, Axis> axes;
   for (int64_t size : variation.sizes) {
     if (size == 0) continue;
     for (const Factor& factor : axes[size] = bounds.axis(size))
       key.add(factor.size, factor.bound, factor.varies ? 1 + int{factor.given} : 0);
   }
-  return memo.get(key.words(), [&] {
+  return memos.get(kPadded, key, [&] {
     try {
       if (fragment.skeleton->can_pad && !variation.sizes.contains(0))
-        return std::make_shared<Padded>(make(fragment, *variation.varying, axes, poison, false));
+        return std::make_shared<Padded>(
+            make(fragment, *variation.varying, axes, poison, false, memos));
     } catch (const BrokenInvariant&) {
       throw;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a rule refused, so it runs exact.
     }
-    return std::make_shared<Padded>(make(fragment, *variation.varying, axes, poison, true));
+    return std::make_shared<Padded>(make(fragment, *variation.varying, axes, poison, true, memos));
   });
 }
 

@@ -25,13 +25,10 @@ struct Padded {
   std::vector<LayoutPtr> arrays, results;
   // Like the variation's bytes, with the padding; and those of the largest such value.
   double bytes = 0, largest_bytes = 0;
-
-  // An estimate of the host memory that it holds. It counts the fragment, which others may share.
-  int64_t host_bytes() const;
 };
 
-// With `poison`, all padding holds NaNs and extreme integers, so that a test would see a leak.
+// With `poison`, all padding holds NaNs and extreme integers, so that a leak would show.
 std::shared_ptr<const Padded> padded(const hlo::Fragment& fragment, const Variation& variation,
-                                     const Bounds& bounds, bool poison);
+                                     const Bounds& bounds, bool poison, Memos& memos);
 
 }  // namespace systole::padding

@@ -55,7 +55,7 @@ Axes contiguous(Axes axes, const Dims& dims) {
 }
 
 Value Sizes::operand(int64_t bits, DType dtype) {
-  slots.push_back({dtype, Baking::never});
+  slots.push_back({dtype, Folding::never});
   words.push_back(static_cast<int32_t>(bits));
   if (word_count(dtype) == 2) words.push_back(static_cast<int32_t>(bits >> 32));
   return Builder::current().parameter({dtype, {}});

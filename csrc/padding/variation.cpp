@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/memo.h"
 #include "hlo/attributes.h"
-#include "padding/cache_key.h"
 
 namespace systole::padding {
 namespace {
@@ -15,7 +13,9 @@ using namespace hlo;
 // The two ways to make a Variation, which share a cache.
 enum class Method : uint8_t { compared, guessed };
 
-auto& variations = *new Memo<Variation>(8192);
+const Memos::Kind<Variation> kVariations(64 << 20, [](const Variation& variation) {
+  return variation.host_bytes();
+});
 
 // The factors of `shape` that lie under the dimension that has `before` elements in front of it.
 // Empty if that would split one that varies.
@@ -105,11 +105,10 @@ int64_t Variation::host_bytes() const {
 }
 
 VariationPtr compare(const Fragment& fragment, const Skeleton& first, const Variation* earlier,
-                     const Dims& changed_scalars) {
-  CacheKey key(fragment);
-  key.add(Method::compared, first.hash, earlier != nullptr ? earlier->varying->hash : 0);
-  key.add_list(changed_scalars);
-  return variations.get(key.words(), [&] {
+                     const Dims& changed_scalars, Memos& memos) {
+  const auto key = CacheKey::of(fragment.digest, Method::compared, first.hash,
+                                earlier != nullptr ? earlier->varying->hash : 0, changed_scalars);
+  return memos.get(kVariations, key, [&] {
     Varying varying = earlier != nullptr ? *earlier->varying : Varying{};
     const Dims& numbers = fragment.skeleton->numbers;
     varying.numbers.resize(numbers.size());
@@ -121,10 +120,10 @@ VariationPtr compare(const Fragment& fragment, const Skeleton& first, const Vari
 }
 
 VariationPtr guess(const Fragment& fragment, const std::set<int64_t>& sizes,
-                   const Dims& changed_scalars) {
-  CacheKey key(fragment);
-  key.add(Method::guessed).add_list(sizes).add_list(changed_scalars);
-  return variations.get(key.words(), [&] {
+                   const Dims& changed_scalars, Memos& memos) {
+  const auto key =
+      CacheKey::of(fragment.digest, Method::guessed, sizes.size(), sizes, changed_scalars);
+  return memos.get(kVariations, key, [&] {
     const Skeleton& skeleton = *fragment.skeleton;
     Varying varying;
     for (int64_t number : skeleton.numbers) varying.numbers.push_back(sizes.contains(number));

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "base/memo.h"
 #include "hlo/fragment.h"
 #include "padding/axis.h"
 
@@ -38,9 +39,9 @@ using VariationPtr = std::shared_ptr<const Variation>;
 // What varies is all that did in `earlier`, the numbers that differ from those of `first`, and the
 // scalars at the given positions.
 VariationPtr compare(const hlo::Fragment& fragment, const hlo::Skeleton& first,
-                     const Variation* earlier, const Dims& changed_scalars);
+                     const Variation* earlier, const Dims& changed_scalars, Memos& memos);
 // For a fragment that has been seen at one size only: the numbers that look like `sizes` vary.
 VariationPtr guess(const hlo::Fragment& fragment, const std::set<int64_t>& sizes,
-                   const Dims& changed_scalars);
+                   const Dims& changed_scalars, Memos& memos);
 
 }  // namespace systole::padding

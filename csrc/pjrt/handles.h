@@ -42,6 +42,8 @@ class Handle {
 
   explicit operator bool() const { return raw_ != nullptr; }
   T* get() const { return raw_; }
+  // The caller then owns it.
+  T* release() { return std::exchange(raw_, nullptr); }
   const Plugin& plugin() const { return *plugin_; }
 
  private:

@@ -39,7 +39,7 @@ void bind_distributed(py::module_& module) {
       .def(py::init(
           [](StorePtr store, int rank, int world_size, Duration timeout, bool on_rank_zero) {
             const py::gil_scoped_release released;
-            return Watchdog::start(board_on(std::move(store)),
+            return Watchdog::start(adapt_store(std::move(store)),
                                    {rank, world_size, timeout, on_rank_zero});
           }))
       .def("leave",
@@ -54,7 +54,7 @@ void bind_distributed(py::module_& module) {
       }))
       .def("over_xla",
            [](const GroupSetup& group, StorePtr store) {
-             return group.over(xla_transport(group.membership, board_on(std::move(store))));
+             return group.over(xla_transport(group.membership, adapt_store(std::move(store))));
            })
       .def("over_gloo",
            [](const GroupSetup& group, BackendPtr gloo) {
@@ -73,7 +73,7 @@ void bind_distributed(py::module_& module) {
       "chip",
       [] {
         PJRT_Device* const device = aten::device_at(-1).handle();
-        return as_pair(pjrt::chip_of(graph::Runtime::get().client().plugin(), device));
+        return as_pair(pjrt::chip_of(execute::Runtime::get().client().plugin(), device));
       },
       WithoutGil());
   module.def("chips_of", [](const pjrt::Topology& topology) {

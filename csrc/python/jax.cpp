@@ -28,7 +28,7 @@ void bind_jax(py::module_& module) {
       .def_readonly("function", &JaxRequest::function)
       .def_readonly("constants", &JaxRequest::constants)
       .def_readonly("operands", &JaxRequest::operands)
-      .def_readonly("target", &JaxRequest::target);
+      .def_readonly("runs_mosaic", &JaxRequest::runs_mosaic);
   py::class_<JaxFunction>(module, "JaxFunction", py::module_local())
       .def(py::init([](std::string symbol, std::string text, std::function<std::string()> stand_in,
                        std::vector<Type> results, bool is_checked) {

@@ -5,25 +5,26 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "aten/device/backward.h"
 #include "aten/device/generator.h"
-#include "aten/device/mode.h"
 #include "aten/device/running_state.h"
 #include "aten/device/snapshot.h"
 #include "aten/dispatch/capture.h"
 #include "aten/dispatch/foreach.h"
 #include "aten/dispatch/kernel.h"
 #include "aten/host_ops/convolution.h"
-#include "preflight/rehearsal.h"
+#include "observe/dump.h"
+#include "observe/metrics.h"
 #include "python/distributed.h"
 #include "python/jax.h"
 #include "python/preflight.h"
+#include "target/cpu/plugin.h"
 
 namespace systole::python {
 namespace {
 
 namespace py = pybind11;
-using aten::settings;
-using graph::Runtime;
+using execute::Runtime;
 
 // Waits without the GIL, and takes it now and then to let Python's signal handlers run.
 void wait_interruptibly(const std::function<bool()>& poll) {
@@ -45,7 +46,7 @@ auto released(Function function) {
 }
 
 py::dict metrics() {
-  const graph::Metrics& totals = graph::metrics();
+  const observe::Metrics& totals = observe::metrics();
   using py::literals::operator""_a;
   return py::dict("compiles"_a = totals.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(totals.compile_nanoseconds) / 1e9,
@@ -57,80 +58,101 @@ py::dict metrics() {
 
 std::map<std::string, int64_t> cut_counts() {
   std::map<std::string, int64_t> counts;
-  for (size_t i = 0; i < graph::metrics().cuts.size(); ++i)
-    counts[describe(static_cast<graph::Cut>(i))] = graph::metrics().cuts[i];
+  for (size_t i = 0; i < trace::kCutKinds; ++i)
+    counts[describe(static_cast<trace::Cut>(i))] = observe::metrics().cuts[i];
   return counts;
 }
 
-void forget_sizes() {
-  if (Runtime* runtime = Runtime::if_open()) {
-    for (const auto& device : runtime->devices()) graph::Device::Recorder(*device).forget_sizes();
-  }
+// Does nothing before the plugin is opened.
+template <class Function>
+auto if_open(Function function) {
+  return released([function] {
+    if (Runtime* runtime = Runtime::if_open()) std::invoke(function, *runtime);
+  });
 }
 
-void shut_down() {
-  Runtime* runtime = Runtime::if_open();
-  if (runtime == nullptr) return;
-  for (const auto& device : runtime->devices()) device->shut_down();
-  runtime->compiler().wait();
-}
+// Python's side of explain() and preflight.
+struct Explainer final : observe::Listener {
+  void missed(observe::Miss& miss) override { miss.users_line = before_compile(miss); }
+  void waited_for(trace::Cut cut) override { after_cut(describe(cut)); }
 
-template <class T>
-void bind_setting(py::module_& module, const std::string& name, std::atomic<T>& setting) {
-  module.def(("get_" + name).c_str(), [&setting] { return setting.load(); });
-  module.def(("set_" + name).c_str(), [&setting](T value) { setting = value; });
+  std::function<std::string(const observe::Miss&)> before_compile;
+  std::function<void(const char*)> after_cut;
+};
+
+void bind_targets(py::module_& module) {
+  using target::Target;
+  constexpr auto kLasting = py::return_value_policy::reference;
+  py::class_<Target::Tuning>(module, "Tuning", py::module_local())
+      .def_readonly("fewest_rows", &Target::Tuning::fewest_rows)
+      .def_readonly("most_tokens_per_pass", &Target::Tuning::most_tokens_per_pass)
+      .def_readonly("prefers_transposed_weights", &Target::Tuning::prefers_transposed_weights);
+  py::class_<Target>(module, "Target", py::module_local())
+      .def_static("named", target::named, kLasting)
+      .def_static("of_library", target::of_library, kLasting)
+      .def_readonly("name", &Target::name)
+      .def_readonly("jax_platforms", &Target::jax_platforms)
+      .def_readonly("shares_host", &Target::shares_host)
+      .def_readonly("links_processes", &Target::links_processes)
+      .def_readonly("tuning", &Target::tuning)
+      .def_readonly("options", &Target::options)
+      .def_readonly("guest_options", &Target::guest_options)
+      .def_property_readonly("runs_mosaic",
+                             [](const Target& target) { return target.facts.runs_mosaic; });
+  module.def("runs_on", released([] { return &Runtime::get().executor().runs_on; }), kLasting);
+  module.def("use_arena_in_cpu_plugin",
+             released([] { target::cpu::use_arena(Runtime::get().library()); }));
 }
 
 void bind_settings(py::module_& module) {
-  py::enum_<aten::Mode>(module, "Mode", py::module_local())
-      .value("debug", aten::Mode::debug)
-      .value("strict", aten::Mode::strict)
-      .value("fused", aten::Mode::fused);
-  py::enum_<aten::FallbackPolicy>(module, "FallbackPolicy", py::module_local())
-      .value("warn", aten::FallbackPolicy::warn)
-      .value("error", aten::FallbackPolicy::error)
-      .value("silent", aten::FallbackPolicy::silent);
-  py::enum_<lowering::Target>(module, "Target", py::module_local())
-      .value("cpu", lowering::Target::cpu)
-      .value("cuda", lowering::Target::gpu)
-      .value("tpu", lowering::Target::tpu);
+  using trace::DynamicShapes, trace::FallbackPolicy, trace::Mode, trace::Settings;
+  py::enum_<Mode>(module, "Mode", py::module_local())
+      .value("debug", Mode::debug)
+      .value("strict", Mode::strict)
+      .value("fused", Mode::fused);
+  py::enum_<FallbackPolicy>(module, "FallbackPolicy", py::module_local())
+      .value("warn", FallbackPolicy::warn)
+      .value("error", FallbackPolicy::error)
+      .value("silent", FallbackPolicy::silent);
   py::enum_<hlo::Precision>(module, "Precision", py::module_local())
       .value("DEFAULT", hlo::Precision::fastest)
       .value("HIGH", hlo::Precision::high)
       .value("HIGHEST", hlo::Precision::highest);
-  bind_setting(module, "mode", settings.mode);
-  bind_setting(module, "check_nan", settings.check_nan);
-  bind_setting(module, "fallback", settings.fallback);
-  bind_setting(module, "target", settings.target);
-  bind_setting(module, "dynamic_shapes", graph::bound_settings.enabled);
-  bind_setting(module, "poison_padding", graph::bound_settings.poison);
-  bind_setting(module, "precision", settings.precision);
-  module.def("set_compile_options", released([](const pjrt::Options& options) {
-               Runtime::get().programs().set_options(options);
-             }));
+  py::enum_<DynamicShapes>(module, "DynamicShapes", py::module_local())
+      .value("off", DynamicShapes::off)
+      .value("on", DynamicShapes::on)
+      .value("check", DynamicShapes::check);
+  py::class_<Settings>(module, "Settings", py::module_local())
+      .def(py::init([](Mode mode, bool check_nan, FallbackPolicy fallback,
+                       std::optional<hlo::Precision> precision, DynamicShapes dynamic_shapes,
+                       const target::Target& lowered_for, const pjrt::Options& options) {
+        return Settings{mode,
+                        check_nan,
+                        fallback,
+                        precision,
+                        {trace::CompileSettings::of(lowered_for, options), dynamic_shapes}};
+      }));
+  module.def("publish_settings",
+             [](const Settings& for_all, const std::map<int64_t, Settings>& by_number) {
+               std::map<trace::ThreadId, Settings> by_thread;
+               for (const auto& [number, settings] : by_number) by_thread[{number}] = settings;
+               trace::publish_settings(for_all, std::move(by_thread));
+             });
+  module.def("users_thread", [] { return aten::users_thread().value; });
   module.def("check_compile_options", released([](const pjrt::Options& options) {
-               // They are the absent chip's, whose compiler will check them.
-               if (graph::Rehearsal::current() != nullptr) return;
-               Runtime::get().client().compile(
-                   "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }",
-                   options);
-               ++graph::metrics().compiles;
+               Runtime::get().executor().check_options(options);
              }));
-  module.def("set_dump_directory", released([](const std::string& path) {
-               Runtime::get().compiler().set_dump_directory(path);
-             }));
+  module.def("set_dump_directory", observe::dump_programs_to);
 }
 
 void bind_runtime(py::module_& module) {
-  using graph::Platform;
+  using execute::Platform;
   py::class_<Platform>(module, "Platform", py::module_local())
       .def(py::init())
       .def_readwrite("library", &Platform::library)
       .def_readwrite("device_count", &Platform::device_count)
       .def_readwrite("one_chip", &Platform::one_chip)
       .def_readwrite("client_options", &Platform::client_options)
-      .def_readwrite("compile_options", &Platform::compile_options)
-      .def_readwrite("dump_directory", &Platform::dump_directory)
       .def_readwrite("cache_directory", &Platform::cache_directory)
       .def_readwrite("cache_limit", &Platform::cache_limit)
       .def_readwrite("error", &Platform::error)
@@ -140,25 +162,24 @@ void bind_runtime(py::module_& module) {
   module.def("open", released([] { Runtime::get(); }));
   module.def("is_open", [] { return Runtime::if_open() != nullptr; });
   module.def("in_forked_child", pjrt::in_forked_child);
-  module.def("shut_down", released([] { shut_down(); }));
+  module.def("shut_down", if_open(&Runtime::shut_down));
   module.def("device_count", Runtime::device_count);
-  module.def("check_device_index", graph::check_device_index);
+  module.def("check_device_index", execute::check_device_index);
   module.def("platform_name", released([] { return Runtime::get().client().platform(); }));
   module.def("platform_version", released([] { return Runtime::get().client().version(); }));
-  module.def("device_kind",
-             released([](int index) { return Runtime::get().device(index).kind(); }));
+  module.def("device_kind", released([](int index) {
+               return Runtime::get().executor().kind(Runtime::get().device(index).handle());
+             }));
   module.def("synchronize", released([](c10::DeviceIndex index) {
                c10::impl::getDeviceGuardImpl(aten::kTpu)->synchronizeDevice(index);
              }));
   module.def("set_memory_limit", released([](int index, int64_t bytes) {
                Runtime::get().device(index).memory().set_limit(bytes);
              }));
-  module.def("cut_for_settings", released([] { aten::flush_all(graph::Cut::settings); }));
-  module.def("clear_programs", released([] {
-               Runtime::get().programs().clear();
-               forget_sizes();
-             }));
-  module.def("forget_sizes", released([] { forget_sizes(); }));
+  module.def("cut_for_settings",
+             if_open([](Runtime& runtime) { runtime.flush(trace::Cut::settings); }));
+  module.def("clear_caches", if_open(&Runtime::clear_caches));
+  module.def("forget_sizes", if_open(&Runtime::forget_sizes));
   module.def("mark_dynamic", released([](const at::Tensor& tensor, int64_t dim, int64_t bound) {
                aten::mark_dynamic(tensor, dim, bound);
              }));
@@ -168,19 +189,19 @@ void bind_runtime(py::module_& module) {
 }
 
 void bind_reports(py::module_& module) {
-  using graph::CompileRecord;
-  py::class_<CompileRecord>(module, "CompileRecord", py::module_local())
-      .def_readonly("number", &CompileRecord::number)
-      .def_readonly("from_disk", &CompileRecord::from_disk)
-      .def_readonly("seconds", &CompileRecord::seconds);
-  using graph::SplitRecord;
+  using observe::Compiled;
+  py::class_<Compiled>(module, "Compiled", py::module_local())
+      .def_property_readonly("number", [](const Compiled& event) { return event.program.value; })
+      .def_readonly("from_disk", &Compiled::from_disk)
+      .def_readonly("seconds", &Compiled::seconds);
+  using observe::SplitRecord;
   py::class_<SplitRecord>(module, "SplitRecord", py::module_local())
       .def_readonly("count", &SplitRecord::count)
       .def_readonly("cause", &SplitRecord::cause);
-  using graph::Miss;
+  using observe::Miss;
   py::class_<Miss>(module, "Miss", py::module_local())
-      .def_readonly("number", &Miss::number)
-      .def_readonly("cut", &Miss::cut)
+      .def_property_readonly("number", [](const Miss& miss) { return miss.program.value; })
+      .def_property_readonly("cut", [](const Miss& miss) { return describe(miss.cut); })
       .def_readonly("number_changed", &Miss::number_changed)
       .def_readonly("options", &Miss::options)
       .def_readonly("ops", &Miss::ops)
@@ -189,13 +210,20 @@ void bind_reports(py::module_& module) {
       .def_readonly("bounded", &Miss::bounded)
       .def_readonly("unbounded", &Miss::unbounded)
       .def_readonly("results", &Miss::results);
-  module.def("observe", [](decltype(graph::Observer::before_compile) before_compile,
-                           decltype(graph::Observer::after_cut) after_cut) {
-    graph::observer() = {std::move(before_compile), std::move(after_cut)};
+  module.def("observe", [](decltype(Explainer::before_compile) before_compile,
+                           decltype(Explainer::after_cut) after_cut) {
+    static auto& explainer = *new Explainer;
+    explainer.before_compile = std::move(before_compile);
+    explainer.after_cut = std::move(after_cut);
+    add_listener(explainer);
   });
   module.def("metrics", metrics);
-  module.def("compile_log", [] { return graph::metrics().compile_log(); });
-  module.def("split_log", [] { return graph::metrics().split_log(); });
+  module.def("compile_log", [] { return observe::metrics().compile_log(); });
+  module.def("split_log", [] {
+    std::map<int64_t, SplitRecord> by_number;
+    for (const auto& [id, record] : observe::metrics().split_log()) by_number[id.value] = record;
+    return by_number;
+  });
   module.def("cut_counts", cut_counts);
   module.def("registration_problems", aten::registration_problems);
 }
@@ -203,7 +231,7 @@ void bind_reports(py::module_& module) {
 void bind_recovery(py::module_& module) {
   using aten::Snapshot, aten::Tensors;
   py::class_<Snapshot>(module, "Snapshot", py::module_local())
-      .def("vet", released([](Snapshot& snapshot) { snapshot.vet(); }))
+      .def("validate", released([](Snapshot& snapshot) { snapshot.validate(); }))
       .def("commit", released([](Snapshot& snapshot) { snapshot.commit(); }))
       .def("restore", released([](Snapshot& snapshot) { snapshot.restore(); }));
   module.def("snapshot", released([](const Tensors& tensors) {
@@ -241,9 +269,10 @@ void bind_capture(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   namespace python = systole::python;
-  systole::graph::set_waiter(python::wait_interruptibly);
+  systole::set_waiter(python::wait_interruptibly);
   systole::aten::register_lowerings();
   systole::aten::register_foreach();
+  python::bind_targets(module);
   python::bind_settings(module);
   python::bind_runtime(module);
   python::bind_reports(module);

@@ -3,15 +3,16 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include "aten/dispatch/hollow.h"
+#include "aten/dispatch/host_placeholders.h"
 #include "compile/compiler.h"
-#include "preflight/rehearsal.h"
+#include "preflight/notes.h"
+#include "target/tpu/identity.h"
 
 namespace systole::python {
 namespace {
 
 namespace py = pybind11;
-using graph::Rehearsal;
+using preflight::DryRun, preflight::Notes;
 using py::literals::operator""_a;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
@@ -36,23 +37,23 @@ py::dict analyse(const pjrt::Topology& topology, const std::string& text,
                   "executable"_a = py::bytes(serialize ? executable.serialize() : ""));
 }
 
-py::dict rehearsal_log() {
-  const Rehearsal::Log log = Rehearsal::current()->log();
+py::dict dry_run_notes(const target::Target& lowered_for) {
+  const Notes notes = preflight::notes();
   py::list calls, launches;
   py::dict programs;
-  for (const Rehearsal::Call& call : log.calls) {
+  for (const Notes::OpCall& call : notes.calls) {
     py::list results;
     for (const hlo::TypePtr& type : call.fragment->results) results.append(concat(*type));
-    calls.append(
-        py::make_tuple(call.op, call.site, call.captured, results,
-                       graph::standalone_text(*call.fragment, call.words, call.precision)));
+    calls.append(py::make_tuple(
+        call.op, call.line.value, call.captured, results,
+        compile::standalone_text(*call.fragment, call.words, call.precision, lowered_for)));
   }
-  for (const auto& [number, program] : log.programs) {
-    programs[py::int_(number)] =
+  for (const auto& [id, program] : notes.programs) {
+    programs[py::int_(id.value)] =
         py::make_tuple(program.text, program.options, program.calls, program.arrays);
   }
-  for (const Rehearsal::Launch& launch : log.launches)
-    launches.append(py::make_tuple(launch.program, launch.bystanders, launch.tensors));
+  for (const Notes::MemoryAtLaunch& launch : notes.launches)
+    launches.append(py::make_tuple(launch.program.value, launch.other_bytes, launch.tensor_bytes));
   return py::dict("calls"_a = calls, "programs"_a = programs, "launches"_a = launches,
                   "skipped_host_ops"_a = aten::skipped_host_ops());
 }
@@ -73,31 +74,30 @@ void bind_preflight(py::module_& module) {
       .def("kind", &pjrt::Topology::kind)
       .def("attributes", &pjrt::Topology::attributes);
 
-  using Setup = Rehearsal::Setup;
-  py::class_<Setup>(module, "Rehearsal", py::module_local())
+  py::class_<DryRun>(module, "DryRun", py::module_local())
       .def(py::init())
-      .def_readwrite("shapes_only", &Setup::shapes_only)
-      .def_readwrite("kind", &Setup::kind)
-      .def_readwrite("capacity", &Setup::capacity)
-      .def_readwrite("local_options", &Setup::local_options)
-      .def_readwrite("locate", &Setup::locate)
-      .def_readwrite("on_read", &Setup::on_read)
-      .def_readwrite("on_fallback", &Setup::on_fallback);
-  module.def("rehearse", [](const Setup& setup) {
-    Rehearsal::begin(setup);
-    if (setup.shapes_only) aten::hollow_out_host();
+      .def_readwrite("shapes_only", &DryRun::shapes_only)
+      .def_readwrite("kind", &DryRun::kind)
+      .def_readwrite("capacity", &DryRun::capacity)
+      .def_readwrite("local_options", &DryRun::local_options)
+      .def_readwrite("locate", &DryRun::locate)
+      .def_readwrite("on_read", &DryRun::on_read)
+      .def_readwrite("on_fallback", &DryRun::on_fallback);
+  module.def("begin_dry_run", [](const DryRun& dry_run) {
+    preflight::begin(dry_run);
+    if (dry_run.shapes_only) aten::use_host_placeholders(preflight::kLargeBytes);
   });
-  module.def("rehearsal_log", rehearsal_log);
+  module.def("dry_run_notes", dry_run_notes);
 
-  module.def("library_digest", graph::library_digest);
+  module.def("library_digest", target::tpu::library_digest);
   module.def("tpu_cache_key", [](const std::string& library, const std::string& kind,
                                  const std::string& text, const pjrt::Options& options) {
-    return py::bytes(graph::cache_key(graph::tpu_identity(library, kind), text, options));
+    return py::bytes(compile::cache_key(target::tpu::identity(library, kind), text, options));
   });
-  py::class_<graph::DiskCache>(module, "DiskCache", py::module_local())
+  py::class_<compile::DiskCache>(module, "DiskCache", py::module_local())
       .def(py::init<std::string, int64_t>())
-      .def("store", &graph::DiskCache::store)
-      .def("has", [](graph::DiskCache& cache, const std::string& key) {
+      .def("store", &compile::DiskCache::store)
+      .def("has", [](compile::DiskCache& cache, const std::string& key) {
         return cache.load(key).has_value();
       });
 }

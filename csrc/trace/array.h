@@ -3,45 +3,53 @@
 #include "hlo/fragment.h"
 #include "padding/axis.h"
 #include "pjrt/handles.h"
-#include "trace/verdict.h"
+#include "trace/error_state.h"
 
-namespace systole::graph {
+namespace systole::trace {
 
 // A value on a tape: n for the n-th result of its nodes, ~n for its n-th input.
 using Slot = int32_t;
 
-// In a rehearsal, the number of the user's line whose op this thread is recording.
-inline thread_local int32_t current_site = 0;
-
-// A size that is known to vary, with the user's bound or 0, and the product of the sizes before it.
-struct Mark {
-  int64_t size, bound, outer;
+// What `mark_dynamic` says of a size.
+struct SizeMark {
+  int64_t size;
+  // The user's, or 0.
+  int64_t bound;
+  // The product of the sizes before it.
+  int64_t outer;
 };
 
-// An immutable array on a device. Its device's lock guards all but `type`.
+// An array on a device. Its elements never change, but it moves from a tape to a launch to a
+// buffer. Its device's lock guards all but `type`.
 struct Array {
   explicit Array(hlo::TypePtr type) : type(std::move(type)) {}
 
   // Of its buffer.
   const Type& stored() const { return held ? held->stored : *type; }
+  // Whether the tape that makes it has yet to be launched or given up.
+  bool is_pending() const { return !buffer && !errors; }
 
   hlo::TypePtr type;
-  // How it lies in its buffer now, and how it will once the tapes that are cut have been launched.
+
+  // The last tape to use it, and its place there.
+  TapeId tape;
+  Slot slot = 0;
+
+  // How it is padded in its buffer now, and how it will be once the tapes that are cut have been
+  // launched. Null for no padding.
   padding::LayoutPtr held, layout;
-  std::vector<Mark> marks;
-  // Once set, it passes to the array that is written over this one.
-  uint64_t origin = 0;
-  // Empty until the program that makes it is launched, and for good if that fails.
+  std::vector<SizeMark> marks;
+  // Set once a family has seen it, which can then tell a model's weights from one step to the next.
+  TensorId tensor;
+
+  // The launch that makes it; none if it was copied here.
+  LaunchId launch;
+  // Empty until that launch, and for good if it fails.
   pjrt::Buffer buffer;
   bool was_donated = false;
-  VerdictPtr verdict;
-  // The number of the launch that makes it; 0 if it was copied here.
-  uint64_t launch = 0;
-  // Where the last tape to use it has it.
-  uint64_t tape = 0;
-  Slot slot = 0;
-  int32_t site = current_site;
+  // Null if it depends on no check.
+  ErrorStatePtr errors;
 };
 using ArrayPtr = std::shared_ptr<Array>;
 
-}  // namespace systole::graph
+}  // namespace systole::trace

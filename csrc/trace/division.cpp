@@ -4,9 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "base/memo.h"
-
-namespace systole::graph {
+namespace systole::trace {
 namespace {
 
 // A launch costs about as much as recording twenty nodes, and XLA cannot fuse across its edges. So
@@ -20,6 +18,12 @@ constexpr int64_t kLeastAlone = 1000;
 constexpr int64_t kLeastState = 8;
 // So many nodes in a row identify a place in a period.
 constexpr int64_t kContext = 4;
+
+const Memos::Kind<Division> kDivisions(32 << 20, [](const Division& division) {
+  int64_t nodes = 0;
+  for (const Tape::Part& part : division.parts) nodes += std::ssize(part);
+  return nodes * int64_t{sizeof(int64_t)};
+});
 
 int64_t length_of(const Node& node) {
   return std::ssize(node.fragment->function.body.instructions);
@@ -40,10 +44,9 @@ std::vector<bool> new_state(const Tape& tape, const Dims& producers) {
   std::vector<bool> is_state(tape.nodes().size());
   for (const Node& node : tape.nodes()) {
     for (Slot slot : tape.operands(node)) {
-      if (node.list_call == 0 || slot < 0) continue;
+      if (!node.list_call || slot < 0) continue;
       const Node& producer = tape.nodes()[producers[slot]];
-      if (producer.list_call == 0 && tape.operands(producer).empty())
-        is_state[producers[slot]] = true;
+      if (!producer.list_call && tape.operands(producer).empty()) is_state[producers[slot]] = true;
     }
   }
   if (std::ranges::count(is_state, true) < kLeastState) is_state.assign(is_state.size(), false);
@@ -62,7 +65,7 @@ Dims tensor_by_tensor(const Tape& tape, const Dims& producers, const std::vector
   };
   int64_t run = 0;
   for (int64_t i = 0; i < std::ssize(nodes); ++i) {
-    if (nodes[i].list_call == 0 && !is_state[i]) run = i + 1;
+    if (!nodes[i].list_call && !is_state[i]) run = i + 1;
     for (Slot slot : tape.operands(nodes[i])) {
       if (slot < 0 || producers[slot] < run || is_state[producers[slot]]) continue;
       const int64_t ours = leader(i), theirs = leader(producers[slot]);
@@ -128,7 +131,7 @@ class Divider {
   };
 
   size_t context(int64_t position) const {
-    return WordsHash()(std::span(symbols_).subspan(position, kContext));
+    return KeyHash()(std::span(symbols_).subspan(position, kContext));
   }
 
   // Whether the second period uses what the first makes.
@@ -232,14 +235,14 @@ Division divide(const Tape& tape, Cut cut) {
 
 }  // namespace
 
-std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut) {
-  static auto& memo = *new Memo<Division>(64);
-  if (cut == Cut::op || tape.meeting() ||
+std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut, Memos& memos) {
+  if (cut == Cut::op || tape.rendezvous() ||
       (std::ssize(tape.nodes()) <= kLeastSaving && std::ranges::none_of(tape.nodes(), is_long))) {
     return nullptr;
   }
-  return memo.get(join(tape.key(), {static_cast<int64_t>(cut)}),
-                  [&] { return std::make_shared<Division>(divide(tape, cut)); });
+  auto key = CacheKey::of(cut);
+  tape.add_nodes_to(key);
+  return memos.get(kDivisions, key, [&] { return std::make_shared<Division>(divide(tape, cut)); });
 }
 
-}  // namespace systole::graph
+}  // namespace systole::trace

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
-#include "observe/metrics.h"
+#include "base/memo.h"
+#include "trace/cut.h"
 #include "trace/tape.h"
 
-namespace systole::graph {
+namespace systole::trace {
 
 struct Division {
   std::vector<Tape::Part> parts;
@@ -18,6 +19,10 @@ struct Division {
 
 // Cuts an open tape around what repeats on it, such as a model's layers, so that the repeats share
 // a program. Null for a tape that stays whole.
-std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut);
+//
+// For the ops `embed (norm attend add norm mlp add) x 12 head loss`, the parts are `embed`, twelve
+// that are equal, and `head loss`: three programs, however deep the model is. Within the period,
+// the cut falls where the fewest bytes cross it.
+std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut, Memos& memos);
 
-}  // namespace systole::graph
+}  // namespace systole::trace

@@ -5,7 +5,7 @@
 
 #include "hlo/elementwise.h"
 
-namespace systole::graph {
+namespace systole::trace {
 namespace {
 
 using hlo::Value;
@@ -22,16 +22,16 @@ bool is_collective(const Node& node) {
   return node.fragment->checks.size() == 1 && is_relay(node.fragment->checks[0]);
 }
 
-// The verdict of a node's results, if all the tape's own checks pass. Null stands for a pass.
-VerdictPtr inherited(const Node& node, const std::vector<VerdictPtr>& operands) {
-  const auto failed = std::ranges::find_if(operands, [](const VerdictPtr& one) { return !!one; });
+// The error state of a node's results, if all the tape's own checks pass. Null stands for a pass.
+ErrorStatePtr inherited(const Node& node, const std::vector<ErrorStatePtr>& operands) {
+  const auto failed =
+      std::ranges::find_if(operands, [](const ErrorStatePtr& one) { return !!one; });
   if (failed == operands.end()) return nullptr;
-  if (!node.window) return failed_with((*failed)->failures[0]);
-  const auto verdict = std::make_shared<Verdict>(
-      Verdict{.parents = {operands[0], node.window.is_written ? operands[1] : nullptr},
-              .window = node.window});
-  verdict->settle();
-  return verdict->failed() ? verdict : nullptr;
+  if (!node.view) return failed_with((*failed)->failures[0]);
+  const auto errors = std::make_shared<ErrorState>(ErrorState{
+      .parents = {operands[0], node.view.is_written ? operands[1] : nullptr}, .view = node.view});
+  errors->settle();
+  return errors->failed() ? errors : nullptr;
 }
 
 }  // namespace
@@ -72,19 +72,19 @@ bool ignores_operand(const Tape& tape, const Node& node) {
   return is_collective(node) && tape.words()[node.first_word + kGivesWord] == 0;
 }
 
-// A verdict settles only with the launch that made its value, but its outcome is often known
+// An error state settles only with the launch that made its value, but its outcome is often known
 // sooner: when all the checks behind it have passed. The host can then go on without a wait.
 bool knows_inherited_failures(const Tape& tape) {
-  std::vector<const Verdict*> open;
-  std::unordered_set<const Verdict*> seen;
+  std::vector<const ErrorState*> open;
+  std::unordered_set<const ErrorState*> seen;
   for (const ArrayPtr& input : tape.inputs()) {
-    if (input->verdict && !input->verdict->settled) open.push_back(input->verdict.get());
+    if (input->errors && !input->errors->settled) open.push_back(input->errors.get());
   }
   while (!open.empty()) {
-    const Verdict& verdict = *open.back();
+    const ErrorState& errors = *open.back();
     open.pop_back();
-    if (verdict.awaits_checks || verdict.failed()) return false;
-    for (const VerdictPtr& parent : verdict.parents) {
+    if (errors.awaits_checks || errors.failed()) return false;
+    for (const ErrorStatePtr& parent : errors.parents) {
       if (parent && seen.insert(parent.get()).second) open.push_back(parent.get());
     }
   }
@@ -93,27 +93,27 @@ bool knows_inherited_failures(const Tape& tape) {
 
 std::vector<int32_t> words_with_codes(const Tape& tape) {
   std::vector<int32_t> words = tape.words();
-  std::vector<VerdictPtr> by_slot(tape.slot_count()), operands;
+  std::vector<ErrorStatePtr> by_slot(tape.slot_count()), operands;
   for (const Node& node : tape.nodes()) {
     operands.clear();
     for (Slot slot : tape.operands(node)) {
-      const VerdictPtr& verdict = slot < 0 ? tape.inputs()[~slot]->verdict : by_slot[slot];
-      operands.push_back(verdict && verdict->failed() ? verdict : nullptr);
+      const ErrorStatePtr& errors = slot < 0 ? tape.inputs()[~slot]->errors : by_slot[slot];
+      operands.push_back(errors && errors->failed() ? errors : nullptr);
     }
-    const VerdictPtr verdict = inherited(node, operands);
-    if (!verdict) continue;
+    const ErrorStatePtr errors = inherited(node, operands);
+    if (!errors) continue;
     if (is_collective(node)) {
       // From here on the device follows it.
-      words[node.first_word + kCodeWord] = code_of(verdict->failures);
+      words[node.first_word + kCodeWord] = code_of(errors->failures);
     } else {
-      std::fill_n(by_slot.begin() + node.first_result, node.fragment->results.size(), verdict);
+      std::fill_n(by_slot.begin() + node.first_result, node.fragment->results.size(), errors);
     }
   }
   return words;
 }
 
 void CodeTracker::before(const Node& node, hlo::Ids& arguments) {
-  if (!tape_.meeting()) return;
+  if (!tape_.rendezvous()) return;
   of_node_.clear();
   for (Slot slot : tape_.operands(node)) {
     if (const auto code = slot < 0 ? std::nullopt : by_slot_[slot]) of_node_.push_back(*code);
@@ -125,7 +125,7 @@ void CodeTracker::before(const Node& node, hlo::Ids& arguments) {
 }
 
 void CodeTracker::after(const Node& node, const hlo::Ids& checks) {
-  if (!tape_.meeting()) return;
+  if (!tape_.rendezvous()) return;
   for (size_t i = 0; i < checks.size(); ++i) {
     const hlo::Check& check = node.fragment->checks[i];
     const auto code = [&](const hlo::Values& outcome) {
@@ -150,4 +150,4 @@ std::optional<hlo::Id> CodeTracker::highest(hlo::Ids codes) {
   })[0];
 }
 
-}  // namespace systole::graph
+}  // namespace systole::trace

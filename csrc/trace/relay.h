@@ -5,7 +5,7 @@
 
 // How a value's failure reaches the ranks that receive it. Beside its data, each collective
 // exchanges a code for the failure of its operand. The highest code is the result of its one check.
-namespace systole::graph {
+namespace systole::trace {
 
 // Of the first of them, which is the cause of the rest.
 FailureCode code_of(const Failures& failures);
@@ -57,4 +57,4 @@ class CodeTracker {
   hlo::Ids of_node_;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::trace

@@ -2,24 +2,21 @@
 
 #include <algorithm>
 
-namespace systole::graph {
+namespace systole::trace {
 namespace {
 
 // Below this, taking over an unrelated buffer saves less than another variant of a program costs.
 constexpr int64_t kLeastUnrelatedDonation = 1 << 20;
 
-// In the key, each node has so many words before its operands.
-constexpr int kKeyWordsPerNode = 2;
-
-std::atomic<uint64_t> last_serial = 0;
+std::atomic<int64_t> last_id = 0;
 
 }  // namespace
 
 void Tape::clear() {
-  serial_ = ++last_serial;
-  sealed_ = has_new_checks_ = false;
+  id_ = {++last_id};
+  has_new_checks_ = false;
   check_count_ = 0;
-  meeting_ = nullptr;
+  rendezvous_ = nullptr;
   results_.clear();
   nodes_.clear();
   operands_.clear();
@@ -30,8 +27,8 @@ void Tape::clear() {
 }
 
 Slot Tape::use(const ArrayPtr& array) {
-  if (array->tape != serial_) {
-    array->tape = serial_;
+  if (array->tape != id_) {
+    array->tape = id_;
     array->slot = ~static_cast<Slot>(inputs_.size());
     inputs_.push_back(array);
   }
@@ -42,15 +39,12 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
                   std::span<const int32_t> words, hlo::Precision precision) {
   const auto first = static_cast<Slot>(results_.size());
   for (const hlo::TypePtr& type : fragment->results) results_.push_back({&type, nullptr});
-  if (operands.empty() && fragment->results.size() == 1) results_.back().born_as = first;
+  if (operands.empty() && fragment->results.size() == 1) results_.back().created_as = first;
   check_count_ += fragment->checks.size();
   has_new_checks_ = has_new_checks_ || (!fragment->checks.empty() && !op.repeats_checks);
-  key_.push_back(fragment->digest[0]);
-  key_.push_back(fragment->digest[1] + static_cast<int64_t>(precision));
-  key_.insert(key_.end(), operands.begin(), operands.end());
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
-                    static_cast<uint32_t>(words_.size()), first, current_list_call(),
-                    current_thread});
+                    static_cast<uint32_t>(words_.size()), first, context.list_call, context.thread,
+                    context.line});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -61,18 +55,18 @@ ArrayPtr Tape::array(Slot slot) {
   Result& result = results_[slot];
   if (!result.array) {
     result.array = std::make_shared<Array>(*result.type);
-    result.array->tape = serial_;
+    result.array->tape = id_;
     result.array->slot = slot;
   }
   return result.array;
 }
 
 void Tape::overwrite(const Array& old, Slot slot) {
-  if (old.tape != serial_ || slot < 0) return;
+  if (old.tape != id_ || slot < 0) return;
   const int input = old.slot < 0 ? ~old.slot : results_[old.slot].overwrites;
   if (input != kNoDonor) results_[slot].overwrites = input;
-  if (old.slot >= 0 && results_[old.slot].born_as)
-    results_[slot].born_as = results_[old.slot].born_as;
+  if (old.slot >= 0 && results_[old.slot].created_as)
+    results_[slot].created_as = results_[old.slot].created_as;
 }
 
 std::vector<bool> Tape::overwritten_inputs() const {
@@ -86,19 +80,24 @@ std::vector<bool> Tape::overwritten_inputs() const {
 int64_t Tape::orphaned_upload_bytes() const {
   int64_t bytes = 0;
   for (const ArrayPtr& input : inputs_) {
-    if (input->launch == 0 && input.use_count() == 1) bytes += input->type->bytes();
+    if (!input->launch && input.use_count() == 1) bytes += input->type->bytes();
   }
   return bytes;
 }
 
+ThreadId Tape::thread() const {
+  const auto is_first = [&](const Node& node) { return node.thread == nodes_[0].thread; };
+  return std::ranges::all_of(nodes_, is_first) ? nodes_[0].thread : kAnyThread;
+}
+
 bool Tape::is_dead() const {
-  return !meeting_ && !has_checks() && std::ranges::none_of(results_, [](const Result& result) {
+  return !rendezvous_ && !has_checks() && std::ranges::none_of(results_, [](const Result& result) {
     return result.array.use_count() > 1;
   });
 }
 
 void Tape::drop_unused_inputs() {
-  thread_local std::vector<bool> used;
+  std::vector<bool>& used = flags_;
   used.assign(inputs_.size(), false);
   for (Slot slot : operands_) {
     if (slot < 0) used[~slot] = true;
@@ -108,7 +107,7 @@ void Tape::drop_unused_inputs() {
   std::vector<int> places(inputs_.size(), kNoDonor);
   std::vector<ArrayPtr> all = std::exchange(inputs_, {});
   for (const ArrayPtr& input : all) {
-    if (input->tape == serial_) input->tape = 0;
+    if (input->tape == id_) input->tape = {};
   }
   for (size_t i = 0; i < all.size(); ++i) {
     if (used[i]) places[i] = ~use(all[i]);
@@ -117,42 +116,49 @@ void Tape::drop_unused_inputs() {
   for (Result& result : results_) {
     if (result.overwrites != kNoDonor) result.overwrites = places[result.overwrites];
   }
-  for (auto place = key_.begin(); const Node& node : nodes_)
-    place = std::ranges::copy(operands(node), place + kKeyWordsPerNode).out;
 }
 
-void Tape::unseal() {
-  sealed_ = false;
+void Tape::add_nodes_to(CacheKey& key) const {
+  for (const Node& node : nodes_) {
+    const auto [low, high] = node.fragment->digest;
+    key.add(low, high + static_cast<int64_t>(node.precision), operands(node));
+  }
+}
+
+uint64_t Tape::fingerprint() const {
+  // The key ends with the id of the compile settings, which only this process knows.
+  return KeyHash()(key_.view().first(key_.view().size() - 1));
+}
+
+void Tape::seal(const Leaving& leaving) {
   outputs_.clear();
-  key_.resize(kKeyWordsPerNode * nodes_.size() + operands_.size());
-}
-
-void Tape::seal(int64_t options_id, const Leaving& leaving) {
-  sealed_ = true;
+  key_.clear();
+  add_nodes_to(key_);
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
     if (!is_wanted(slot)) continue;
     outputs_.push_back({slot});
     const Result& result = results_[slot];
-    if (result.overwrites != kNoDonor) result.array->origin = inputs_[result.overwrites]->origin;
+    if (result.overwrites != kNoDonor) result.array->tensor = inputs_[result.overwrites]->tensor;
   }
-  if (meeting_) {
-    key_.push_back(meeting_->team->hash);
+  if (rendezvous_) {
+    key_.add(rendezvous_->replicas->hash);
     // The peers count on the launch even if nobody wants its results.
     if (outputs_.empty()) outputs_.push_back({array(nodes_.back().first_result)->slot});
   }
   choose_donors(leaving);
-  key_.push_back(std::ssize(inputs_));
-  for (const Output& output : outputs_) key_.push_back(int64_t{output.donor} << 32 | output.slot);
-  key_.push_back(options_id);
+  key_.add(inputs_.size());
+  for (const Output& output : outputs_) key_.add(int64_t{output.donor} << 32 | output.slot);
+  key_.add(settings_.compile->id);
 }
 
 void Tape::choose_donors(const Leaving& leaving) {
-  donatable_.clear();
+  std::vector<bool>& donatable = flags_;
+  donatable.clear();
   for (const ArrayPtr& input : inputs_)
-    donatable_.push_back(meeting_ || input.use_count() - (leaving ? leaving(*input) : 0) == 1);
+    donatable.push_back(rendezvous_ || input.use_count() - (leaving ? leaving(*input) : 0) == 1);
   const auto donate = [&](int input, Output& output) {
-    if (!donatable_[input] || inputs_[input]->stored() != result(output).stored()) return false;
-    donatable_[input] = false;
+    if (!donatable[input] || inputs_[input]->stored() != result(output)->stored()) return false;
+    donatable[input] = false;
     output.donor = input;
     return true;
   };
@@ -160,9 +166,9 @@ void Tape::choose_donors(const Leaving& leaving) {
     const int input = results_[output.slot].overwrites;
     if (input != kNoDonor) donate(input, output);
   }
-  if (meeting_) return;
+  if (rendezvous_) return;
   for (int input = 0; input < std::ssize(inputs_); ++input) {
-    if (!donatable_[input] || inputs_[input]->stored().bytes() < kLeastUnrelatedDonation) continue;
+    if (!donatable[input] || inputs_[input]->stored().bytes() < kLeastUnrelatedDonation) continue;
     for (Output& output : outputs_) {
       if (output.donor == kNoDonor && donate(input, output)) break;
     }
@@ -178,6 +184,7 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
   std::vector<int32_t> words;
   for (const Part& part : parts) {
     Tape& tape = *tapes.emplace_back(std::make_unique<Tape>());
+    tape.settings_ = settings_;
     for (int64_t index : part) {
       const Node& node = nodes_[index];
       slots.clear();
@@ -193,19 +200,18 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
       const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
                                      slots, words, node.precision);
       Node& copy = tape.nodes_.back();
-      std::tie(copy.list_call, copy.thread, copy.window) =
-          std::tie(node.list_call, node.thread, node.window);
+      std::tie(copy.list_call, copy.thread, copy.line, copy.view) =
+          std::tie(node.list_call, node.thread, node.line, node.view);
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};
-        if (old.array)
-          std::tie(old.array->tape, old.array->slot) = std::pair(tape.serial_, first + i);
+        if (old.array) std::tie(old.array->tape, old.array->slot) = std::pair(tape.id_, first + i);
         tape.results_[first + i].array = std::move(old.array);
         if (old.overwrites != kNoDonor) tape.overwrite(*inputs_[old.overwrites], first + i);
-        if (!old.born_as) continue;
-        const auto [home, there] = homes[*old.born_as];
+        if (!old.created_as) continue;
+        const auto [home, there] = homes[*old.created_as];
         if (home == &tape) {
-          tape.results_[first + i].born_as = there;
+          tape.results_[first + i].created_as = there;
         } else if (const Array* start = home->handle(there)) {
           tape.overwrite(*start, first + i);
         }
@@ -216,4 +222,4 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
   return tapes;
 }
 
-}  // namespace systole::graph
+}  // namespace systole::trace

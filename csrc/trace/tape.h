@@ -2,12 +2,13 @@
 
 #include <functional>
 
+#include "base/cache_key.h"
 #include "hlo/printer.h"
 #include "padding/padder.h"
 #include "trace/array.h"
-#include "trace/meeting.h"
+#include "trace/rendezvous.h"
 
-namespace systole::graph {
+namespace systole::trace {
 
 // The op that a node stands for. It lives as long as the process.
 struct Op {
@@ -28,18 +29,13 @@ struct Node {
   uint32_t first_operand;
   uint32_t first_word;
   Slot first_result;
-  // The call on lists of tensors that it is part of, or 0.
-  uint64_t list_call;
+  // From the context in which it was recorded.
+  ListCallId list_call;
   ThreadId thread;
+  LineId line;
   // Set if it reads a part of its operand, or writes its second operand to a part of its first.
-  Window window;
+  ViewSpan view;
 };
-
-// A number of its own for the op on lists that the thread is recording tensor by tensor, or 0.
-inline uint64_t& current_list_call() {
-  thread_local uint64_t call = 0;
-  return call;
-}
 
 // Ops in the order they were called, which will run as one program.
 class Tape {
@@ -56,13 +52,16 @@ class Tape {
   using Replacements = std::vector<std::shared_ptr<const padding::Padded>>;
 
   Tape() { clear(); }
+  // It keeps its settings.
   void clear();
+  const TapeSettings& settings() const { return settings_; }
+  void set_settings(const TapeSettings& settings) { settings_ = settings; }
 
   Slot use(const ArrayPtr& array);
   // Returns the slot of the first result; the others follow it.
   Slot record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot> operands,
               std::span<const int32_t> words, hlo::Precision precision);
-  void set_window(Window window) { nodes_.back().window = std::move(window); }
+  void set_view(ViewSpan view) { nodes_.back().view = std::move(view); }
   // A handle to the value in a slot. What has a handle at the cut is what the program returns.
   ArrayPtr array(Slot slot);
   Array* handle(Slot result) const { return results_[result].array.get(); }
@@ -74,22 +73,21 @@ class Tape {
   int64_t orphaned_upload_bytes() const;
 
   // Set on a tape that has collectives.
-  const MeetingPtr& meeting() const { return meeting_; }
-  void set_meeting(MeetingPtr meeting) { meeting_ = std::move(meeting); }
+  const RendezvousPtr& rendezvous() const { return rendezvous_; }
+  void set_rendezvous(RendezvousPtr rendezvous) { rendezvous_ = std::move(rendezvous); }
 
   // An op that raised, or that only wanted a handle, leaves these behind. They would be parameters
   // whose types are not in the key.
   void drop_unused_inputs();
   // How many references to an array will have gone by the launch.
   using Leaving = std::function<int(const Array&)>;
-  // Ends the recording: settles the outputs, the donations and the key.
-  void seal(int64_t options_id, const Leaving& leaving = nullptr);
-  void unseal();
+  // Settles the outputs, the donations and the key, by who holds the arrays now. It may be
+  // repeated.
+  void seal(const Leaving& leaving = nullptr);
   // Open tapes that together do what this one did. It is left empty.
   std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts,
                                             const Replacements& replacements = {});
 
-  bool sealed() const { return sealed_; }
   bool empty() const { return nodes_.empty(); }
   bool has_checks() const { return check_count_ > 0; }
   bool has_new_checks() const { return has_new_checks_; }
@@ -97,6 +95,8 @@ class Tape {
   bool has_work() const { return !outputs_.empty() || has_checks(); }
   // Whether leaving it out would change nothing.
   bool is_dead() const;
+  // Whose ops it has, if they are all one thread's.
+  ThreadId thread() const;
   size_t check_count() const { return check_count_; }
   size_t slot_count() const { return results_.size(); }
   const std::vector<Node>& nodes() const { return nodes_; }
@@ -106,13 +106,17 @@ class Tape {
   std::span<const Slot> operands(const Node& node) const {
     return {operands_.data() + node.first_operand, node.fragment->array_count};
   }
-  Array& result(const Output& output) const { return *results_[output.slot].array; }
+  const ArrayPtr& result(const Output& output) const { return results_[output.slot].array; }
   // Whether its donor is the old value of the same tensor.
   bool overwrites(const Output& output) const {
     return results_[output.slot].overwrites == output.donor;
   }
-  // Equal for tapes that differ only in their arrays' contents and their scalars.
-  const std::vector<int64_t>& key() const { return key_; }
+  // Adds what its nodes compute, and from which values.
+  void add_nodes_to(CacheKey& key) const;
+  // Of a sealed tape. Equal for tapes that differ only in their arrays' contents and their scalars.
+  const CacheKey& key() const { return key_; }
+  // Of a sealed tape. Equal in all processes that are about to run the same program.
+  uint64_t fingerprint() const;
 
  private:
   struct Result {
@@ -120,23 +124,25 @@ class Tape {
     ArrayPtr array;
     int overwrites = kNoDonor;
     // The result that its tensor started as, if that was made from nothing, as by `zeros`.
-    std::optional<Slot> born_as;
+    std::optional<Slot> created_as;
   };
 
   void choose_donors(const Leaving& leaving);
 
-  bool sealed_ = false, has_new_checks_ = false;
-  uint64_t serial_ = 0;
+  TapeId id_;
+  TapeSettings settings_;
+  bool has_new_checks_ = false;
   size_t check_count_ = 0;
-  MeetingPtr meeting_;
+  RendezvousPtr rendezvous_;
   std::vector<Node> nodes_;
   std::vector<Slot> operands_;
   std::vector<int32_t> words_;
   std::vector<ArrayPtr> inputs_;
   std::vector<Result> results_;
   std::vector<Output> outputs_;
-  std::vector<int64_t> key_;
-  std::vector<bool> donatable_;
+  CacheKey key_;
+  // By input, for whichever method is running. Kept for its capacity.
+  std::vector<bool> flags_;
 };
 
-}  // namespace systole::graph
+}  // namespace systole::trace

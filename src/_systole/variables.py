@@ -104,6 +104,11 @@ FALLBACK = _choice(
     "For an op that has to run on the CPU. A warning comes once for each op",
 )
 DYNAMIC_SHAPES = _flag("TORCH_TPU_DYNAMIC_SHAPES", "1", "0 compiles each size exactly")
+CHECK_PADDING = _flag(
+    "TORCH_TPU_CHECK_PADDING",
+    "0",
+    "1 fills [padding](dynamic-shapes.md#control) with NaNs, to check it",
+)
 COMPILER_OPTIONS = Variable(
     "TORCH_TPU_COMPILER_OPTIONS", "name=value, with spaces between", "", _options, "XLA's options"
 )

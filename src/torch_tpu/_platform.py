@@ -10,7 +10,7 @@ from pathlib import Path
 from _systole import cache, variables
 from _systole.chips import tpus_on_bus
 
-from . import _C, _compiler
+from . import _C, _settings, _xla_options
 from ._distributed import launch
 from ._patches import table
 
@@ -43,7 +43,7 @@ def from_environment() -> _C.Platform:
         chips = _choose_plugin(platform)
         _apply_settings(platform)
         table.check_skipped_names()
-        if chips or _C.get_target() == _C.Target.cpu:
+        if chips or _settings.current().lowered_for.shares_host:
             launch.configure(platform, chips)
     except (ValueError, OSError) as error:
         platform.error = str(error).encode(errors="replace").decode()
@@ -86,15 +86,14 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
         platform.library = library_of(name)
     elif Path(name).is_file():
         platform.library = str(Path(name).resolve())
-        name = next((kind for kind in ("libtpu", "cuda") if kind in Path(name).name), "cpu")
-        name = name.removeprefix("lib")
+        name = _C.Target.of_library(name).name
         chips = tpus_on_bus()
     else:
         raise ValueError(
             f"TORCH_TPU_PLATFORM={name!r} is neither a platform nor a file. {_CHOICES}"
         )
 
-    _C.set_target(_C.Target.__members__[name])
+    _xla_options.lower_for(_C.Target.named(name))
     if name == "cpu":
         platform.device_count = variables.CPU_DEVICES.read()
         platform.client_options = {"cpu_device_count": platform.device_count}
@@ -127,11 +126,13 @@ def _eager_mode() -> str:
 
 
 def _apply_settings(platform: _C.Platform) -> None:
-    _C.set_mode(_C.Mode.__members__[_eager_mode()])
-    _C.set_fallback(_C.FallbackPolicy.__members__[variables.FALLBACK.read()])
-    _C.set_dynamic_shapes(variables.DYNAMIC_SHAPES.read())
-    _C.set_check_nan(variables.CHECK_NAN.read())
-    platform.compile_options = _compiler.initial_options(_C.get_target())
+    _settings.assign(
+        mode=_C.Mode.__members__[_eager_mode()],
+        fallback=_C.FallbackPolicy.__members__[variables.FALLBACK.read()],
+        dynamic_shapes=variables.DYNAMIC_SHAPES.read(),
+        check_nan=variables.CHECK_NAN.read(),
+        check_padding=variables.CHECK_PADDING.read(),
+    )
     platform.cache_directory = os.fsencode(cache.folder() or "")
     platform.cache_limit = variables.CACHE_SIZE.read()
     if directory := variables.DUMP_DIR.read():
@@ -139,4 +140,4 @@ def _apply_settings(platform: _C.Platform) -> None:
             Path(directory).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"TORCH_TPU_DUMP_DIR must name a folder: {error}") from None
-        platform.dump_directory = os.fsencode(Path(directory).resolve())
+        _C.set_dump_directory(os.fsencode(Path(directory).resolve()))

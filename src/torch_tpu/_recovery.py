@@ -40,7 +40,7 @@ def transaction(
     snapshot = _C.snapshot(tensors)
     try:
         yield
-        snapshot.vet()
+        snapshot.validate()
     except BaseException as error:
         if should_undo(error):
             undo_the_rest()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from tests.support import compile_options
-from torch_tpu import _C, _compiler
+from torch_tpu import _C, _settings
 
 SEED = 42
 
@@ -72,7 +72,7 @@ class Case:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             if self.has_users_options:
-                stack.enter_context(compile_options(_compiler.default_options(_C.get_target())))
+                stack.enter_context(compile_options(_settings.current().lowered_for.options))
             with findings.at(lambda: "outside the samples"):
                 self.check(findings)
             with findings.at(lambda: "in a value that nothing read"):

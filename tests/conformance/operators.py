@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from tests.environment import HAS_LIBTPU
 from tests.for_tpu import compiling_for_tpu, lowering_for_tpu
 from tests.support import poisoned_padding, users_emitters
-from torch_tpu import _C
+from torch_tpu import _settings
 
 from . import tolerances
 from .canonical import CANONICAL, UNINITIALIZED
@@ -60,7 +60,7 @@ def _compare(op, findings, samples, program, declared, canonical=True):
     def run(sample, device, convert=lambda tree: tree):
         args, kwargs = convert(_copy(op, _arguments(sample), device))
         torch.default_generator.manual_seed(SEED)
-        if _C.get_poison_padding():
+        if _settings.current().check_padding:
             _mark_every_dimension(
                 tensors_in(args[0] if op.name in FIXED_KERNEL else (args, kwargs))
             )

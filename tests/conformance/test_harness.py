@@ -12,7 +12,7 @@ from tests.conformance import expected, operators, report, tolerances
 from tests.conformance.case import Case, outcome_of
 from tests.conformance.compare import misses_of
 from tests.conformance.outcomes import read_run, resumable_outcomes, writing_run
-from torch_tpu import _C, _compiler
+from torch_tpu import _settings
 
 BUILD = {"digest": "a", "commit": "c", "torch": "2", "platform": "cpu", "libtpu": False, "cases": 2}
 
@@ -101,10 +101,10 @@ def test_other_devices_and_tests_widen_no_tolerance(name, dtype, declared):
 
 
 def test_float32_forward_cases_have_users_options():
-    seen, outside = [], dict(_compiler._options)
-    outcome_for(lambda x: (seen.append(dict(_compiler._options)), x)[1])
-    assert seen == [_compiler.default_options(_C.get_target())] * 3
-    assert _compiler._options == outside
+    seen, outside = [], dict(_settings.current().xla_options)
+    outcome_for(lambda x: (seen.append(dict(_settings.current().xla_options)), x)[1])
+    assert seen == [_settings.current().lowered_for.options] * 3
+    assert _settings.current().xla_options == outside
 
 
 def test_a_run_resumes_only_on_its_own_build(tmp_path):

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tests.distributed import collectives, strategies
 from tests.distributed.ranks import alone, on_threads, seconds
-from torch_tpu import _C, _compiler
+from torch_tpu import _C, _settings, _xla_options
 from torch_tpu._distributed import groups, mesh
 from torch_tpu._preflight import targets
 
@@ -36,17 +36,17 @@ def chips_of(name, with_libtpu):
 
 def compile_as_one_rank(target, program, with_libtpu):
     """Returns the text of each program that has collectives."""
-    setup = _C.Rehearsal()
-    setup.capacity, setup.local_options = 2**40, _compiler.cpu_options()
+    setup = _C.DryRun()
+    setup.capacity, setup.local_options = 2**40, _xla_options.for_guests()
     setup.locate, setup.on_read = lambda: 0, lambda *_: False
-    _C.rehearse(setup)
-    _compiler.retarget(_C.Target.tpu)
+    _C.begin_dry_run(setup)
+    _xla_options.lower_for(_C.Target.named("tpu"))
     groups.stand_in_for_world(chips_of(target, with_libtpu), rank=1)
     dist.init_process_group("tpu_dist")
     program()
     dist.destroy_process_group()
     texts = []
-    for text, options, *_ in _C.rehearsal_log()["programs"].values():
+    for text, options, *_ in _C.dry_run_notes(_settings.current().lowered_for)["programs"].values():
         if "replica_chips" in options:
             try:
                 if with_libtpu:

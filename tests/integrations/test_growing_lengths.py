@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def cold():
     torch._dynamo.reset()
-    _C.clear_programs()
+    _C.clear_caches()
 
 
 def deep_llama():

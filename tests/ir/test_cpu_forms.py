@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import dumped_programs, on_both
-from torch_tpu import _C
+from torch_tpu import _settings
 
-pytestmark = pytest.mark.skipif(_C.get_target() != _C.Target.cpu, reason="they are the CPU's")
+pytestmark = pytest.mark.skipif(
+    _settings.current().lowered_for.name != "cpu", reason="they are the CPU's"
+)
 
 
 def count_of(instruction, texts):

@@ -16,7 +16,7 @@ from tests.for_tpu import compiling_for_tpu
 from tests.ops import jax_kernels
 from tests.ops.jax_kernels import CASES, matmul, normalize, signed_square
 from tests.support import compiles, to_cpu, total
-from torch_tpu import _C
+from torch_tpu import _C, _settings
 from torch_tpu._jax import loading
 
 
@@ -224,12 +224,12 @@ def test_a_kernel_of_int64_is_right_or_raises():
     ],
 )
 def test_jax_loses_only_the_platform_that_we_hold(monkeypatch, held, asked, left):
-    monkeypatch.setattr(_C, "get_target", lambda: _C.Target.__members__[held])
     monkeypatch.setattr(loading, "tpus_on_bus", list)
     before = jax.config.jax_platforms
     jax.config.update("jax_platforms", asked)
     try:
-        loading.load.__wrapped__()
+        with _settings.within(lowered_for=_C.Target.named(held)):
+            loading.load.__wrapped__()
         assert jax.config.jax_platforms == left
     finally:
         jax.config.update("jax_platforms", before)

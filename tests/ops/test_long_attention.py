@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.for_tpu import compiling_for_tpu, topology
 from tests.support import on_both, to_cpu
-from torch_tpu import _C, _compiler
+from torch_tpu import _C
 
 
 def slow(*values):
@@ -149,7 +149,7 @@ def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None):
 
 
 def bytes_needed(text, generation="v5e"):
-    return topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
+    return topology(generation).compile(text, _C.Target.named("tpu").options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])

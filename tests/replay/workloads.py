@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.conformance.transfer import copy_to, tensors_in
-from torch_tpu import _C, _compiler
+from torch_tpu import _C, _settings, _xla_options
 from torch_tpu._distributed import groups
 
 TEXT = "story.txt --batch=4 --context=16 --sample=4"
@@ -141,17 +141,17 @@ WORKLOADS = [opinfos, examples, dynamic_shapes, compiled_graphs, collectives, se
 
 
 def record(workload, target):
-    setup = _C.Rehearsal()
+    setup = _C.DryRun()
     # DDP reads what its collectives give, so those have to run.
     setup.shapes_only, setup.capacity = workload is not collectives, 2**40
-    setup.local_options = _compiler.cpu_options() | {"xla_backend_optimization_level": 0}
+    setup.local_options = _xla_options.for_guests() | {"xla_backend_optimization_level": 0}
     setup.locate, setup.on_read, setup.on_fallback = lambda: 0, lambda *_: False, lambda *_: None
-    _C.rehearse(setup)
-    _compiler.retarget(_C.Target.__members__[target])
+    _C.begin_dry_run(setup)
+    _xla_options.lower_for(_C.Target.named(target))
     torch.manual_seed(0)
     workload()
     torch.tpu.synchronize()
-    log = _C.rehearsal_log()
+    log = _C.dry_run_notes(_settings.current().lowered_for)
     texts = [
         f"// {sorted(options.items())}\n{text}" for text, options, *_ in log["programs"].values()
     ]

@@ -31,7 +31,7 @@ def programs_of(work, folder):
     """The text of each program that `work` needs."""
     folder.mkdir(exist_ok=True)
     torch.tpu.synchronize()
-    _C.clear_programs()
+    _C.clear_caches()
     _C.set_dump_directory(str(folder))
     try:
         work()

@@ -18,7 +18,7 @@ WEIGHT = torch.linspace(-1, 1, 35).view(7, 5)
 @pytest.fixture(autouse=True)
 def cold():
     torch._dynamo.reset()
-    _C.clear_programs()
+    _C.clear_caches()
     with poisoned_padding():
         yield
 

@@ -15,7 +15,7 @@ from torch_tpu import _C, _explain
 
 @pytest.fixture(autouse=True)
 def no_history():
-    _C.clear_programs()
+    _C.clear_caches()
     _explain._programs.clear()
     _explain._cuts.clear()
     _explain._storm_reported.clear()

@@ -8,7 +8,7 @@ import torch
 from tests import faults
 from tests.for_tpu import lowering_for_tpu
 from tests.support import spare_memory, total
-from torch_tpu import _C
+from torch_tpu import _settings
 
 DEFERRED = [faults.bad_index, faults.failed_compile]
 
@@ -86,7 +86,9 @@ def test_a_compile_error_is_explained():
         failed.cpu()
 
 
-@pytest.mark.skipif(_C.get_target() != _C.Target.cpu, reason="needs a fault of the CPU plugin")
+@pytest.mark.skipif(
+    _settings.current().lowered_for.name != "cpu", reason="needs a fault of the CPU plugin"
+)
 def test_a_failed_launch_names_its_program_and_is_raised_once(mode):
     weight = torch.nn.Parameter(torch.ones(3).to("tpu"))
     with pytest.raises(RuntimeError, match=r"program \d+, made for \w+\.py:\d+ `.*systole::jax"):

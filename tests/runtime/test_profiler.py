@@ -42,7 +42,7 @@ def traced(tmp_path):
 
 
 def test_the_track_has_every_launch_compile_and_transfer(traced):
-    _C.clear_programs()
+    _C.clear_caches()
     names = ("launches", "compiles", "bytes_to_device", "bytes_from_device")
     before = [total(name) for name in names]
     with torch.tpu.set_eager_mode("strict"):

@@ -1,6 +1,7 @@
 """Each thread gets its own errors, and a `with` block always restores its setting."""
 
 import concurrent.futures
+import re
 import threading
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 
 from tests import faults
-from torch_tpu import _C, _compiler, _explain
+from tests.support import compiles, dumped_programs
+from torch_tpu import _C, _explain, _settings
 
 
 def in_another_thread(function):
@@ -56,11 +58,14 @@ def test_a_failure_stops_neither_the_waits_nor_the_steps_of_another_thread(fault
 
 
 BLOCKS = {
-    "mode": (lambda: torch.tpu.set_eager_mode("strict"), _C.get_mode),
-    "shapes": (lambda: torch.tpu.set_dynamic_shapes(False), _C.get_dynamic_shapes),
+    "mode": (lambda: torch.tpu.set_eager_mode("strict"), lambda: torch.tpu.eager_mode),
+    "shapes": (
+        lambda: torch.tpu.set_dynamic_shapes(False),
+        lambda: _settings.current().dynamic_shapes,
+    ),
     "options": (
         lambda: torch.tpu.compiler.custom_compiler_options({"xla_embed_ir_in_executable": True}),
-        lambda: _compiler.option("xla_embed_ir_in_executable"),
+        lambda: _settings.current().xla_options.get("xla_embed_ir_in_executable"),
     ),
 }
 
@@ -112,9 +117,48 @@ def test_blocks_that_overlap_leave_the_setting_as_it_was():
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
-    assert _C.get_precision() == _C.Precision.HIGH
+    assert _settings.current().precision == _C.Precision.HIGH
     second.__exit__(None, None, None)
-    assert _C.get_precision() is None
+    assert _settings.current().precision is None
+
+
+def precisions_in(texts):
+    return sorted(set(re.findall(r"precision (\w+)>", "".join(texts))))
+
+
+def test_precision_holds_for_its_own_thread_and_its_backward():
+    x = torch.ones(2, 2, device="tpu", requires_grad=True)
+    with torch.tpu.precision(torch.tpu.Precision.HIGH):
+        with dumped_programs() as others:
+            in_another_thread(lambda: (x @ x).cpu())
+        with dumped_programs() as own:
+            (x @ x).sum().backward()
+    assert precisions_in(others) == ["HIGHEST"]
+    assert precisions_in(own) == ["HIGH"]
+
+
+def test_compiler_options_hold_for_their_own_thread():
+    x = torch.ones(3).to("tpu")
+    x.exp().cpu()
+    with torch.tpu.compiler.custom_compiler_options({"xla_embed_ir_in_executable": True}):
+        before = compiles()
+        in_another_thread(lambda: x.exp().cpu())
+        assert compiles() == before
+        # Both ops are pending on the one device, and must not share a program.
+        other, own = in_another_thread(x.exp), x.exp()
+        assert compiles() == before + 1
+    assert other.tolist() == own.tolist()
+
+
+def test_the_mode_holds_for_all_threads_and_an_assignment_ends_with_its_block():
+    with torch.tpu.set_eager_mode("strict"):
+        assert in_another_thread(lambda: torch.tpu.eager_mode) == "strict"
+        torch.tpu.eager_mode, torch.tpu.check_nan = "debug", False
+        assert torch.tpu.eager_mode == "debug"
+    try:
+        assert (torch.tpu.eager_mode, torch.tpu.check_nan) == ("fused", False)
+    finally:
+        torch.tpu.check_nan = True
 
 
 def test_ctrl_c_while_an_optimizer_compiles_undoes_its_step():
@@ -125,7 +169,7 @@ def test_ctrl_c_while_an_optimizer_compiles_undoes_its_step():
     def interrupt(_miss):
         raise KeyboardInterrupt
 
-    _C.clear_programs()
+    _C.clear_caches()
     _C.observe(interrupt, _explain.after_cut)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -15,7 +15,7 @@ import transformers
 from tests.for_tpu import topology
 from tests.support import PROJECT
 from tools.servers import environment, python_of, serving, smollm2
-from torch_tpu import _C, _compiler
+from torch_tpu import _C
 
 from .network import listening, private_network
 from .support import (
@@ -278,7 +278,8 @@ def test_lowered_for_a_tpu(engine, tmp_path, generations):
     """The programs run here with the kernel in Pallas's interpreter, and then go to libtpu."""
     model, dumps = make_model(tmp_path), tmp_path / "programs"
     (tmp_path / "sitecustomize.py").write_text(
-        "import torch\nfrom torch_tpu import _C\n_C.set_target(_C.Target.tpu)\n"
+        "import torch\nfrom torch_tpu import _C, _settings\n"
+        "_settings.assign(lowered_for=_C.Target.named('tpu'))\n"
     )
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": path, "TORCH_TPU_DUMP_DIR": str(dumps)}
@@ -290,7 +291,7 @@ def test_lowered_for_a_tpu(engine, tmp_path, generations):
     assert any("tpu_custom_call" in text for text in texts)
     for generation in generations:
         for text in texts:
-            topology(generation).compile(text, _compiler.default_options(_C.Target.tpu))
+            topology(generation).compile(text, _C.Target.named("tpu").options)
 
 
 @pytest.mark.slow

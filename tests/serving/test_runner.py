@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.support import total
-from torch_tpu import _C
+from torch_tpu import _C, _settings
 from torch_tpu._serving.attention import CacheShape, Chunk
 from torch_tpu._serving.fixed import fixed
 from torch_tpu._serving.runner import Limits, Runner
@@ -120,7 +120,7 @@ def test_layers_share_a_program_that_writes_the_cache_in_place(tmp_path):
     model.layers.extend(nn.Linear(16, 32) for _ in range(5))
     cache = dataclasses.replace(CACHE, layers=8)
     runner = Runner(model.to("tpu"), cache, 1001, Limits(1, 1, LENGTH), Sampler(2, True, False))
-    _C.clear_programs()
+    _C.clear_caches()
     _C.set_dump_directory(str(tmp_path))
     try:
         runner.forward([Chunk([3], 0, [1])])
@@ -134,7 +134,7 @@ def test_layers_share_a_program_that_writes_the_cache_in_place(tmp_path):
 def test_a_runner_leaves_dynamic_shapes_on():
     runner = Runner(Model().to("tpu"), CACHE, 17, Limits(8, 4, LENGTH), Sampler(2, True, False))
     runner.sample(runner.forward([Chunk([3], 0, [1])]), [0], [Sampling()])
-    assert _C.get_dynamic_shapes()
+    assert _settings.current().dynamic_shapes
 
 
 @pytest.mark.parametrize("kind", [fixed, TracedFunction])

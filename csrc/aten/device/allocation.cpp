@@ -2,7 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/device/storage.h"
 #include "observe/timeline.h"
 
@@ -60,7 +60,7 @@ void* address_of(const Allocation& allocation) {
 }
 
 void tell_profiler(const Allocation& allocation, int64_t change) {
-  if (!graph::timeline::is_on() || change == 0) return;
+  if (!observe::timeline::is_on() || change == 0) return;
   const auto total = static_cast<size_t>(allocation.device->memory().allocated());
   c10::reportMemoryUsageToProfiler(address_of(allocation), change, total, total,
                                    torch_device(*allocation.device));
@@ -85,17 +85,17 @@ class Allocator final : public c10::DeviceAllocator {
   void copy_data(void* destination, const void* source, size_t bytes) const override {
     copy_bytes(destination, source, static_cast<int64_t>(bytes));
   }
-  bool initialized() override { return graph::Runtime::if_open() != nullptr; }
+  bool initialized() override { return execute::Runtime::if_open() != nullptr; }
   // Pending ops are all that keeps a freed tensor's memory.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    if (graph::Runtime* runtime = graph::Runtime::if_open()) {
+    if (execute::Runtime* runtime = execute::Runtime::if_open()) {
       for (const auto& device : runtime->devices())
-        device->wait(device->flush(graph::Cut::synchronize));
+        device->wait(device->flush(trace::Cut::synchronize));
     }
   }
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const graph::MemoryLedger& memory = device_at(index).memory();
+    const execute::MemoryLedger& memory = device_at(index).memory();
     c10::CachingDeviceAllocator::DeviceStats stats;
     for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
                         &stats.requested_bytes}) {
@@ -107,7 +107,7 @@ class Allocator final : public c10::DeviceAllocator {
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
   void resetPeakStats(c10::DeviceIndex index) override { device_at(index).memory().reset_peak(); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    const graph::MemoryLedger& memory = device_at(index).memory();
+    const execute::MemoryLedger& memory = device_at(index).memory();
     return {memory.capacity() - memory.allocated(), memory.capacity()};
   }
 };
@@ -125,9 +125,9 @@ int64_t Allocation::offset_of(const void* address) {
   return reinterpret_cast<intptr_t>(address) & ((int64_t{1} << kOffsetBits) - 1);
 }
 
-c10::DataPtr allocate(graph::Device& device, size_t bytes) {
+c10::DataPtr allocate(execute::Device& device, size_t bytes) {
   if (bytes == 0) return {nullptr, nullptr, release, torch_device(device)};
-  const int64_t reserved = graph::captured_tape() == nullptr ? static_cast<int64_t>(bytes) : 0;
+  const int64_t reserved = trace::context.capture == nullptr ? static_cast<int64_t>(bytes) : 0;
   try {
     if (bytes >> kOffsetBits != 0) device.memory().refuse(static_cast<double>(bytes));
     device.memory().reserve(reserved);
@@ -143,7 +143,7 @@ c10::DataPtr allocate(graph::Device& device, size_t bytes) {
   return {address_of(allocation), &allocation, release, torch_device(device)};
 }
 
-c10::Storage make_storage(graph::Device& device, size_t bytes) {
+c10::Storage make_storage(execute::Device& device, size_t bytes) {
   return {c10::Storage::use_byte_size_t(), bytes, allocate(device, bytes), &allocator,
           /*resizable=*/true};
 }
@@ -153,7 +153,7 @@ at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype) {
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
 }
 
-at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
+at::Tensor make_tensor(execute::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes) {
   at::Tensor tensor = make_tensor(make_storage(device, bytes), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);

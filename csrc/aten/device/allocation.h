@@ -10,15 +10,15 @@ namespace systole::aten {
 // Addresses are made up: the high bits number the allocation and the low bits are an offset. So
 // every storage has a range of its own, and any pointer into it leads back here.
 struct Allocation {
-  graph::Device* device = nullptr;
+  execute::Device* device = nullptr;
   int64_t bytes = 0;
   // Row-major over the storage's bytes, and possibly longer.
-  graph::ArrayPtr array;
+  trace::ArrayPtr array;
   std::vector<std::byte> untyped;
   // Whether it is a model's running state, and if so its earlier arrays. See
   // aten/device/running_state.h.
   bool is_running_state = false;
-  std::vector<graph::ArrayPtr> earlier;
+  std::vector<trace::ArrayPtr> earlier;
   // The type to start from if a part is written first; absent for a bare storage.
   std::optional<DType> likely_dtype;
   Dims likely_dims;
@@ -31,13 +31,13 @@ struct Allocation {
 };
 
 // Raises torch.OutOfMemoryError where the device has no room. Zero bytes have no Allocation.
-c10::DataPtr allocate(graph::Device& device, size_t bytes);
+c10::DataPtr allocate(execute::Device& device, size_t bytes);
 
-c10::Storage make_storage(graph::Device& device, size_t bytes);
+c10::Storage make_storage(execute::Device& device, size_t bytes);
 // It has no sizes yet.
 at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype);
 // A tensor on a new storage that holds nothing yet.
-at::Tensor make_tensor(graph::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
+at::Tensor make_tensor(execute::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes);
 
 }  // namespace systole::aten

@@ -11,13 +11,15 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+trace::ThreadId id_of(uint64_t autograds) { return {static_cast<int64_t>(autograds)}; }
+
 // One backward pass on one device, with the passes nested in it by reentrant checkpointing.
 class Pass {
  public:
-  Pass(graph::Device& device, graph::ThreadId thread) : device_(device), thread_(thread) {}
+  Pass(execute::Device& device, trace::ThreadId thread) : device_(device), thread_(thread) {}
 
-  graph::ThreadId thread() const { return thread_; }
-  bool is_under_way_on(const graph::Device& device) const {
+  trace::ThreadId thread() const { return thread_; }
+  bool is_under_way_on(const execute::Device& device) const {
     return &device == &device_ && !is_finished_;
   }
 
@@ -36,11 +38,11 @@ class Pass {
 
   void finish() {
     RECORD_FUNCTION("tpu: checks of backward", c10::ArrayRef<const c10::IValue>());
-    graph::current_thread = thread_;
+    trace::context.thread = thread_;
     is_finished_ = true;
     std::list<Part> parts = std::exchange(parts_, {});
     try {
-      for (Part& part : parts) part.snapshot->vet(gradients_of(part.leaves));
+      for (Part& part : parts) part.snapshot->validate(gradients_of(part.leaves));
     } catch (const c10::Error&) {
       // The outermost comes last, since it has the oldest values.
       for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
@@ -65,8 +67,8 @@ class Pass {
     return gradients;
   }
 
-  graph::Device& device_;
-  const graph::ThreadId thread_;
+  execute::Device& device_;
+  const trace::ThreadId thread_;
   std::list<Part> parts_;
   std::atomic<bool> is_finished_ = false;
 };
@@ -74,7 +76,7 @@ class Pass {
 // Their graph tasks' callbacks own the passes.
 struct Watched {
   int task = -1;
-  const graph::Device* device = nullptr;
+  const execute::Device* device = nullptr;
   std::weak_ptr<Pass> pass;
 };
 // The one that this thread has last worked on.
@@ -82,17 +84,17 @@ thread_local Watched latest;
 
 }  // namespace
 
-graph::ThreadId users_thread() {
-  const graph::ThreadId own = at::RecordFunction::currentThreadId();
+trace::ThreadId users_thread() {
+  const trace::ThreadId own = id_of(at::RecordFunction::currentThreadId());
   if (autograd::get_current_graph_task_id() < 0) return own;
   const auto node = autograd::get_current_node();
-  if (node && node->thread_id() != own) return node->thread_id();
+  if (node && id_of(node->thread_id()) != own) return id_of(node->thread_id());
   // A final callback has no node, and a recomputed block has nodes that this thread made.
   const auto pass = latest.pass.lock();
   return pass ? pass->thread() : own;
 }
 
-void watch_backward(graph::Device& device) {
+void watch_backward(execute::Device& device) {
   const int task = autograd::get_current_graph_task_id();
   const auto is_current = [&](const Watched& one) {
     return one.task == task && one.device == &device;
@@ -111,16 +113,16 @@ void watch_backward(graph::Device& device) {
   const auto node = autograd::get_current_node();
   std::shared_ptr<Pass> pass = latest.pass.lock();
   const bool is_nested = pass && pass->is_under_way_on(device) &&
-                         pass->thread() == graph::current_thread && node &&
+                         pass->thread() == trace::context.thread && node &&
                          node->thread_id() == at::RecordFunction::currentThreadId();
-  if (!is_nested) pass = std::make_shared<Pass>(device, graph::current_thread);
+  if (!is_nested) pass = std::make_shared<Pass>(device, trace::context.thread);
   latest = all.emplace_back(task, &device, pass);
   pass->save_gradients();
 
   autograd::Engine::get_default_engine().queue_callback([&device, pass, is_nested] {
     {
       RECORD_FUNCTION("tpu: end of backward", c10::ArrayRef<const c10::IValue>());
-      with_torch_errors([&] { device.flush(graph::Cut::backward); });
+      with_torch_errors([&] { device.flush(trace::Cut::backward); });
     }
     // After the callbacks of DDP and FSDP, which would be left broken if they were skipped.
     if (!is_nested)

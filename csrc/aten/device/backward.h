@@ -6,11 +6,11 @@
 namespace systole::aten {
 
 // The calling thread or, in a backward pass, the one that ran forward.
-graph::ThreadId users_thread();
+trace::ThreadId users_thread();
 
 // Call after each op. If it is part of a backward pass, the pass ends with a cut, which every
 // training loop agrees on. A failure of the step so far is then raised, and the gradients are as
 // they were before the pass.
-void watch_backward(graph::Device& device);
+void watch_backward(execute::Device& device);
 
 }  // namespace systole::aten

@@ -29,8 +29,8 @@ c10::DeviceIndex& current_device_index() {
   return index;
 }
 
-graph::Device& device_at(c10::DeviceIndex index) {
-  return graph::Runtime::get().device(index < 0 ? current_device_index() : index);
+execute::Device& device_at(c10::DeviceIndex index) {
+  return execute::Runtime::get().device(index < 0 ? current_device_index() : index);
 }
 
 std::optional<DType> compute_dtype(ScalarType type) {

@@ -7,18 +7,24 @@
 // Translations between PyTorch's terms and ours.
 namespace systole::aten {
 
+using execute::DeviceLock;
+// A key that an op builds at each call.
+using OpKey = BasicCacheKey<c10::SmallVector<int64_t, 48>>;
+
 inline constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
 
 inline bool on_tpu(const at::Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kTpu;
 }
-inline c10::Device torch_device(const graph::Device& device) {
+inline c10::Device torch_device(const execute::Device& device) {
   return {kTpu, static_cast<c10::DeviceIndex>(device.index())};
 }
 
 c10::DeviceIndex& current_device_index();
 // Opens the plugin if need be. A negative index stands for the thread's current device.
-graph::Device& device_at(c10::DeviceIndex index);
+execute::Device& device_at(c10::DeviceIndex index);
+
+inline Memos& memos() { return execute::Runtime::get().memos(); }
 
 // Nothing for a dtype that XLA cannot compute with.
 std::optional<DType> compute_dtype(c10::ScalarType type);

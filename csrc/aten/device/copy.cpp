@@ -8,11 +8,10 @@
 
 #include <cstring>
 
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/device/running_state.h"
 #include "aten/device/storage.h"
 #include "aten/dispatch/fallback.h"
-#include "preflight/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -20,7 +19,7 @@ namespace {
 // Up to this size it is cheaper to fetch a whole storage than to compile a program for a part.
 constexpr int64_t kSmallStorageBytes = 256 << 10;
 
-graph::Device& owner_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
+execute::Device& owner_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
 
 // Whether two dense tensors hold equal values exactly when they hold equal bytes.
 bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
@@ -52,25 +51,25 @@ void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {
     TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
   }
-  Recorder recorder(owner_of(to));
+  Recording recording(owner_of(to));
   const Place source(from), destination(to);
   if (source.whole && destination.whole && same_bytes(to, from)) {
-    recover_running_state(recorder, source.allocation);
+    recover_running_state(recording, source.allocation);
     if (destination.allocation.is_running_state)
-      keep_running_state(recorder, destination.allocation);
+      keep_running_state(recording, destination.allocation);
     // Arrays never change, so two storages can share one.
     destination.allocation.array = source.allocation.array;
     destination.allocation.untyped = source.allocation.untyped;
   } else {
-    write(recorder, to,
-          cast(recorder, read(recorder, from), from, storage_dtype(to.scalar_type())));
+    write(recording, to,
+          cast(recording, read(recording, from), from, storage_dtype(to.scalar_type())));
   }
 }
 
-// A TPU's float64 is a pair of float32s, in which a larger number would turn infinite.
-void check_range_of_doubles(const at::Tensor& host) {
+// Where a float64 is a pair of float32s, a larger number would turn infinite.
+void check_range_of_doubles(const at::Tensor& host, const execute::Executor& executor) {
   if (c10::toRealValueType(host.scalar_type()) != at::kDouble ||
-      settings.target != lowering::Target::tpu || graph::Rehearsal::shapes_only())
+      settings().lowered_for().facts.has_ieee_float64 || !executor.computes())
     return;
   const std::span numbers(static_cast<const double*>(host.const_data_ptr()),
                           host.nbytes() / sizeof(double));
@@ -93,22 +92,23 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
                               : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(),
                                                                    to.options().device(at::kCPU)))
                                     .copy_(from);
-  check_range_of_doubles(host);
+  const execute::Executor& executor = place.allocation.device->executor();
+  check_range_of_doubles(host, executor);
   const auto* bytes = static_cast<const std::byte*>(host.const_data_ptr());
   Allocation& allocation = place.allocation;
   // Bytes that fill a bare storage, as in torch.load, have no type until a tensor uses them.
   const bool untyped = !allocation.likely_dtype && to.scalar_type() == at::kByte && to.dim() == 1;
-  const int64_t needed = graph::Rehearsal::skips({u8, {allocation.bytes}}) ? 1 : allocation.bytes;
+  const int64_t needed = executor.keeps_upload({u8, {allocation.bytes}}) ? allocation.bytes : 1;
   std::vector<std::byte> kept(bytes, untyped ? bytes + needed : bytes);
-  graph::ArrayPtr array =
+  trace::ArrayPtr array =
       untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
-  const Recorder lock(*allocation.device);
+  const DeviceLock lock(*allocation.device);
   allocation.array.swap(array);
   allocation.untyped.swap(kept);
 }
 
 void download(const at::Tensor& to, const at::Tensor& from) {
-  graph::Device& device = owner_of(from);
+  execute::Device& device = owner_of(from);
   const Place place(from);
   const int64_t bytes = place.allocation.bytes;
   if (bytes > std::max<int64_t>(kSmallStorageBytes, 2 * static_cast<int64_t>(from.nbytes()))) {
@@ -118,10 +118,10 @@ void download(const at::Tensor& to, const at::Tensor& from) {
   }
 
   const at::TensorOptions host_bytes = at::TensorOptions(at::kCPU).dtype(at::kByte);
-  graph::ArrayPtr array;
+  trace::ArrayPtr array;
   at::Tensor staging;
   {
-    const Recorder lock(device);
+    const DeviceLock lock(device);
     recover_running_state(lock, place.allocation);
     array = place.allocation.array;
     if (!array) staging = at::empty({bytes}, host_bytes).zero_();
@@ -133,7 +133,7 @@ void download(const at::Tensor& to, const at::Tensor& from) {
       return device.download(array, to.mutable_data_ptr());
     }
     staging = at::empty({array->type->bytes()}, host_bytes);
-    device.download(array, staging.mutable_data_ptr(), window_of(from, place, *array->type));
+    device.download(array, staging.mutable_data_ptr(), view_span_of(from, place, *array->type));
   }
   const at::Tensor view =
       staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());
@@ -164,7 +164,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);
   const OpScope scope;
-  graph::Device& device = owner_of(on_tpu(to) ? to : from);
+  execute::Device& device = owner_of(on_tpu(to) ? to : from);
   with_torch_errors([&] {
     if (!on_tpu(from)) return upload(to, from);
     if (!on_tpu(to)) return download(to, from);

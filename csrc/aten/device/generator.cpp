@@ -60,7 +60,7 @@ class Generator final : public c10::GeneratorImpl {
 
 c10::DeviceIndex resolve(c10::DeviceIndex index) {
   if (index < 0) index = current_device_index();
-  graph::check_device_index(index);
+  execute::check_device_index(index);
   return index;
 }
 
@@ -69,7 +69,8 @@ class DefaultGenerators {
  public:
   const at::Generator& at(c10::DeviceIndex index) {
     const std::lock_guard lock(mutex_);
-    if (index >= std::ssize(generators_)) grow(std::max(graph::Runtime::device_count(), index + 1));
+    if (index >= std::ssize(generators_))
+      grow(std::max(execute::Runtime::device_count(), index + 1));
     return generators_[index];
   }
 
@@ -105,14 +106,9 @@ at::Generator new_generator(c10::DeviceIndex index) {
   return at::make_generator<Generator>(resolve(index), State());
 }
 
-std::vector<RandomWord>*& captured_random_words() {
-  thread_local std::vector<RandomWord>* words = nullptr;
-  return words;
-}
-
 uint64_t next_random_key(const std::optional<at::Generator>& generator,
-                         const graph::Device& device) {
-  if (captured_random_words() != nullptr) return 0;
+                         const execute::Device& device) {
+  if (trace::context.capture != nullptr) return 0;
   at::Generator source = generator && generator->defined()
                              ? *generator
                              : default_generator(torch_device(device).index());

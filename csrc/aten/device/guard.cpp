@@ -11,7 +11,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 struct Timestamp {
-  graph::Signal taken;
+  Signal taken;
   Clock::time_point time;
 };
 
@@ -19,18 +19,18 @@ struct Event {
   c10::DeviceIndex device;
   PendingWrites earlier_writes = pending_writes(device);
   // Recording an untimed event never cuts, so its launch is unknown until someone asks.
-  std::optional<uint64_t> known_launch;
+  std::optional<trace::LaunchId> known_launch;
   std::shared_ptr<Timestamp> timestamp;
 
-  uint64_t launch() {
-    if (!known_launch) known_launch = device_at(device).flush(graph::Cut::event);
+  trace::LaunchId launch() {
+    if (!known_launch) known_launch = device_at(device).flush(trace::Cut::event);
     return *known_launch;
   }
 };
 
 c10::DeviceIndex resolve(c10::Device device) {
   const c10::DeviceIndex index = device.has_index() ? device.index() : current_device_index();
-  graph::check_device_index(index);
+  execute::check_device_index(index);
   return index;
 }
 
@@ -45,13 +45,13 @@ c10::Stream stream(c10::DeviceIndex index, c10::StreamId id) {
 }
 
 // Before the plugin opens there is no work, and asking must not open it.
-bool idle() { return graph::Runtime::if_open() == nullptr && !pjrt::in_forked_child(); }
+bool idle() { return execute::Runtime::if_open() == nullptr && !pjrt::in_forked_child(); }
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kTpu; }
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(graph::Runtime::device_count());
+    return static_cast<c10::DeviceIndex>(execute::Runtime::device_count());
   }
   c10::Device getDevice() const override { return {kTpu, current_device_index()}; }
   void setDevice(c10::Device device) const override { current_device_index() = resolve(device); }
@@ -110,7 +110,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
     event.launch();
     event.timestamp = std::make_shared<Timestamp>();
-    device_at(event.device).when_idle([timestamp = event.timestamp] {
+    DeviceLock(device_at(event.device)).launches().when_idle([timestamp = event.timestamp] {
       timestamp->time = Clock::now();
       timestamp->taken.set();
     });

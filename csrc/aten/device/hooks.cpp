@@ -60,16 +60,16 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return deviceCount() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override {
-    return graph::Runtime::if_open() != nullptr;
+    return execute::Runtime::if_open() != nullptr;
   }
   c10::DeviceIndex deviceCount() const override {
-    return static_cast<c10::DeviceIndex>(graph::Runtime::device_count());
+    return static_cast<c10::DeviceIndex>(execute::Runtime::device_count());
   }
   c10::DeviceIndex getCurrentDevice() const override { return current_device_index(); }
   void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
     if (index < 0) return index;
-    graph::check_device_index(index);
+    execute::check_device_index(index);
     return std::exchange(current_device_index(), index);
   }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {

@@ -9,7 +9,7 @@
 namespace systole::aten {
 namespace {
 
-namespace timeline = graph::timeline;
+namespace timeline = observe::timeline;
 using libkineto::ActivityType, libkineto::GenericTraceActivity;
 using timeline::Activity, timeline::Work;
 
@@ -68,7 +68,7 @@ void add_details(const Activity& activity, GenericTraceActivity& event) {
   event.addMetadata("device", activity.device);
   if (activity.work != Work::launch && activity.work != Work::compile)
     return event.addMetadata("bytes", activity.bytes);
-  event.addMetadata("program", activity.program);
+  event.addMetadata("program", activity.program.value);
   if (activity.work == Work::compile) return;
   std::string ops;
   for (const auto& [name, count] : activity.ops)

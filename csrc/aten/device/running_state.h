@@ -14,8 +14,8 @@ inline constexpr int64_t kMostRunningStateBytes = 256 << 10;
 void mark_running_state(const at::Tensor& tensor, int64_t most_bytes = kMostRunningStateBytes);
 
 // Call before the storage gets a new array.
-void keep_running_state(const Recorder& recorder, Allocation& allocation);
+void keep_running_state(const DeviceLock& lock, Allocation& allocation);
 // Call before its array is used.
-void recover_running_state(const Recorder& recorder, Allocation& allocation);
+void recover_running_state(const DeviceLock& lock, Allocation& allocation);
 
 }  // namespace systole::aten

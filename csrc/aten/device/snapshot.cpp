@@ -22,10 +22,10 @@ const void* address_of(const at::Tensor& tensor) { return tensor.storage().data(
 void raise_known_failure(const at::Tensor& tensor) {
   if (!has_allocation(tensor)) return;
   const Place place(tensor);
-  const Recorder recorder(*place.allocation.device);
-  const graph::ArrayPtr& array = place.allocation.array;
-  if (array && recorder.has_failed(*array))
-    graph::raise_failures(array->verdict->failures_in(window_of(tensor, place, *array->type)));
+  const DeviceLock lock(*place.allocation.device);
+  const trace::ArrayPtr& array = place.allocation.array;
+  if (array && lock.failures().has_failed(*array))
+    trace::raise_failures(array->errors->failures_in(view_span_of(tensor, place, *array->type)));
 }
 
 }  // namespace
@@ -38,26 +38,26 @@ void raise_if_failed(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (!has_allocation(tensor)) continue;
     Allocation& allocation = Place(tensor).allocation;
-    graph::ArrayPtr array;
+    trace::ArrayPtr array;
     {
-      const Recorder recorder(*allocation.device);
-      recover_running_state(recorder, allocation);
+      const DeviceLock lock(*allocation.device);
+      recover_running_state(lock, allocation);
       array = allocation.array;
     }
     if (array) with_torch_errors([&] { allocation.device->raise_if_failed(array); });
   }
 }
 
-Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, graph::Device* device) {
-  graph::current_thread = users_thread();
-  std::map<graph::Device*, std::pair<std::vector<Saved>, std::vector<graph::ArrayPtr>>> by_device;
+Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device) {
+  trace::context.thread = users_thread();
+  std::map<execute::Device*, std::pair<std::vector<Saved>, std::vector<trace::ArrayPtr>>> by_device;
   if (device != nullptr) by_device[device];
   with_torch_errors([&] {
     for (const at::Tensor& tensor : tensors) {
       if (has_allocation(tensor)) {
-        Recorder recorder(*Place(tensor).allocation.device);
-        auto& [saved, arrays] = by_device[&recorder.device()];
-        arrays.push_back(array_of(recorder, tensor));
+        Recording recording(*Place(tensor).allocation.device);
+        auto& [saved, arrays] = by_device[&recording.device()];
+        arrays.push_back(array_of(recording, tensor));
         saved.push_back({tensor, address_of(tensor), arrays.back().get()});
       } else if (is_plain(tensor) && tensor.is_cpu() && tensor.is_contiguous()) {
         on_host_.emplace_back(tensor, std::string(static_cast<const char*>(tensor.const_data_ptr()),
@@ -69,10 +69,10 @@ Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, graph::D
   });
 }
 
-void Snapshot::vet(const std::vector<at::Tensor>& others) {
+void Snapshot::validate(const std::vector<at::Tensor>& others) {
   try {
     for (OnDevice& one : devices_) {
-      one.savepoint.vet();
+      one.savepoint.validate();
       for (const Saved& saved : one.saved) raise_known_failure(saved.tensor);
     }
     for (const at::Tensor& tensor : others) raise_known_failure(tensor);
@@ -95,12 +95,12 @@ void Snapshot::restore() {
       std::memcpy(tensor.mutable_data_ptr(), bytes.data(), bytes.size());
   }
   on_host_.clear();
-  std::vector<graph::Device*> restored;
+  std::vector<execute::Device*> restored;
   for (OnDevice& one : devices_) {
     for (const Saved& saved : one.saved) {
       if (address_of(saved.tensor) != saved.address) continue;
-      const Recorder lock(one.device);
-      if (graph::ArrayPtr array = one.savepoint.saved(saved.array))
+      const DeviceLock lock(one.device);
+      if (trace::ArrayPtr array = one.savepoint.saved(saved.array))
         Allocation::containing(saved.address).array = std::move(array);
     }
     one.savepoint.abandon();
@@ -109,7 +109,7 @@ void Snapshot::restore() {
   devices_.clear();
   // Not after Ctrl-C, which must not be followed by a wait.
   if (!has_failed_) return;
-  for (graph::Device* device : restored) {
+  for (execute::Device* device : restored) {
     try {
       device->synchronize();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the step has raised its one error.

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "aten/device/storage.h"
+#include "execute/savepoint.h"
 
 namespace systole::aten {
 
@@ -16,13 +17,13 @@ void raise_if_failed(const std::vector<at::Tensor>& tensors);
 // this copies nothing. Tensors on the CPU, such as an optimizer's step counts, are copied.
 class Snapshot {
  public:
-  using Phase = graph::Savepoint::Phase;
+  using Phase = execute::Savepoint::Phase;
 
   // `device` is vetted even if none of the tensors is on it.
-  Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, graph::Device* device = nullptr);
+  Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device = nullptr);
 
   // Raises if the step has failed, or one of the tensors or of `others` has.
-  void vet(const std::vector<at::Tensor>& others = {});
+  void validate(const std::vector<at::Tensor>& others = {});
   void commit();
   void restore();
 
@@ -30,16 +31,16 @@ class Snapshot {
   struct Saved {
     at::Tensor tensor;
     const void* address;
-    const graph::Array* array;
+    const trace::Array* array;
   };
   struct OnDevice {
-    OnDevice(graph::Device& device, Phase phase, std::vector<Saved> saved,
-             const std::vector<graph::ArrayPtr>& arrays)
+    OnDevice(execute::Device& device, Phase phase, std::vector<Saved> saved,
+             const std::vector<trace::ArrayPtr>& arrays)
         : device(device), saved(std::move(saved)), savepoint(device, phase, arrays) {}
 
-    graph::Device& device;
+    execute::Device& device;
     std::vector<Saved> saved;
-    graph::Savepoint savepoint;
+    execute::Savepoint savepoint;
   };
 
   std::list<OnDevice> devices_;

@@ -3,42 +3,35 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 
-#include "aten/device/mode.h"
 #include "aten/device/running_state.h"
-#include "base/memo.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/view.h"
 
 namespace systole::aten {
 namespace {
 
-using graph::Slot;
+using trace::Slot;
 using Built = hlo::FragmentBuilder::Built;
-using Key = c10::SmallVector<int64_t, 32>;
 
 // The fragments that are no op of PyTorch's.
 enum class Step : uint8_t { read, write, zeros, cast, conjugate, negate, grow, bits };
 
-const graph::Op& op_of(Step step) {
-  static const auto& ops = *new std::array{graph::Op("view"),          graph::Op("write to a view"),
-                                           graph::Op("empty"),         graph::Op("aten::copy_"),
-                                           graph::Op("aten::conj"),    graph::Op("aten::neg"),
-                                           graph::Op("aten::resize_"), graph::Op("view as bits")};
+const trace::Op& op_of(Step step) {
+  static const auto& ops = *new std::array{trace::Op("view"),          trace::Op("write to a view"),
+                                           trace::Op("empty"),         trace::Op("aten::copy_"),
+                                           trace::Op("aten::conj"),    trace::Op("aten::neg"),
+                                           trace::Op("aten::resize_"), trace::Op("view as bits")};
   return ops[static_cast<size_t>(step)];
 }
 
 struct View {
   lowering::View forms;
-  std::shared_ptr<const graph::ViewShape> shape;
+  std::shared_ptr<const trace::ViewShape> shape;
 };
 
-auto& views = *new Memo<View>(4096);
-auto& steps = *new Memo<Built>(4096);
-
-Key key_of(const Type& type) {
-  Key key{static_cast<int64_t>(type.dtype), std::ssize(type.dims)};
-  key.append(type.dims.begin(), type.dims.end());
-  return key;
-}
+const Memos::Kind<View> kViews(32 << 20, [](const View& /*small*/) { return int64_t{0}; });
+const Memos::Kind<Built> kSteps(48 << 20,
+                                [](const Built& built) { return built.fragment->host_bytes(); });
 
 Type logical_type(const at::Tensor& tensor) {
   return {storage_dtype(tensor.scalar_type()), tensor.sizes().vec()};
@@ -46,37 +39,35 @@ Type logical_type(const at::Tensor& tensor) {
 
 // Records `formula` of one array. `detail` holds all else that the formula depends on.
 template <class Formula>
-Slot transform(Recorder& recorder, Step step, Slot input, const Type& type, int64_t detail,
+Slot transform(Recording& recording, Step step, Slot input, const Type& type, int64_t detail,
                const Formula& formula) {
-  Key key = key_of(type);
-  key.append({detail, static_cast<int64_t>(step)});
-  const auto built = steps.get(key, [&] {
+  const auto built = memos().get(kSteps, OpKey::of(type, detail, step), [&] {
     hlo::FragmentBuilder builder;
     return std::make_shared<Built>(builder.finish({formula(builder.array(type))}));
   });
-  return recorder.record(op_of(step), built->fragment, std::span(&input, built->arrays.size()));
+  return recording.record(op_of(step), built->fragment, std::span(&input, built->arrays.size()));
 }
 
 // Applies the tensor's lazy conjugation and negation, each of which is its own inverse.
-Slot resolve_bits(Recorder& recorder, const at::Tensor& tensor, Slot value) {
+Slot resolve_bits(Recording& recording, const at::Tensor& tensor, Slot value) {
   if (!tensor.is_conj() && !tensor.is_neg()) return value;
   const Type type = logical_type(tensor);
   if (tensor.scalar_type() == c10::ScalarType::ComplexHalf) {
     // It is stored as 32 bits, with the imaginary part above the real one.
     const uint32_t signs = (tensor.is_conj() ? 0x80000000 : 0) ^ (tensor.is_neg() ? 0x80008000 : 0);
-    return transform(recorder, Step::negate, value, type, signs,
+    return transform(recording, Step::negate, value, type, signs,
                      [&](const hlo::Value& x) { return x ^ signs; });
   }
-  if (tensor.is_conj()) value = transform(recorder, Step::conjugate, value, type, 0, hlo::conj);
-  return tensor.is_neg() ? transform(recorder, Step::negate, value, type, 0, std::negate<>())
+  if (tensor.is_conj()) value = transform(recording, Step::conjugate, value, type, 0, hlo::conj);
+  return tensor.is_neg() ? transform(recording, Step::negate, value, type, 0, std::negate<>())
                          : value;
 }
 
 // Gives the allocation an array if it has none, in the type that its first use suggests.
-const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place,
+const trace::ArrayPtr& typed_array(Recording& recording, const Place& place,
                                    const at::Tensor& tensor) {
   Allocation& allocation = place.allocation;
-  if (allocation.is_running_state) recover_running_state(recorder, allocation);
+  if (allocation.is_running_state) recover_running_state(recording, allocation);
   if (allocation.array) return allocation.array;
   const DType dtype = storage_dtype(tensor.scalar_type());
   Type type{u8, {allocation.bytes}};
@@ -89,10 +80,10 @@ const graph::ArrayPtr& typed_array(Recorder& recorder, const Place& place,
   }
   if (allocation.untyped.empty()) {
     allocation.array =
-        recorder.tape().array(transform(recorder, Step::zeros, 0, type, 0, hlo::zeros_like));
+        recording.tape().array(transform(recording, Step::zeros, 0, type, 0, hlo::zeros_like));
   } else {
     allocation.array =
-        recorder.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
+        recording.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
     allocation.untyped = std::vector<std::byte>();
   }
   return allocation.array;
@@ -103,52 +94,46 @@ bool is_plain(const at::Tensor& tensor, const Place& place, const Type& stored) 
          stored.dtype == storage_dtype(tensor.scalar_type());
 }
 
-// XLA's CPU backend widens a whole array of these dtypes to write to a part of it, so a large
-// storage turns into integers, which it updates in place.
-bool is_written_as_bits(DType dtype, const Allocation& allocation) {
-  return (dtype == bf16 || is_float8(dtype)) && allocation.bytes >= 128 << 10 &&
-         settings.target == lowering::Target::cpu;
-}
-
 // Records a read or a write through the tensor's strides. `value` is what a write stores.
-Slot through_view(Recorder& recorder, Step step, const at::Tensor& tensor, const Place& place,
+Slot through_view(Recording& recording, Step step, const at::Tensor& tensor, const Place& place,
                   const Type& stored, Slot value) {
   const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
                                                          tensor.itemsize(), place.offset);
   TORCH_CHECK(needed <= static_cast<size_t>(place.allocation.bytes), "a tensor of sizes ",
               tensor.sizes(), " needs a storage of ", needed, " bytes, but its storage has ",
               place.allocation.bytes);
-  DType dtype = storage_dtype(tensor.scalar_type());
-  if (step == Step::write && !place.whole && is_written_as_bits(dtype, place.allocation)) {
-    dtype = unsigned_of_size(item_size(dtype));
-    value = transform(recorder, Step::bits, value, logical_type(tensor), 0,
+  const DType own = storage_dtype(tensor.scalar_type());
+  const DType dtype =
+      step == Step::write && !place.whole
+          ? settings().lowered_for().forms->dtype_for_partial_write(own, place.allocation.bytes)
+          : own;
+  if (dtype != own) {
+    value = transform(recording, Step::bits, value, logical_type(tensor), 0,
                       [&](const hlo::Value& x) { return hlo::bitcast(x, dtype); });
   }
-  Key key = key_of(stored);
-  key.append({static_cast<int64_t>(dtype), tensor.dim()});
-  key.append(tensor.sizes().begin(), tensor.sizes().end());
-  key.append(tensor.strides().begin(), tensor.strides().end());
-  const auto view = views.get(key, [&] {
+  auto key = OpKey::of(stored, dtype, tensor.dim(), tensor.sizes(), tensor.strides());
+  const auto view = memos().get(kViews, key, [&] {
     return std::make_shared<View>(
         lowering::View(stored, dtype, tensor.sizes().vec(), tensor.strides().vec()),
-        window_of(tensor, place, stored).shape);
+        view_span_of(tensor, place, stored).shape);
   });
+  // Kept for its capacity.
   thread_local std::vector<int32_t> words;
   words.clear();
   const size_t form = view->forms.locate(place.offset, words);
-  key.append({static_cast<int64_t>(form), static_cast<int64_t>(step)});
-  const auto built = steps.get(key, [&] {
+  key.add(form, step);
+  const auto built = memos().get(kSteps, key, [&] {
     return std::make_shared<Built>(step == Step::read ? view->forms.reader(form)
                                                       : view->forms.writer(form));
   });
   c10::SmallVector<Slot, 2> operands;
   for (int used : built->arrays)
-    operands.push_back(used == 0 ? recorder.tape().use(place.allocation.array) : value);
+    operands.push_back(used == 0 ? recording.tape().use(place.allocation.array) : value);
   // A window as large as the storage has no use for its offset.
   words.resize(built->fragment->word_count);
-  const Slot result = recorder.record(op_of(step), built->fragment, operands, words);
+  const Slot result = recording.record(op_of(step), built->fragment, operands, words);
   if (operands.size() == (step == Step::write ? 2 : 1))
-    recorder.tape().set_window({view->shape, place.offset, step == Step::write});
+    recording.tape().set_view({view->shape, place.offset, step == Step::write});
   return result;
 }
 
@@ -181,50 +166,50 @@ Type memory_type(const at::Tensor& tensor) {
   return {type.dtype, pick(type.dims, order)};
 }
 
-const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor) {
-  return typed_array(recorder, Place(tensor), tensor);
+const trace::ArrayPtr& array_of(Recording& recording, const at::Tensor& tensor) {
+  return typed_array(recording, Place(tensor), tensor);
 }
 
-graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored) {
-  return {std::make_shared<graph::ViewShape>(tensor.sizes().vec(), tensor.strides().vec(),
+trace::ViewSpan view_span_of(const at::Tensor& tensor, const Place& place, const Type& stored) {
+  return {std::make_shared<trace::ViewShape>(tensor.sizes().vec(), tensor.strides().vec(),
                                              tensor.element_size(), stored.bytes()),
           place.offset};
 }
 
-Slot read(Recorder& recorder, const at::Tensor& tensor) {
+Slot read(Recording& recording, const at::Tensor& tensor) {
   const Place place(tensor);
-  const graph::ArrayPtr& array = typed_array(recorder, place, tensor);
-  return resolve_bits(recorder, tensor,
+  const trace::ArrayPtr& array = typed_array(recording, place, tensor);
+  return resolve_bits(recording, tensor,
                       is_plain(tensor, place, *array->type)
-                          ? recorder.tape().use(array)
-                          : through_view(recorder, Step::read, tensor, place, *array->type, 0));
+                          ? recording.tape().use(array)
+                          : through_view(recording, Step::read, tensor, place, *array->type, 0));
 }
 
-void write(Recorder& recorder, const at::Tensor& tensor, Slot value) {
+void write(Recording& recording, const at::Tensor& tensor, Slot value) {
   const Place place(tensor);
   Allocation& allocation = place.allocation;
-  value = resolve_bits(recorder, tensor, value);
+  value = resolve_bits(recording, tensor, value);
   // A storage keeps its shape where it can, so that its buffer can be reused.
   const Type* stored = allocation.array ? allocation.array->type.get() : nullptr;
   const bool keeps_type = stored != nullptr &&
                           stored->dtype == storage_dtype(tensor.scalar_type()) &&
                           stored->bytes() == allocation.bytes;
   if (!place.whole || keeps_type) {
-    const Type& type = *typed_array(recorder, place, tensor)->type;
+    const Type& type = *typed_array(recording, place, tensor)->type;
     if (!is_plain(tensor, place, type))
-      value = through_view(recorder, Step::write, tensor, place, type, value);
-    recorder.tape().overwrite(*allocation.array, value);
+      value = through_view(recording, Step::write, tensor, place, type, value);
+    recording.tape().overwrite(*allocation.array, value);
   } else if (!tensor.is_contiguous()) {
-    value = through_view(recorder, Step::write, tensor, place, memory_type(tensor), value);
+    value = through_view(recording, Step::write, tensor, place, memory_type(tensor), value);
   }
-  if (allocation.is_running_state) keep_running_state(recorder, allocation);
-  allocation.array = recorder.tape().array(value);
+  if (allocation.is_running_state) keep_running_state(recording, allocation);
+  allocation.array = recording.tape().array(value);
   allocation.untyped = std::vector<std::byte>();
 }
 
-Slot cast(Recorder& recorder, Slot value, const at::Tensor& from, DType dtype) {
+Slot cast(Recording& recording, Slot value, const at::Tensor& from, DType dtype) {
   if (storage_dtype(from.scalar_type()) == dtype) return value;
-  return transform(recorder, Step::cast, value, logical_type(from), static_cast<int64_t>(dtype),
+  return transform(recording, Step::cast, value, logical_type(from), static_cast<int64_t>(dtype),
                    [&](const hlo::Value& x) { return x.to(dtype); });
 }
 
@@ -233,19 +218,20 @@ void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound) {
                     "Only a dense tensor can be marked as dynamic.");
   if (tensor.numel() == 0) return;
   const Place place(tensor);
-  Recorder recorder(*place.allocation.device);
-  recorder.mark(*typed_array(recorder, place, tensor),
-                {tensor.size(dim), bound, product(tensor.sizes().slice(0, dim).vec())});
+  Recording recording(*place.allocation.device);
+  recording.recorder().bounder().mark(
+      *typed_array(recording, place, tensor),
+      {tensor.size(dim), bound, product(tensor.sizes().slice(0, dim).vec())});
 }
 
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (bytes == storage.nbytes()) return;
-  graph::Device& device = device_at(storage.device().index());
+  execute::Device& device = device_at(storage.device().index());
   c10::DataPtr data = allocate(device, bytes);
   OpScope scope;
   if (bytes > 0 && storage.nbytes() > 0) {
-    Recorder recorder(device);
+    Recording recording(device);
     const Allocation& before = Allocation::containing(storage.data());
     Allocation& after = Allocation::containing(data.get());
     after.untyped = before.untyped;
@@ -254,8 +240,8 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
     if (after.array && after.array->type->bytes() < after.bytes) {
       const Type& type = *before.array->type;
       const int64_t more = (after.bytes - type.bytes() - 1) / item_size(type.dtype) + 1;
-      after.array = recorder.tape().array(transform(
-          recorder, Step::grow, recorder.tape().use(before.array), type, more,
+      after.array = recording.tape().array(transform(
+          recording, Step::grow, recording.tape().use(before.array), type, more,
           [&](const hlo::Value& x) { return hlo::pad_dim(hlo::flatten(x), 0, 0, 0, more); }));
     }
   }

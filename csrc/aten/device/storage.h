@@ -1,11 +1,14 @@
 #pragma once
 
 #include "aten/device/allocation.h"
+#include "aten/device/op_scope.h"
 
 // Reads and writes of tensors through their strides. Tensors here have at least one element.
 namespace systole::aten {
 
-using Recorder = graph::Device::Recorder;
+struct Recording : execute::Recording {
+  explicit Recording(execute::Device& device) : execute::Recording(device, settings().tape) {}
+};
 
 // Where a tensor lies.
 struct Place {
@@ -21,14 +24,14 @@ struct Place {
 Type memory_type(const at::Tensor& tensor);
 
 // The array that the tensor lies in, which its storage now gets if it had none.
-const graph::ArrayPtr& array_of(Recorder& recorder, const at::Tensor& tensor);
+const trace::ArrayPtr& array_of(Recording& recording, const at::Tensor& tensor);
 // Where it lies in that array.
-graph::Window window_of(const at::Tensor& tensor, const Place& place, const Type& stored);
+trace::ViewSpan view_span_of(const at::Tensor& tensor, const Place& place, const Type& stored);
 
 // The tensor's value, in its own shape.
-graph::Slot read(Recorder& recorder, const at::Tensor& tensor);
-void write(Recorder& recorder, const at::Tensor& tensor, graph::Slot value);
-graph::Slot cast(Recorder& recorder, graph::Slot value, const at::Tensor& from, DType dtype);
+trace::Slot read(Recording& recording, const at::Tensor& tensor);
+void write(Recording& recording, const at::Tensor& tensor, trace::Slot value);
+trace::Slot cast(Recording& recording, trace::Slot value, const at::Tensor& from, DType dtype);
 
 // Says that a dimension will vary, up to `bound` if that is not 0.
 void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound);

@@ -7,19 +7,18 @@
 #include <unordered_map>
 
 #include "aten/device/generator.h"
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/dispatch/warnings.h"
 #include "compile/program.h"
 #include "hlo/inlining.h"
-#include "trace/merge.h"
 
 namespace systole::aten {
 namespace {
 
-using graph::Slot;
+using trace::Slot;
 
-const graph::Op& compiled_graph() {
-  static const auto& op = *new graph::Op("a compiled graph");
+const trace::Op& compiled_graph() {
+  static const auto& op = *new trace::Op("a compiled graph");
   return op;
 }
 
@@ -28,11 +27,11 @@ int64_t offset_bytes(const at::Tensor& tensor) {
 }
 
 // While this lives, the thread's ops go to a tape of their own, which is never launched.
-class Session {
+class Session : public trace::Capture {
  public:
   // A stand-in with gaps is slow to read, so only those marked `exact` have the gaps of their
   // input.
-  Session(graph::Device& device, const Tensors& inputs, bool with_offsets,
+  Session(execute::Device& device, const Tensors& inputs, bool with_offsets,
           const std::vector<bool>& exact)
       : device_(device) {
     for (const at::Tensor& input : inputs) {
@@ -51,27 +50,17 @@ class Session {
 
   // The value that a tensor has now, in its own shape.
   Slot value_of(const at::Tensor& tensor) const {
-    Recorder recorder(device_);
-    return read(recorder, tensor);
+    Recording recording(device_);
+    return read(recording, tensor);
   }
-
-  graph::Tape tape;
-  std::vector<RandomWord> random_words;
-  std::vector<Warning> warnings;
 
  private:
   struct Redirection {
     explicit Redirection(Session& session) {
-      TORCH_CHECK(graph::captured_tape() == nullptr, "a capture is under way already");
-      graph::captured_tape() = &session.tape;
-      captured_random_words() = &session.random_words;
-      captured_warnings() = &session.warnings;
+      TORCH_CHECK(trace::context.capture == nullptr, "a capture is under way already");
+      trace::context.capture = &session;
     }
-    ~Redirection() {
-      graph::captured_tape() = nullptr;
-      captured_random_words() = nullptr;
-      captured_warnings() = nullptr;
-    }
+    ~Redirection() { trace::context.capture = nullptr; }
   };
 
   void add_placeholder(const at::Tensor& input, const Dims& strides, int64_t offset) {
@@ -82,21 +71,21 @@ class Session {
     tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
     tensor._set_conj(input.is_conj());
     tensor._set_neg(input.is_neg());
-    const auto array = std::make_shared<graph::Array>(
+    const auto array = std::make_shared<trace::Array>(
         std::make_shared<Type>(Type{storage_dtype(input.scalar_type()), input.sizes().vec()}));
-    Recorder recorder(device_);
+    Recording recording(device_);
     const Slot slot = tape.use(array);
-    if (input.numel() > 0) write(recorder, tensor, slot);
+    if (input.numel() > 0) write(recording, tensor, slot);
     stored.push_back(input.numel() > 0 ? Place(tensor).allocation.array : nullptr);
   }
 
-  graph::Device& device_;
+  execute::Device& device_;
   Redirection redirection_{*this};
 
  public:
   // By input: its stand-in, and the array in that stand-in's storage.
   Tensors placeholders;
-  std::vector<graph::ArrayPtr> stored;
+  std::vector<trace::ArrayPtr> stored;
 };
 
 // Where a check fails, each result becomes NaN or the largest integer.
@@ -121,16 +110,14 @@ hlo::Fragment marking_failures(hlo::Fragment fragment) {
 }  // namespace
 
 std::string layout_key(const Tensors& tensors, bool with_offsets) {
-  std::vector<int64_t> key{static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-                           static_cast<int64_t>(settings.target.load())};
+  auto key = OpKey::of(c10::get_default_dtype_as_scalartype(),
+                       reinterpret_cast<intptr_t>(&settings().lowered_for()));
   for (const at::Tensor& tensor : tensors) {
-    key.insert(key.end(),
-               {static_cast<int64_t>(tensor.scalar_type()), tensor.is_conj() ? 1 : 0,
-                tensor.is_neg() ? 1 : 0, with_offsets ? tensor.storage_offset() : 0, tensor.dim()});
-    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
-    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+    key.add(tensor.scalar_type(), tensor.is_conj(), tensor.is_neg(),
+            with_offsets ? tensor.storage_offset() : 0, tensor.dim(), tensor.sizes(),
+            tensor.strides());
   }
-  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof key[0]};
+  return {reinterpret_cast<const char*>(key.view().data()), key.view().size_bytes()};
 }
 
 CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& function,
@@ -172,7 +159,7 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
     const auto [entry, is_new] = storage_numbers.emplace(storage.unsafeGetStorageImpl(),
                                                          ~static_cast<int>(storages_.size()));
     if (is_new) {
-      const graph::ArrayPtr array =
+      const trace::ArrayPtr array =
           storage.nbytes() > 0 ? Allocation::containing(storage.data()).array : nullptr;
       storages_.push_back({storage.nbytes(), array ? add_result(session.tape.use(array)) : -1});
     }
@@ -183,12 +170,12 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
          tensor.is_conj(), tensor.is_neg()});
   }
 
-  fragment_ = graph::merge(session.tape, results);
+  fragment_ = trace::merge(session.tape, results);
   node_count_ = std::ssize(session.tape.nodes());
   words_ = session.tape.words();
   random_words_ = session.random_words;
   warnings_ = std::move(session.warnings);
-  for (const graph::ArrayPtr& array : session.tape.inputs()) {
+  for (const trace::ArrayPtr& array : session.tape.inputs()) {
     const auto input = static_cast<int>(operands_.size());
     const bool given = input < std::ssize(inputs) && inputs[input].numel() > 0;
     require(given || array->buffer || array->type->bytes() == 0,
@@ -208,28 +195,26 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
     storages.push_back(make_storage(device_, storage.bytes));
   std::vector<int32_t> words = words_;
   uint64_t key = 0;
-  for (const RandomWord& word : random_words_) {
+  for (const trace::RandomWord& word : random_words_) {
     if (word.starts_op) key = next_random_key(std::nullopt, device_);
     words[word.position] = static_cast<int32_t>(key >> word.shift);
   }
 
   with_torch_errors([&] {
-    const hlo::Precision precision =
-        fragment_->has_matmul ? matmul_precision() : hlo::Precision::highest;
-    Recorder recorder(device_);
+    Recording recording(device_);
     std::vector<Slot> slots;
     for (const Operand& operand : operands_) {
-      slots.push_back(operand.constant ? recorder.tape().use(operand.constant)
-                                       : read(recorder, inputs.at(operand.input)));
+      slots.push_back(operand.constant ? recording.tape().use(operand.constant)
+                                       : read(recording, inputs.at(operand.input)));
     }
-    const Slot first =
-        recorder.record(compiled_graph(), fragment_, slots, words, precision, node_count_);
+    const Slot first = recording.record(compiled_graph(), fragment_, slots, words,
+                                        precision_for(*fragment_), node_count_);
     for (const Write& change : writes_)
-      write(recorder, inputs[change.input], first + change.result);
+      write(recording, inputs[change.input], first + change.result);
     for (size_t i = 0; i < storages.size(); ++i) {
       if (storages_[i].result < 0) continue;
       Allocation::containing(storages[i].data()).array =
-          recorder.tape().array(first + storages_[i].result);
+          recording.tape().array(first + storages_[i].result);
     }
   });
 
@@ -251,7 +236,7 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
 
 std::string CapturedGraph::text_of(const std::function<Tensors(const Tensors&)>& function,
                                    const Tensors& inputs) {
-  graph::Device& device = device_at(-1);
+  execute::Device& device = device_at(-1);
   Session session(device, inputs, false, std::vector<bool>(inputs.size()));
   std::vector<Slot> results;
   for (const at::Tensor& output : function(session.placeholders)) {
@@ -265,8 +250,9 @@ std::string CapturedGraph::text_of(const std::function<Tensors(const Tensors&)>&
   TORCH_CHECK_NOT_IMPLEMENTED(session.tape.inputs().size() == inputs.size(),
                               "a tensor from the host cannot be exported. Make it a buffer");
   for (const Warning& warning : session.warnings) warning();
-  return graph::standalone_text(marking_failures(*graph::merge(session.tape, results)),
-                                session.tape.words(), matmul_precision());
+  const hlo::Fragment whole = marking_failures(*trace::merge(session.tape, results));
+  return compile::standalone_text(whole, session.tape.words(), precision_for(whole),
+                                  settings().lowered_for());
 }
 
 }  // namespace systole::aten

@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "aten/device/generator.h"
 #include "aten/device/storage.h"
+#include "trace/capture.h"
 
 namespace systole::aten {
 
@@ -30,7 +30,7 @@ class CapturedGraph {
   // An input of the graph, or an array that the graph itself uploaded.
   struct Operand {
     int input;
-    graph::ArrayPtr constant;
+    trace::ArrayPtr constant;
   };
   struct NewStorage {
     size_t bytes;
@@ -48,12 +48,12 @@ class CapturedGraph {
     int input, result;
   };
 
-  graph::Device& device_;
+  execute::Device& device_;
   hlo::FragmentPtr fragment_;
   int64_t node_count_ = 0;
   std::vector<Operand> operands_;
   std::vector<int32_t> words_;
-  std::vector<RandomWord> random_words_;
+  std::vector<trace::RandomWord> random_words_;
   std::vector<std::function<void()>> warnings_;
   std::vector<NewStorage> storages_;
   std::vector<Output> outputs_;

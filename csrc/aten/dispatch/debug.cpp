@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
-#include "base/memo.h"
-
 namespace systole::aten {
 namespace {
 
 using Built = hlo::FragmentBuilder::Built;
+
+const Memos::Kind<Built> kNanChecks(48 << 20, [](const Built& built) {
+  return built.fragment->host_bytes();
+});
 
 Built nan_check(const hlo::Fragment& fragment) {
   hlo::FragmentBuilder builder;
@@ -36,19 +38,18 @@ bool has_nan_number(const Call& call) {
   });
 }
 
-void record_nan_check(Recorder& recorder, const graph::Op& op, const hlo::Fragment& fragment,
-                      std::span<const graph::Slot> inputs, graph::Slot first_result) {
+void record_nan_check(Recording& recording, const trace::Op& op, const hlo::Fragment& fragment,
+                      std::span<const trace::Slot> inputs, trace::Slot first_result) {
   if (std::ranges::none_of(fragment.results,
                            [](const hlo::TypePtr& type) { return is_inexact(type->dtype); }))
     return;
-  static auto& checks = *new Memo<Built>(4096);
-  const auto built =
-      checks.get(fragment.digest, [&] { return std::make_shared<Built>(nan_check(fragment)); });
+  const auto built = memos().get(kNanChecks, OpKey::of(fragment.digest),
+                                 [&] { return std::make_shared<Built>(nan_check(fragment)); });
   const auto input_count = static_cast<int>(inputs.size());
-  std::vector<graph::Slot> operands;
+  std::vector<trace::Slot> operands;
   for (int used : built->arrays)
     operands.push_back(used < input_count ? inputs[used] : first_result + used - input_count);
-  recorder.record(op, built->fragment, operands);
+  recording.record(op, built->fragment, operands);
 }
 
 }  // namespace systole::aten

@@ -6,10 +6,9 @@
 #include <torch/library.h>
 
 #include "aten/device/generator.h"
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/dispatch/signature.h"
 #include "base/invariant.h"
-#include "preflight/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -46,7 +45,7 @@ at::Tensor to_device(const at::Tensor& tensor, c10::Device device) {
 
 void fall_back_unlowered(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const OpScope scope;
-  graph::Device& device =
+  execute::Device& device =
       device_at(device_of(op, torch::jit::last(*stack, op.schema().arguments().size())).index());
   fall_back(op, *stack, "it has no lowering");
   scope.finish(device);
@@ -73,13 +72,20 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) 
   return true;
 }();
 
+bool is_first_fallback(const std::string& op) {
+  static auto& mutex = *new std::mutex;
+  static auto& seen = *new std::unordered_set<std::string>;
+  const std::lock_guard lock(mutex);
+  return seen.insert(op).second;
+}
+
 }  // namespace
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const std::string& reason,
                bool is_broken) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string name = c10::toString(op.operator_name());
-  TORCH_CHECK_NOT_IMPLEMENTED(graph::captured_tape() == nullptr, name,
+  TORCH_CHECK_NOT_IMPLEMENTED(trace::context.capture == nullptr, name,
                               " cannot be part of a program, because ", reason);
   const torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
   const c10::Device device = device_of(op, arguments);
@@ -136,13 +142,13 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
 }
 
 void report_fallback(const std::string& op, const std::string& reason) {
-  if (const auto* rehearsal = graph::Rehearsal::current()) rehearsal->setup.on_fallback(op, reason);
-  const FallbackPolicy policy = settings.fallback;
-  TORCH_CHECK_NOT_IMPLEMENTED(policy != FallbackPolicy::error, op, " cannot run on tpu, because ",
-                              reason,
+  const trace::FallbackPolicy policy = settings().fallback;
+  notify(&observe::Listener::fell_back, op, reason, policy != trace::FallbackPolicy::error);
+  TORCH_CHECK_NOT_IMPLEMENTED(policy != trace::FallbackPolicy::error, op,
+                              " cannot run on tpu, because ", reason,
                               ", and TORCH_TPU_FALLBACK=error forbids running it on the CPU. Set "
                               "it to warn, or move the tensors to the CPU");
-  if (graph::metrics().count_fallback(op) == 1 && policy == FallbackPolicy::warn) {
+  if (is_first_fallback(op) && policy == trace::FallbackPolicy::warn) {
     TORCH_WARN(op, " falls back to the CPU, because ", reason,
                ". It copies its tensors and waits. torch.tpu.metrics() counts fallbacks, and "
                "TORCH_TPU_FALLBACK=error or silent changes this warning.");

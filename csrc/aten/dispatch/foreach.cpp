@@ -8,7 +8,7 @@
 #include <set>
 
 #include "aten/device/common.h"
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 
 namespace systole::aten {
 namespace {
@@ -27,10 +27,10 @@ void as_one_op(c10::ArrayRef<c10::IValue> arguments, const Loop& loop) {
     }
   }
   {
-    static std::atomic<uint64_t> last_call = 0;
+    static std::atomic<int64_t> last_call = 0;
     const auto restore =
-        c10::make_scope_exit([outside = std::exchange(graph::current_list_call(), ++last_call)] {
-          graph::current_list_call() = outside;
+        c10::make_scope_exit([outside = std::exchange(trace::context.list_call, {++last_call})] {
+          trace::context.list_call = outside;
         });
     loop();
   }

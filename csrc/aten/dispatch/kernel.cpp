@@ -3,7 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "aten/device/generator.h"
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "aten/device/running_state.h"
 #include "aten/device/storage.h"
 #include "aten/dispatch/debug.h"
@@ -11,6 +11,7 @@
 #include "aten/dispatch/plan.h"
 #include "aten/dispatch/warnings.h"
 #include "aten/host_ops/indices.h"
+#include "trace/capture.h"
 
 namespace systole::aten {
 namespace {
@@ -53,7 +54,7 @@ void check_not_resizing_operand(const Plan& plan, const Call& call) {
   }
 }
 
-void note_random_words(const Plan& plan, size_t position, std::vector<RandomWord>& words) {
+void note_random_words(const Plan& plan, size_t position, std::vector<trace::RandomWord>& words) {
   bool first = true;
   for (const lowering::HostScalar& scalar : plan.scalars) {
     if (const int source = scalar.sources[0]; source < 0) {
@@ -67,32 +68,33 @@ void note_random_words(const Plan& plan, size_t position, std::vector<RandomWord
 // With no outputs, nothing is written, and only the op's checks are left to run.
 void record(const Plan& plan, const Call& call, std::span<const int32_t> words,
             const Outputs* outputs) {
-  const hlo::Precision precision =
-      plan.fragment->has_matmul ? matmul_precision() : hlo::Precision::highest;
+  const hlo::Precision precision = precision_for(*plan.fragment);
   const bool watch_nan =
-      settings.mode == Mode::debug && settings.check_nan && !has_nan_number(call);
-  Recorder recorder(*call.device);
-  c10::SmallVector<graph::Slot, 8> inputs;
+      settings().mode == trace::Mode::debug && settings().check_nan && !has_nan_number(call);
+  Recording recording(*call.device);
+  c10::SmallVector<trace::Slot, 8> inputs;
   for (int operand : plan.reads)
-    inputs.push_back(read(recorder, call.operands[operand]->toTensor()));
-  const graph::Slot first =
-      recorder.record(call.signature.op, plan.fragment, inputs, words, precision);
-  if (plan.is_random && captured_random_words() != nullptr) {
-    note_random_words(plan, recorder.tape().nodes().back().first_word, *captured_random_words());
+    inputs.push_back(read(recording, call.operands[operand]->toTensor()));
+  const trace::Slot first =
+      recording.record(call.signature.op, plan.fragment, inputs, words, precision);
+  if (plan.is_random && trace::context.capture != nullptr) {
+    note_random_words(plan, recording.tape().nodes().back().first_word,
+                      trace::context.capture->random_words);
   }
   if (outputs == nullptr) return;
-  if (watch_nan) record_nan_check(recorder, call.signature.op, *plan.fragment, inputs, first);
+  if (watch_nan) record_nan_check(recording, call.signature.op, *plan.fragment, inputs, first);
 
   for (const Plan::Update& update : plan.updates)
-    write(recorder, call.operands[update.operand]->toTensor(), first + update.result);
+    write(recording, call.operands[update.operand]->toTensor(), first + update.result);
   for (size_t i = 0; i < outputs->size(); ++i) {
     const at::Tensor& output = (*outputs)[i];
     const int result = plan.outputs[i].result;
     if (result < 0) continue;
     if (call.signature.destinations.empty()) {
-      Allocation::containing(output.storage().data()).array = recorder.tape().array(first + result);
+      Allocation::containing(output.storage().data()).array =
+          recording.tape().array(first + result);
     } else {
-      write(recorder, output, first + result);
+      write(recording, output, first + result);
     }
   }
 }
@@ -219,11 +221,11 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   }
   with_torch_errors([&] {
     const bool writes = !signature_.destinations.empty() || !plan->updates.empty();
-    if (writes && !plan->fragment->checks.empty() && settings.mode == Mode::debug &&
-        graph::captured_tape() == nullptr) {
+    if (writes && !plan->fragment->checks.empty() && settings().mode == trace::Mode::debug &&
+        trace::context.capture == nullptr) {
       // The checks run first, so that an op which raises has written nothing.
       record(*plan, call, words, nullptr);
-      call.device->flush(graph::Cut::op);
+      call.device->flush(trace::Cut::op);
       call.device->synchronize();
     }
     if (!plan->fragment->results.empty() || !plan->fragment->checks.empty())

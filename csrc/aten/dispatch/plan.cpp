@@ -2,10 +2,8 @@
 
 #include <c10/core/DefaultDtype.h>
 
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 #include "base/invariant.h"
-#include "base/memo.h"
-#include "target/tpu/targets.h"
 
 namespace systole::aten {
 namespace {
@@ -13,7 +11,9 @@ namespace {
 using lowering::Argument;
 using lowering::Tensor;
 
-auto& plans = *new Memo<Plan>(8192);
+const Memos::Kind<Plan> kPlans(128 << 20, [](const Plan& plan) {
+  return plan.fragment ? plan.fragment->host_bytes() : 0;
+});
 
 DType lowerable(c10::ScalarType type) {
   const std::optional<DType> dtype = compute_dtype(type);
@@ -24,7 +24,10 @@ DType lowerable(c10::ScalarType type) {
 class Planner {
  public:
   explicit Planner(const Call& call)
-      : call_(call), context_(settings.target, lowerable(c10::get_default_dtype_as_scalartype())) {}
+      : call_(call),
+        target_(settings().lowered_for()),
+        context_(target_.facts, *target_.forms, lowerable(c10::get_default_dtype_as_scalartype())) {
+  }
 
   Plan make() {
     const Signature& signature = call_.signature;
@@ -52,7 +55,7 @@ class Planner {
     }
 
     const hlo::FragmentBuilder::Built built = context_.fragment.finish(results_);
-    lowering::require_supported(built.fragment->function, context_.target);
+    target_.require_supported(built.fragment->function);
     plan_.fragment = built.fragment;
     for (int array : built.arrays) plan_.reads.push_back(array_sources_[array]);
     for (int scalar : built.scalars) plan_.scalars.push_back(context_.scalars[scalar]);
@@ -143,6 +146,7 @@ class Planner {
   }
 
   const Call& call_;
+  const target::Target& target_;
   lowering::Context context_;
   lowering::Tensors operands_;
   std::vector<int> array_sources_;
@@ -153,7 +157,7 @@ class Planner {
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Call& call) {
-  return plans.get(call.key, [&] {
+  return memos().get(kPlans, call.key, [&] {
     try {
       return std::make_shared<Plan>(Planner(call).make());
     } catch (const BrokenInvariant& error) {

@@ -4,14 +4,14 @@
 
 #include <bit>
 
-#include "aten/device/mode.h"
+#include "aten/device/op_scope.h"
 
 namespace systole::aten {
 namespace {
 
 using c10::TypeKind;
 
-// Marks in a key, each of which says what follows it.
+// Tags in a key, each of which says what follows it.
 enum Tag : int64_t {
   kNone = -100,
   kList,
@@ -80,9 +80,9 @@ Signature::Signature(const c10::FunctionSchema& schema, const lowering::Lowering
 
 Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
     : signature(signature), arguments(arguments) {
-  key.push_back(reinterpret_cast<intptr_t>(&signature));
-  key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
-                static_cast<int64_t>(settings.target.load(std::memory_order_relaxed)));
+  key.add(reinterpret_cast<intptr_t>(&signature),
+          reinterpret_cast<intptr_t>(&settings().lowered_for()),
+          c10::get_default_dtype_as_scalartype());
   for (const Signature::Parameter& parameter : signature.parameters) {
     if (parameter.role == lowering::Role::operand) add_operand(arguments[parameter.position]);
     if (parameter.role == lowering::Role::fixed) add_fixed(arguments[parameter.position]);
@@ -90,10 +90,8 @@ Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
   for (size_t position : signature.destinations) {
     const at::Tensor& destination = arguments[position].toTensor();
     add_device(destination);
-    key.push_back(static_cast<int64_t>(destination.scalar_type()));
-    if (signature.resizes_destinations) continue;
-    key.push_back(destination.dim());
-    key.append(destination.sizes().begin(), destination.sizes().end());
+    key.add(destination.scalar_type());
+    if (!signature.resizes_destinations) key.add(destination.dim(), destination.sizes());
   }
   if (index_ < 0 && signature.device_position && arguments[*signature.device_position].isDevice()) {
     index_ = arguments[*signature.device_position].toDevice().index();
@@ -116,43 +114,41 @@ void Call::add_operand(const c10::IValue& value) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool on_host = impl.is_cpu() && impl.dim() == 0;
     if (!on_host) add_device(tensor);
-    key.push_back(!on_host ? kTensor : impl.is_wrapped_number() ? kWrappedNumber : kHostTensor);
-    key.push_back(impl.dim() << 8 | static_cast<int64_t>(tensor.scalar_type()));
-    key.append(impl.sizes().begin(), impl.sizes().end());
-    key.append(impl.strides().begin(), impl.strides().end());
+    key.add(!on_host ? kTensor : impl.is_wrapped_number() ? kWrappedNumber : kHostTensor);
+    key.add(impl.dim() << 8 | static_cast<int64_t>(tensor.scalar_type()), impl.sizes(),
+            impl.strides());
   } else if (value.isList()) {
-    key.append({kList, std::ssize(value.toListRef())});
+    key.add(kList, std::ssize(value.toListRef()));
     for (const c10::IValue& element : value.toListRef()) add_operand(element);
     return;
   } else if (value.isNone() || value.isTensor()) {
-    key.push_back(kNone);
+    key.add(kNone);
     return;
   } else {
-    key.push_back(value.isDouble()          ? kReal
-                  : value.isInt()           ? kInteger
-                  : value.isBool()          ? kBool
-                  : value.isComplexDouble() ? kComplex
-                                            : kUnsigned);
+    key.add(value.isDouble()          ? kReal
+            : value.isInt()           ? kInteger
+            : value.isBool()          ? kBool
+            : value.isComplexDouble() ? kComplex
+                                      : kUnsigned);
   }
   operands.push_back(&value);
 }
 
 void Call::add_fixed(const c10::IValue& value) {
   if (value.isInt()) {
-    key.append({kInteger, value.toInt()});
+    key.add(kInteger, value.toInt());
   } else if (value.isBool()) {
-    key.append({kBool, value.toBool() ? 1 : 0});
+    key.add(kBool, value.toBool());
   } else if (value.isDouble()) {
-    key.append({kReal, std::bit_cast<int64_t>(value.toDouble())});
+    key.add(kReal, std::bit_cast<int64_t>(value.toDouble()));
   } else if (value.isList()) {
-    key.append({kList, std::ssize(value.toListRef())});
+    key.add(kList, std::ssize(value.toListRef()));
     for (const c10::IValue& element : value.toListRef()) add_fixed(element);
   } else if (value.isString()) {
-    key.append({kText, std::ssize(value.toStringView())});
-    key.append(value.toStringView().begin(), value.toStringView().end());
+    key.add(kText, value.toStringView().size(), value.toStringView());
   } else {
     // No lowering takes any other kind of fixed argument, so its value cannot matter.
-    key.push_back(value.isNone() ? kNone : kComplex);
+    key.add(value.isNone() ? kNone : kComplex);
   }
 }
 

@@ -20,7 +20,7 @@ struct Signature {
   };
   enum class Return : uint8_t { tensor, tensors, integer };
 
-  graph::Op op;
+  trace::Op op;
   const lowering::Lowering& lowering;
   size_t argument_count;
   std::vector<Parameter> parameters;
@@ -42,8 +42,8 @@ struct Call {
   c10::ArrayRef<c10::IValue> arguments;
   // The tensors and numbers, with lists flattened.
   c10::SmallVector<const c10::IValue*, 8> operands;
-  c10::SmallVector<int64_t, 48> key;
-  graph::Device* device = nullptr;
+  OpKey key;
+  execute::Device* device = nullptr;
 
  private:
   void add_operand(const c10::IValue& value);

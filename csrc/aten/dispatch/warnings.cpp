@@ -7,6 +7,8 @@
 #include <cmath>
 #include <map>
 
+#include "trace/capture.h"
+
 namespace systole::aten {
 namespace {
 
@@ -104,14 +106,9 @@ void beta_index_reduce(const FunctionSchema& /*schema*/, Arguments /*arguments*/
 
 }  // namespace
 
-std::vector<Warning>*& captured_warnings() {
-  thread_local std::vector<Warning>* warnings = nullptr;
-  return warnings;
-}
-
 void warn(Warning warning) {
-  if (captured_warnings() == nullptr) return warning();
-  captured_warnings()->push_back(std::move(warning));
+  if (trace::context.capture == nullptr) return warning();
+  trace::context.capture->warnings.push_back(std::move(warning));
 }
 
 WarningRule warning_rule(const FunctionSchema& schema) {

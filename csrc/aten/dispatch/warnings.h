@@ -9,10 +9,8 @@ namespace systole::aten {
 
 using Warning = std::function<void()>;
 
-// Gives the warning now. A capture keeps it instead, and gives it at each replay.
+// Gives the warning now. A capture keeps it instead, and gives it at each call.
 void warn(Warning warning);
-// Set while the thread captures.
-std::vector<Warning>*& captured_warnings();
 
 // Looks at a call's arguments, and warns if the CPU would.
 using WarningRule = void (*)(const c10::FunctionSchema&, c10::ArrayRef<c10::IValue>);

@@ -8,7 +8,6 @@
 
 #include "aten/dispatch/kernel.h"
 #include "aten/dispatch/warnings.h"
-#include "preflight/rehearsal.h"
 
 namespace systole::aten {
 namespace {
@@ -25,7 +24,7 @@ bool is_given(const c10::IValue& index) { return index.isTensor() && index.toTen
 // Where only shapes are followed, the largest size is the one that understates no memory.
 int64_t read_size(const at::Tensor& size, int64_t most) {
   const auto value = size.item<int64_t>();
-  return graph::Rehearsal::shapes_only() ? most : value;
+  return execute::Runtime::get().executor().computes() ? value : most;
 }
 
 at::Tensor find_nonzero(const at::Tensor& self) {

@@ -18,18 +18,21 @@ std::vector<int> host_sources(const Tensors& numbers) {
 
 }  // namespace
 
-Context::Context(Target target, DType default_dtype)
-    : target(target), default_dtype(default_dtype), outer_(std::exchange(innermost, this)) {}
+Context::Context(const Facts& facts, const Forms& forms, DType default_dtype)
+    : facts(facts),
+      forms(forms),
+      default_dtype(default_dtype),
+      outer_(std::exchange(innermost, this)) {}
 
 Context::~Context() { innermost = outer_; }
 
 Context& Context::current() { return *innermost; }
 
-Value Context::scalar(HostScalar scalar, Baking baking) {
-  return fragment.scalar(scalars.emplace_back(std::move(scalar)).dtype, baking);
+Value Context::scalar(HostScalar scalar, Folding folding) {
+  return fragment.scalar(scalars.emplace_back(std::move(scalar)).dtype, folding);
 }
 
-Target target() { return Context::current().target; }
+const Facts& facts() { return Context::current().facts; }
 
 DType destination_dtype(DType otherwise) {
   return Context::current().destination_dtype.value_or(otherwise);

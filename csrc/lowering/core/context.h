@@ -1,11 +1,12 @@
 #pragma once
 
+#include "lowering/core/facts.h"
 #include "lowering/core/tensor.h"
 
 // What a lowering can do beyond computing its results.
 namespace systole::lowering {
 
-enum class Target : uint8_t { cpu, gpu, tpu };
+class Forms;
 
 using HostFunction = std::function<double(std::span<const double>)>;
 
@@ -30,15 +31,16 @@ struct Guard {
 // Collects one op's fragment, on the thread that lowers it.
 class Context {
  public:
-  Context(Target target, DType default_dtype);
+  Context(const Facts& facts, const Forms& forms, DType default_dtype);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
   static Context& current();
-  Value scalar(HostScalar scalar, Baking baking = Baking::never);
+  Value scalar(HostScalar scalar, Folding folding = Folding::never);
 
-  const Target target;
+  const Facts& facts;
+  const Forms& forms;
   const DType default_dtype;
   std::optional<DType> destination_dtype;
   FragmentBuilder fragment;
@@ -51,8 +53,8 @@ class Context {
   Context* outer_;
 };
 
-// What the program is for. Consult it only where no one form suits all.
-Target target();
+// Of the target that the op is lowered for.
+const Facts& facts();
 
 // The dtype of the first `out`, or of `self` in an in-place op; `otherwise` in a functional one.
 DType destination_dtype(DType otherwise);

@@ -24,7 +24,7 @@ JaxLowerer& jax_lowerer() {
 
 std::optional<Values> call_jax(std::string function, std::vector<double> constants,
                                const Values& operands) {
-  JaxRequest request{std::move(function), std::move(constants), {}, target()};
+  JaxRequest request{std::move(function), std::move(constants), {}, facts().runs_mosaic};
   for (const Value& operand : operands) request.operands.push_back(operand.type());
   std::optional<JaxFunction> lowered = jax_lowerer()(request);
   if (!lowered) return std::nullopt;

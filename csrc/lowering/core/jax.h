@@ -10,7 +10,8 @@ struct JaxRequest {
   std::string function;
   std::vector<double> constants;
   std::vector<Type> operands;
-  Target target;
+  // If not, Pallas kernels have to be interpreted.
+  bool runs_mosaic;
 };
 
 struct JaxFunction {

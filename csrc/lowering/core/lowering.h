@@ -51,7 +51,7 @@ T unpack(std::span<const Argument> arguments, size_t position) {
     return none ? Tensor() : alternative<Tensor>(argument);
   } else if constexpr (std::is_same_v<T, Coefficient>) {
     Coefficient coefficient{unpack<Tensor>(arguments, position)};
-    coefficient.baking = Baking::if_round;
+    coefficient.folding = Folding::if_round;
     return coefficient;
   } else if constexpr (std::is_same_v<T, Dim>) {
     return {wrap_dim(alternative<int64_t>(argument), rank_of_first(arguments))};

@@ -11,7 +11,7 @@ namespace {
 Value convert_on_host(const Tensor& x, DType dtype, bool checked) {
   if (!x.on_host) return x.Value::to(dtype);
   return Context::current().scalar({.dtype = dtype, .sources = {x.source}, .checked = checked},
-                                   x.baking);
+                                   x.folding);
 }
 
 // How a dtype of lower priority (a 0-dim tensor's, a number's) bears on one of higher priority.

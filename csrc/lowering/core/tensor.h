@@ -30,7 +30,7 @@ class Tensor : public Value {
   bool on_host = false;
   // A Python number: it counts least when dtypes are promoted.
   bool is_number = false;
-  Baking baking = Baking::never;
+  Folding folding = Folding::never;
   // Of an argument.
   Dims strides;
   // Of a result: its memory order, where that is not row-major.

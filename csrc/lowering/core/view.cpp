@@ -141,7 +141,7 @@ size_t View::locate(int64_t offset, std::vector<int32_t>& words) const {
 Values View::starts(FragmentBuilder& builder, const Box& box) const {
   Values starts;
   for (size_t i = 0; i < box.sizes.size(); ++i) {
-    starts.push_back(box.sizes[i] < box.extents[i] ? builder.scalar(index_dtype_, Baking::always)
+    starts.push_back(box.sizes[i] < box.extents[i] ? builder.scalar(index_dtype_, Folding::always)
                                                    : scalar(index_dtype_, 0));
   }
   return starts;
@@ -222,7 +222,7 @@ FragmentBuilder::Built View::reader(size_t form) const {
             : dynamic_slice(reshape(units, box.extents), starts(builder, box), box.sizes);
     return builder.finish({to_view(elements)});
   }
-  const Value offset = builder.scalar(index_dtype_, Baking::always);
+  const Value offset = builder.scalar(index_dtype_, Folding::always);
   const Value flat = flatten(units);
   // Overlapping windows are sliced too, unless that would copy far more than the view holds.
   const double budget = 4 * static_cast<double>(std::max(view_.numel(), span(0)));
@@ -255,7 +255,7 @@ FragmentBuilder::Built View::writer(size_t form) const {
     result = box.sizes == box.extents
                  ? update
                  : dynamic_update_slice(whole, reshape(update, box.sizes), corner);
-  } else if (const Value offset = builder.scalar(index_dtype_, Baking::always); nested_) {
+  } else if (const Value offset = builder.scalar(index_dtype_, Folding::always); nested_) {
     const Value window = dynamic_slice(flatten(units), {offset}, {span(0)});
     const Value update = replacing(read_nest(window));
     result = dynamic_update_slice(flatten(units), write_nest(window, update, 0), {offset});

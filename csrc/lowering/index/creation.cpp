@@ -16,7 +16,7 @@ Value fill(const Tensor& self, const Tensor& value) {
 // In float32, start + step * i loses digits that PyTorch keeps; a TPU has no cheap float64.
 DType precise(DType dtype) {
   if (!is_inexact(dtype)) return dtype;
-  return target() == Target::tpu ? opmath(dtype) : is_complex(dtype) ? c128 : f64;
+  return !facts().has_ieee_float64 ? opmath(dtype) : is_complex(dtype) ? c128 : f64;
 }
 
 Value positions(const Dims& dims) { return flat_iota(dims, index_type(product(dims))); }

@@ -1,6 +1,7 @@
 // Reading and writing whole rows or slices by their indices: `x[i]` and `index_*`.
 #include <algorithm>
 
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/core/strides.h"
 #include "lowering/index/scatter.h"
@@ -43,29 +44,6 @@ struct Subscript {
   Dims order;
 };
 
-// `scatter` along `dims`. Unless those lead, XLA's CPU backend transposes all of `x`, and back. So
-// there the dimensions before them become part of one index.
-Value put_slices(const Value& x, const Value& coordinates, const Value& updates, const Dims& dims,
-                 const Combiner& combine) {
-  const Dims outer = pick(x.dims(), range(dims.back() + 1));
-  if (target() != Target::cpu || outer.size() == dims.size() || updates.numel() == 0)
-    return scatter(x, coordinates, updates, {dims}, combine);
-  const Dims strides = row_major_strides(outer), whole = drop(range(std::ssize(outer)), dims);
-  const int64_t count = coordinates.rank() - 1, before = std::ssize(whole);
-  const Dims shape = join(pick(outer, whole), pick(coordinates.dims(), range(count)));
-  Value row = zeros(shape, index_type(product(outer)));
-  for (int64_t i = 0; i < before; ++i) row = row + iota(shape, i, row.dtype()) * strides[whole[i]];
-  for (int64_t i = 0; i < std::ssize(dims); ++i)
-    row = row + squeeze(narrow(coordinates, count, i, 1), count).to(row.dtype()) * strides[dims[i]];
-  const Dims order =
-      join(join(range(count, count + before), range(count)), range(count + before, updates.rank()));
-  const Value rows =
-      reshape(x, inserted(drop(x.dims(), range(std::ssize(outer))), 0, product(outer)));
-  return reshape(
-      scatter(rows, unsqueeze(row, row.rank()), transpose(updates, order), {{0}}, combine),
-      x.dims());
-}
-
 Tensor index(const Tensor& self, const Tensors& indices) {
   const Subscript subscript(self, indices);
   const Value result =
@@ -98,8 +76,8 @@ Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values
   Value updates = values;
   while (updates.rank() > std::ssize(shape) && updates.size(0) == 1) updates = squeeze(updates, 0);
   updates = transpose(broadcast_to(updates, shape), inverse_permutation(subscript.order));
-  return put_slices(self, subscript.coordinates, updates, subscript.dims,
-                    accumulate ? Combiner(std::plus<>()) : nullptr);
+  return forms().put_slices(self, subscript.coordinates, updates, subscript.dims,
+                            accumulate ? Combiner(std::plus<>()) : nullptr);
 }
 
 // A vector of indices along `dim`, as a column of coordinates.
@@ -122,7 +100,7 @@ Put put_rows(const Tensor& self, Dim dim, const Tensor& index, ErrorKind kind = 
   return [dim, rows = rows_of(at_least_1d(self), dim, index, kind)](
              const Value& x, const Value& source, const Combiner& combine) {
     const Value slices = move_dim(at_least_1d(source), dim, 0);
-    return reshape(put_slices(at_least_1d(x), rows, slices, {dim}, combine), x.dims());
+    return reshape(forms().put_slices(at_least_1d(x), rows, slices, {dim}, combine), x.dims());
   };
 }
 
@@ -161,7 +139,7 @@ Value index_fill(const Tensor& self, Dim dim, const Tensor& index, const Tensor&
   const Value rows =
       broadcast_to(value.checked_to(x.dtype()), inserted(drop(x.dims(), {dim}), 0, index.numel()));
   return reshape(
-      put_slices(x, rows_of(x, dim, index, ErrorKind::index, true), rows, {dim}, nullptr),
+      forms().put_slices(x, rows_of(x, dim, index, ErrorKind::index, true), rows, {dim}, nullptr),
       self.dims());
 }
 

@@ -46,7 +46,7 @@ Value isin(const Tensor& elements, const Tensor& members, Unused /*assume_unique
   const DType dtype = result_type({elements, members});
   const Value x = flatten(elements.to(dtype)), set = flatten(members.to(dtype));
   Value found;
-  if (set.numel() <= most_to_compare()) {
+  if (set.numel() <= facts().longest_linear_search) {
     found = amax(unsqueeze(set, 1) == x, {0});
   } else {
     const Value sorted = sort_with_indices(set, 0)[0];
@@ -66,13 +66,10 @@ const Lowerings lowerings{
 
 }  // namespace
 
-// A TPU compares a thousand elements at once, but fetches scattered ones singly.
-int64_t most_to_compare() { return target() == Target::tpu ? 1024 : 16; }
-
 Value search_sorted(const Value& boundaries, const Value& values, const Combiner& stops) {
   const int64_t last = boundaries.rank() - 1, count = boundaries.size(last);
   require(count <= INT32_MAX, "too many boundaries");
-  if (count <= most_to_compare()) {
+  if (count <= facts().longest_linear_search) {
     const Value stopped = stops(unsqueeze(boundaries, last + 1), unsqueeze(values, last));
     return reduce(select(stopped, iota(stopped.dims(), last), count), count, {last}, minimum);
   }

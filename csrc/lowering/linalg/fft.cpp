@@ -46,7 +46,7 @@ void require_signal(const Tensor& self, const Dims& dims, bool complex_input) {
   const DType part = real_type(self.dtype());
   require((part == f32 || part == f64) && is_complex(self.dtype()) == complex_input,
           "not implemented for ", self.dtype());
-  require(part == f32 || target() != Target::tpu, "a TPU has no double-precision FFT");
+  require(part == f32 || facts().has_ieee_float64, "a TPU has no double-precision FFT");
   for (int64_t dim : dims) require(dim >= 0 && dim < self.rank(), "no dimension ", dim);
   require(drop(range(self.rank()), dims).size() + dims.size() == self.dims().size(),
           "a dimension is repeated");

@@ -20,7 +20,7 @@ void require_matrices(const Values& matrices) {
   const DType dtype = matrices[0].dtype();
   require(real_type(dtype) == f32 || real_type(dtype) == f64, "not implemented for ", dtype);
   // libtpu aborts on the quotient and on the magnitude of a complex128.
-  require(dtype != c128 || target() != Target::tpu, "a TPU has no complex128 linear algebra");
+  require(dtype != c128 || facts().has_ieee_float64, "a TPU has no complex128 linear algebra");
   for (const Value& a : matrices) {
     require(a.rank() >= 2, "expected at least 2 dimensions, but got ", a.type());
     require(a.dtype() == dtype, "dtypes differ: ", dtype, " and ", a.dtype());
@@ -137,7 +137,7 @@ Value squared_magnitude(const Value& x) {
 
 Value scale_of(const Value& x, const Dims& dims) {
   // The reciprocal must not be denormal, and a TPU's float64 has the range of a float32.
-  const int limit = real_type(x.dtype()) == f64 && target() != Target::tpu ? 1000 : 100;
+  const int limit = real_type(x.dtype()) == f64 && facts().has_ieee_float64 ? 1000 : 100;
   const Value largest = maximum(amax(abs(x), dims, true), 0);
   return power(2, clamp(floor(log(largest) * std::numbers::log2e), -limit, limit));
 }

@@ -3,14 +3,13 @@
 
 #include <numbers>
 
-#include "hlo/cpu_forms.h"
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 
 namespace systole::lowering {
 namespace {
 
-// A TPU has no 64-bit integer dot, so multiply and sum. XLA fuses the two.
+// For a target that has no 64-bit integer dot. XLA fuses the products into the sum.
 Value contract_elementwise(const Value& a, const Value& b, const Contraction& contraction) {
   const auto arranged = [](const Value& x, const Dims& batch, const Dims& contracted) {
     return transpose(x,
@@ -28,25 +27,6 @@ Value contract_elementwise(const Value& a, const Value& b, const Contraction& co
   return sum(left * right, range(rank - inner, rank));
 }
 
-// The CPU plugin multiplies bfloat16 and int8 as they are only with a left operand in row-major
-// order. It checks that before it moves transposes into the product, and then fails at the launch.
-// So no transpose may reach the product from the left.
-Value widening_dot(const Value& a, const Value& b, const Contraction& contraction, DType dtype) {
-  const bool stays_narrow = (a.dtype() == bf16 || a.dtype() == i8) && a.dtype() != dtype;
-  return dot_general(stays_narrow ? kept(a) : a, b, contraction, dtype);
-}
-
-// The CPU plugin widens the operands of a product with a transpose anyway, and is then faster at it
-// than at a copy in another order.
-Values operands_of(const Tensor& a, const Tensor& b) {
-  const Dims row_major = range(a.rank());
-  if (target() != Target::cpu || a.dtype() != bf16 || b.dtype() != bf16 ||
-      (a.memory_order() == row_major && b.memory_order() == row_major)) {
-    return {a, b};
-  }
-  return {widen(a), widen(b)};
-}
-
 void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_rank) {
   require(a.rank() == a_rank && b.rank() == b_rank, "cannot multiply ", a.type(), " and ",
           b.type());
@@ -57,13 +37,7 @@ void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_r
 template <int kRank>
 Value matrices(const Tensor& a, const Tensor& b) {
   require_ranks(a, kRank, b, kRank);
-  const Values operands = operands_of(a, b);
-  Value result = matmul(operands[0], operands[1]);
-  if (target() == Target::cpu && a.numel() > 0 && b.numel() > 0 && a.memory_order() == Dims{1, 0} &&
-      b.memory_order() == Dims{0, 1}) {
-    return hint_transposed_left(result);
-  }
-  return result;
+  return forms().matrix_product(a, b);
 }
 
 Value matrix_vector(const Tensor& a, const Tensor& b) {
@@ -136,7 +110,7 @@ Value int_mm(const Tensor& a, const Tensor& b) {
   require_ranks(a, 2, b, 2);
   require((a.dtype() == i8 || a.dtype() == u8) && b.dtype() == i8, "expected 8-bit integers");
   const DType common = promote(a.dtype(), b.dtype());
-  return widening_dot(a.to(common), b.to(common), {{1}, {0}}, i32);
+  return forms().dot(a.to(common), b.to(common), {{1}, {0}}, i32);
 }
 
 Value addr(const Tensor& self, const Tensor& a, const Tensor& b, const Coefficient& beta,
@@ -242,11 +216,13 @@ const PointwiseLowerings pointwise_lowerings{{"addr", addr}};
 }  // namespace
 
 Value contract(const Value& a, const Value& b, const Contraction& contraction) {
-  if (is_integer(a.dtype()) && item_size(a.dtype()) == 8 && target() == Target::tpu) {
+  if (is_integer(a.dtype()) && item_size(a.dtype()) == 8 && !facts().has_int64_dot) {
     return contract_elementwise(a, b, contraction);
   }
-  return widening_dot(a, b, contraction, opmath(a.dtype()));
+  return forms().dot(a, b, contraction, opmath(a.dtype()));
 }
+
+Value Forms::matrix_product(const Tensor& a, const Tensor& b) const { return matmul(a, b); }
 
 Value matmul(const Value& a, const Value& b) {
   const Dims batch = range(a.rank() - 2);

@@ -14,7 +14,7 @@ constexpr int kMostSweeps = 60;
 
 // A TPU's float64 is a pair of float32s.
 double working_precision(DType dtype) {
-  return target() == Target::tpu ? std::max(epsilon(dtype), 0x1p-45) : epsilon(dtype);
+  return facts().has_ieee_float64 ? epsilon(dtype) : std::max(epsilon(dtype), 0x1p-45);
 }
 
 // A matrix brought into range. One that is not finite becomes zeros, with a scale of NaN.

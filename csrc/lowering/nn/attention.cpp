@@ -1,7 +1,7 @@
 // Scaled dot-product attention on [batch, head, position, feature].
 #include <cmath>
 
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/linalg/matmul.h"
 #include "lowering/nn/long_attention.h"
@@ -22,7 +22,7 @@ class Attention {
         scale_(scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))) {
     // Scaling the queries is cheaper, where it costs no rounding to 16 bits.
     scores = dtype_ == opmath(dtype_) ? against(query * scale_, key)
-                                      : kept(against(query, key) * scale_);
+                                      : materialized(against(query, key) * scale_);
     if (bias.defined()) scores = scores + broadcast_to(bias.to(scores.dtype()), scores.dims());
     const Dims square{scores.size(2), scores.size(3)};
     if (is_causal) scores = select(iota(square, 1) <= iota(square, 0), scores, -kInfinity);
@@ -92,9 +92,9 @@ Tensors attend(const Tensor& query, const Tensor& key, const Tensor& value, cons
   }
   const Attention attention(query, key, value, bias, is_causal, scale);
   // A query that may attend to nothing gets weights of zero.
-  const Value peak = softmax_shift(attention.scores, 3),
+  const Value peak = forms().softmax_shift(attention.scores, 3),
               shift = select(peak == -kInfinity, 0, peak);
-  const Value e = kept(exp(attention.scores - shift)), total = fast_sum(e, {3}, true);
+  const Value e = materialized(exp(attention.scores - shift)), total = fast_sum(e, {3}, true);
   // Dividing last is cheaper, and keeps the largest weight exact in a 16-bit float.
   const Value mixed = attention.mix(drop_out(e, random, dropout), value);
   return results({mixed * select(total == 0, 0, 1 / total), squeeze(shift + log(total), 3)});

@@ -1,5 +1,5 @@
 // Batch normalisation, and the steps that SyncBatchNorm makes of it.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/core/strides.h"
 #include "lowering/reduction/reduce.h"

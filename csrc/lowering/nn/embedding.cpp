@@ -1,5 +1,5 @@
 // Looking up rows of a table, singly or in bags.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/index/scatter.h"
 #include "lowering/reduction/reduce.h"
@@ -18,8 +18,10 @@ Value add_up(const Value& rows, const Value& ids, int64_t count) {
   return scatter(zeros({count, rows.size(1)}, rows.dtype()), ids, rows, {{0}}, std::plus<>());
 }
 
-// Copies the rows that `ids` names. Fused with what makes them, the CPU would not vectorise that.
-Value take_rows(const Value& x, const Value& ids) { return kept(gather(x, kept(ids), {{0}})); }
+// Copies the rows that `ids` names. That may not vectorise if it is fused with its neighbours.
+Value take_rows(const Value& x, const Value& ids) {
+  return materialized(gather(x, materialized(ids), {{0}}));
+}
 
 Value embedding(const Tensor& weight, const Tensor& ids, Unused /*padding_idx*/,
                 Unused /*by_frequency*/, Unused /*sparse*/) {

@@ -1,5 +1,5 @@
 // Normalisation over groups of channels, and of weights.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/reduction/reduce.h"
 
@@ -29,7 +29,7 @@ struct Grouped {
   }
   Value per_group(const Value& statistic) const {
     const Value column = reshape(statistic.to(x.dtype()), with(in_groups, 2, 1));
-    return kept(reshape(broadcast_to(column, in_groups), with(x.dims(), 2, 1)));
+    return materialized(reshape(broadcast_to(column, in_groups), with(x.dims(), 2, 1)));
   }
   // Each group's mean, given each channel's sum.
   Value average(const Value& sums) const {
@@ -66,7 +66,8 @@ Tensors group_norm_backward(const Tensor& grad, const Tensor& input, const Tenso
                             const Dims& wanted) {
   const Grouped grouped(input, {weight}, batch, channels, positions, groups);
   require(grad.dtype() == input.dtype(), "the gradient does not fit");
-  const Value g = kept(reshape(widen(grad), grouped.x.dims())), scale = grouped.per_group(rstd),
+  const Value g = materialized(reshape(widen(grad), grouped.x.dims())),
+              scale = grouped.per_group(rstd),
               normal = (grouped.x - grouped.per_group(centre)) * scale;
   // All that follows needs only these two passes over the positions.
   const Value sum_g = Grouped::total(g), dot = Grouped::total(g * normal);

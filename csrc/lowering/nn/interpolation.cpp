@@ -59,7 +59,7 @@ Value weighted(const Value& x, int64_t dim, const Taps& taps) {
 
 // Bytes are resized as Pillow does it, with weights in 16-bit fixed point.
 Value resize_bytes(const Value& x, int64_t dim, const Resizing& resizing) {
-  Taps taps = taps_of(resizing, target() == Target::tpu ? f32 : f64);
+  Taps taps = taps_of(resizing, facts().has_ieee_float64 ? f64 : f32);
   if (!taps.used.defined()) {
     // The taps that an edge folds onto one input are rounded as one.
     const Value same = unsqueeze(taps.index, 2) == unsqueeze(taps.index, 1);

@@ -1,5 +1,5 @@
 // Normalisation over the last dimensions. Statistics stay in float32, as on CUDA.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/reduction/reduce.h"
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "lowering/core/forms.h"
 #include "lowering/core/jax.h"
-#include "lowering/core/loops.h"
 #include "lowering/linalg/matmul.h"
 
 namespace systole::lowering {
@@ -27,7 +27,7 @@ Value with_rank_4(const Value& x) { return reshape(x, join(Dims(4 - x.rank(), 1)
 // Nothing where the Pallas kernel does not apply, or JAX is not installed.
 std::optional<Values> flash(const char* kernel, const LongAttention& call, Values operands) {
   const DType dtype = common_float({call.query, call.key, call.value});
-  if (target() != Target::tpu || (dtype != bf16 && dtype != f32) || call.dropout != 0 ||
+  if (!facts().runs_mosaic || (dtype != bf16 && dtype != f32) || call.dropout != 0 ||
       std::max(call.key.size(3), call.value.size(3)) > kWidestFlashHead) {
     return std::nullopt;
   }
@@ -165,7 +165,7 @@ class Blocks {
     if (with_values) sums.push_back(zeros(with(column, 4, call_.value.size(3)), wide_));
     sums = for_keys(rows, sums, [&](const Run& columns, const Values& now) {
       const Value block = scores(query, rows, columns);
-      const Value peak = maximum(now[0], softmax_shift(block, 4)), shift = shift_for(peak);
+      const Value peak = maximum(now[0], forms().softmax_shift(block, 4)), shift = shift_for(peak);
       const Value e = exp(block - shift), decay = exp(now[0] - shift);
       Values next{peak, now[1] * decay + fast_sum(e, {4}, true)};
       if (with_values) {

@@ -1,6 +1,7 @@
 // Max pooling, plain, adaptive and fractional, and unpooling. An index counts through one channel.
 #include <algorithm>
 
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/core/strides.h"
 #include "lowering/index/scatter.h"
@@ -38,7 +39,8 @@ Tensors results(const Tensor& self, int64_t rank, const Values& best) {
 }
 
 Values window_maxima(const Value& x, const Sliding& sliding) {
-  return reduce_windows(with_indices(x, sliding.rank()), no_winner(x.dtype()), sliding, winner);
+  return forms().reduce_windows(with_indices(x, sliding.rank()), no_winner(x.dtype()), sliding,
+                                winner);
 }
 
 Value flat_channels(const Value& x, int64_t rank) {

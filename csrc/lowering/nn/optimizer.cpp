@@ -1,7 +1,7 @@
 // The fused optimizer steps, and the two ops of GradScaler.
 #include <cmath>
 
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 
 namespace systole::lowering {
@@ -62,7 +62,7 @@ Values adam(const Tensors& parameters, const Tensors& grads, const Tensors& mean
     const Value rate = step.number(lr) / step.one_minus_power(beta1, counts.at(i));
     const Value spread =
         sqrt(square) / sqrt(step.one_minus_power(beta2, counts[i])) + step.number(eps);
-    step.store(parameters[i], in_one_loop(step.parameter - rate * mean / spread));
+    step.store(parameters[i], forms().in_one_loop(step.parameter - rate * mean / spread));
   }
   return {};
 }

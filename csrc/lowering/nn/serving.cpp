@@ -1,6 +1,6 @@
 // What serving needs beyond ATen: loops whose length is data, so that no shape has to follow it.
+#include "lowering/core/forms.h"
 #include "lowering/core/jax.h"
-#include "lowering/core/loops.h"
 #include "lowering/core/lowering.h"
 #include "lowering/linalg/matmul.h"
 
@@ -73,7 +73,7 @@ struct PagedAttention {
           if (soft_cap > 0) scores = tanh(scores / soft_cap) * soft_cap;
           const Value visible = window > 0 ? (at <= own) & (at > own - window) : at <= own;
           scores = select(visible, scores, -kInfinity);
-          const Value peak = maximum(now[0], softmax_shift(scores, 3));
+          const Value peak = maximum(now[0], forms().softmax_shift(scores, 3));
           const Value shift = select(peak == -kInfinity, 0, peak);
           const Value weights = exp(scores - shift), decay = exp(now[0] - shift);
           // What lies past the end is another request's, and 0 x NaN would pass its NaN on.
@@ -113,7 +113,7 @@ Value paged_attention(const Tensor& query, const Tensor& cache, const Tensor& pa
   require(pages.rank() == 2 && pages.dtype() == i32 && tiles.rank() == 2 && tiles.size(1) == 4 &&
               tiles.dtype() == i32,
           "the pages and the tiles must be int32 tables");
-  if (target() == Target::tpu && cache.dtype() == dtype && dtype != f16) {
+  if (facts().runs_mosaic && cache.dtype() == dtype && dtype != f16) {
     const std::vector<double> constants{static_cast<double>(rows), scale,
                                         static_cast<double>(window), soft_cap};
     if (const auto results = call_jax("paged_attention", constants, {query, cache, pages, tiles}))

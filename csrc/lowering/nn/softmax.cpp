@@ -1,5 +1,5 @@
 // Softmax and its logarithm.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 
 namespace systole::lowering {
@@ -9,9 +9,9 @@ template <bool kLog>
 Value softmax(const Tensor& self, Dim dim, bool half_to_float) {
   const DType result = half_to_float ? f32 : common_float({self});
   // Two copies of what made the input might round differently, and exp would magnify that.
-  const Value x = kept(at_least_1d(self.to(opmath(result))));
+  const Value x = materialized(at_least_1d(self.to(opmath(result))));
   // Shifting by the maximum keeps exp from overflowing.
-  const Value shifted = x - softmax_shift(x, dim), e = exp(shifted),
+  const Value shifted = x - forms().softmax_shift(x, dim), e = exp(shifted),
               total = fast_sum(e, {dim}, true);
   return reshape(kLog ? shifted - log(total) : e * (1 / total), self.dims()).to(result);
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lowering/core/context.h"
+#include "lowering/core/forms.h"
 
 namespace systole::lowering {
 namespace {
@@ -16,24 +16,6 @@ Dims to_front(int64_t rank, int64_t dim, int64_t count) {
 // The shape that gives each tile dimensions of its own: [..., tile 0, within 0, tile 1, ...].
 Dims tiled_dims(const Value& x, const Dims& tiles, const Dims& within) {
   return join(pick(x.dims(), range(x.rank() - std::ssize(tiles))), interleaved(tiles, within));
-}
-
-// The channel goes last, where convolution has it.
-Values combine_elements(const Values& inputs, const Values& initial, const Sliding& sliding,
-                        const Reducer& reducer) {
-  const int64_t last = inputs[0].rank() - 1, channel = last - sliding.rank();
-  const Window window{sliding.kernel, sliding.stride, sliding.padding, sliding.overhang(),
-                      sliding.dilation};
-  std::vector<Values> elements(product(sliding.kernel));
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Values all =
-        window_elements(move_dim(inputs[i], channel, last), initial[i], channel, window);
-    for (size_t j = 0; j < all.size(); ++j) elements[j].push_back(all[j]);
-  }
-  Values results = elements[0];
-  for (size_t j = 1; j < elements.size(); ++j) results = reducer(results, elements[j]);
-  for (Value& result : results) result = move_dim(result, last, channel);
-  return results;
 }
 
 }  // namespace
@@ -108,30 +90,8 @@ std::optional<Sliding> tiling(const Dims& input, const Dims& output) {
   return Sliding{input, kernel, kernel, Dims(input.size()), Dims(input.size(), 1), output};
 }
 
-Values window_elements(const Value& x, const Operand& fill, int64_t first, Window window) {
-  const int64_t rank = std::ssize(window.sizes);
-  const Dims output = window.resolve(pick(x.dims(), range(first, first + rank))),
-             places = row_major_strides(window.sizes);
-  Dims low(x.rank()), high(x.rank()), gaps(x.rank());
-  for (int64_t i = 0; i < rank; ++i) {
-    low[first + i] = window.low[i];
-    high[first + i] = window.high[i];
-    gaps[first + i] = window.input_dilations[i] - 1;
-  }
-  Values all(product(window.sizes), pad(x, fill, low, high, gaps));
-  for (int64_t element = 0; element < std::ssize(all); ++element) {
-    for (int64_t i = 0; i < rank; ++i) {
-      const int64_t offset = element / places[i] % window.sizes[i] * window.dilations[i];
-      all[element] = narrow(all[element], first + i, offset, output[i], window.strides[i]);
-    }
-  }
-  return all;
-}
-
-Values reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
-                      const Reducer& reducer) {
-  if (target() == Target::cpu && product(sliding.kernel) <= kMostFused)
-    return combine_elements(inputs, initial, sliding, reducer);
+Values Forms::reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
+                             const Reducer& reducer) const {
   const Value model = inputs[0];
   Dims high = for_all_dims(model, sliding.overhang(), 0), covered = model.dims();
   for (int64_t i = 0; i < model.rank(); ++i) {
@@ -154,8 +114,9 @@ Values reduce_windows(Values inputs, const Values& initial, const Sliding& slidi
 }
 
 Value sum_windows(const Value& x, const Sliding& sliding) {
-  return reduce_windows({x}, {scalar(x.dtype(), 0)}, sliding,
-                        [](const Values& a, const Values& b) { return Values{a[0] + b[0]}; })[0];
+  return forms().reduce_windows(
+      {x}, {scalar(x.dtype(), 0)}, sliding,
+      [](const Values& a, const Values& b) { return Values{a[0] + b[0]}; })[0];
 }
 
 Value spread_windows(const Value& x, const Sliding& sliding) {

@@ -39,13 +39,6 @@ struct Sliding {
 // The windows that tile `input` into `output`, if its sizes are multiples.
 std::optional<Sliding> tiling(const Dims& input, const Dims& output);
 
-// One array for each position within `window`, which covers the dimensions from `first` on. For a
-// small window, combining these fuses into one loop, which suits a CPU.
-Values window_elements(const Value& x, const Operand& fill, int64_t first, Window window);
-
-// Reduces each window. The padding holds the initial values.
-Values reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
-                      const Reducer& reducer);
 Value sum_windows(const Value& x, const Sliding& sliding);
 // Its transpose: adds each element to all of its window. The kernel may not be dilated.
 Value spread_windows(const Value& x, const Sliding& sliding);

@@ -1,5 +1,5 @@
 // Sums, products, quotients, powers and bounds of elements.
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/pointwise.h"
 #include "lowering/core/strides.h"
 
@@ -148,7 +148,7 @@ Value addcdiv(const Tensor& self, const Tensor& a, const Tensor& b, const Tensor
       (widen(self, result) + value.checked_to(opmath(result)) * widen(a, result) / widen(b, result))
           .to(result);
   // It ends Adam's step, and a convolution's weight is short in its last dimension.
-  return self.dims() == a.dims() && a.dims() == b.dims() ? in_one_loop(total) : total;
+  return self.dims() == a.dims() && a.dims() == b.dims() ? forms().in_one_loop(total) : total;
 }
 
 Value lerp(const Tensor& self, const Tensor& end, const Tensor& weight) {

@@ -14,7 +14,7 @@ int exponent_bias(DType dtype) {
 }
 
 void require_bits(DType dtype) {
-  require(dtype != f64 || target() != Target::tpu, "a TPU's float64 does not have IEEE's bits");
+  require(dtype != f64 || facts().has_ieee_float64, "a TPU's float64 does not have IEEE's bits");
 }
 
 // For i32 exponents of normal numbers.

@@ -1,7 +1,7 @@
 // Circular and hyperbolic functions, and the two forms of a complex number.
 #include <numbers>
 
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/pointwise.h"
 #include "lowering/core/strides.h"
 #include "lowering/pointwise/floats.h"
@@ -61,9 +61,11 @@ Value cosh(const Value& z) {
 Value times_i(const Value& z) { return complex(-imag(z), real(z)); }
 // XLA takes a real sine for cheap, and would repeat it for each element that it is broadcast to.
 Value sine(const Value& z) {
-  return is_complex(z.dtype()) ? -times_i(sinh(times_i(z))) : kept(sin(z));
+  return is_complex(z.dtype()) ? -times_i(sinh(times_i(z))) : materialized(sin(z));
 }
-Value cosine(const Value& z) { return is_complex(z.dtype()) ? cosh(times_i(z)) : kept(cos(z)); }
+Value cosine(const Value& z) {
+  return is_complex(z.dtype()) ? cosh(times_i(z)) : materialized(cos(z));
+}
 Value sinc(const Value& x) { return select(x == 0, 1, sine(pi * x) / (pi * x)); }
 Value arctangent(const Value& y, const Value& x) { return atan2(y, x); }
 

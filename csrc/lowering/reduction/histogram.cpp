@@ -13,7 +13,8 @@ using Ranges = std::optional<std::vector<double>>;
 Value tally(const Value& bins, const Value& weights, int64_t size) {
   require(size <= INT32_MAX && bins.numel() <= INT32_MAX, "too many bins or elements");
   const Value each = weights.defined() ? flatten(weights) : full_like(bins, 1);
-  if (size <= most_to_compare()) return sum(select(iota({size, 1}, 0) == bins, each, 0), {1});
+  if (size <= facts().longest_linear_search)
+    return sum(select(iota({size, 1}, 0) == bins, each, 0), {1});
   return scatter(zeros({size}, each.dtype()), unsqueeze(bins, 1), each, {{0}}, std::plus<>());
 }
 

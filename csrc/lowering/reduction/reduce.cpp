@@ -1,7 +1,7 @@
 // Sums, means, extremes, variances and norms over dimensions.
 #include "lowering/reduction/reduce.h"
 
-#include "lowering/core/loops.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 
 namespace systole::lowering {
@@ -14,7 +14,8 @@ Value total(const Tensor& self, const Over& dims, bool keepdim, std::optional<DT
   const Dims summed = wrap_dims(dims, self.rank());
   // Columns are summed for a bias's gradient, of an array that other ops need in memory anyway.
   const Value x = accumuland(self, result);
-  return fast_sum(contains(summed, self.rank() - 1) ? x : kept(x), summed, keepdim).to(result);
+  return fast_sum(contains(summed, self.rank() - 1) ? x : materialized(x), summed, keepdim)
+      .to(result);
 }
 
 Value nansum(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
@@ -95,7 +96,7 @@ Value hash(const Tensor& self, const Dims& over, bool keepdim, int64_t mode) {
   const Dims dims = wrap_dims(over, self.rank());
   require(mode == 0 && !is_complex(self.dtype()) && product(pick(self.dims(), dims)) > 0,
           "no such hash");
-  require(!is_float(self.dtype()) || target() != Target::tpu, "a TPU has no IEEE float64");
+  require(!is_float(self.dtype()) || facts().has_ieee_float64, "a TPU has no IEEE float64");
   const Value bits = is_float(self.dtype()) ? bitcast(self.to(f64), u64) : self.to(i64).to(u64);
   return reduce(bits, 0, dims, std::bit_xor<>(), keepdim);
 }

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <ranges>
 
-namespace systole::pjrt {
+namespace systole::target::cpu {
 namespace {
 
 constexpr size_t kPage = 2 << 20;
@@ -77,4 +77,4 @@ void Arena::return_pages() {
   }
 }
 
-}  // namespace systole::pjrt
+}  // namespace systole::target::cpu

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-namespace systole::pjrt {
+namespace systole::target::cpu {
 
 // Host memory in huge pages, which stays mapped for a while after it is freed.
 class Arena {
@@ -34,4 +34,4 @@ class Arena {
   size_t used_bytes_ = 0, resident_bytes_ = 0;
 };
 
-}  // namespace systole::pjrt
+}  // namespace systole::target::cpu

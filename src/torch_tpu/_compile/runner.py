@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .. import _C
+from .. import _C, _settings
 from .._capture import BySignature, Function, Routine, Statement, capture, join
 from . import capture_refusals
 from .grouping import groups
@@ -180,7 +180,7 @@ class _Segment:
         reads_more = self._read_by_strides and not all(
             _is_whole(values[i]) for i in self._read_by_strides
         )
-        if reads_more or _C.get_mode() == _C.Mode.debug:
+        if reads_more or _settings.current().mode == _C.Mode.debug:
             return self._op_by_op.run(values)
         tensors = [values[i] for i in self._tensors]
         for position in self._to_upload:

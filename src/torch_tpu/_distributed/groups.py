@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from .. import _C
+from .. import _C, _settings
 from .._patches import on_request
 from . import launch
 
@@ -76,7 +76,7 @@ def coordinates() -> list[Any]:
 
 def _has_xla_collectives() -> bool:
     """Between processes. The CPU plugin has them only between the devices of one."""
-    return _C.get_target() == _C.Target.tpu
+    return _settings.current().lowered_for.links_processes
 
 
 def _create(options: Any, _backend_options: Any) -> Any:

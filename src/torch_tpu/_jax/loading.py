@@ -11,7 +11,7 @@ import torch
 
 from _systole.chips import tpus_on_bus
 
-from .. import _C
+from .. import _C, _settings
 from .._patches import on_request
 from . import FUNCTIONS, Function
 
@@ -41,12 +41,12 @@ def load() -> None:
     import jax
     from jax._src import xla_bridge
 
-    held = _C.get_target()
-    if held == _C.Target.cpu and tpus_on_bus():
+    held = _settings.current().lowered_for
+    if held.shares_host and tpus_on_bus():
         return
     # A TPU that is absent is left out too, or libtpu would ask the cloud's metadata server for it.
-    barred = {"tpu", "cuda", "gpu"} if held == _C.Target.cuda else {"tpu"}
-    if (asked := jax.config.values["jax_platforms"]) or held != _C.Target.cpu:
+    barred = {"tpu", *held.jax_platforms}
+    if (asked := jax.config.values["jax_platforms"]) or not held.shares_host:
         others = [name for name in (asked or "cpu").split(",") if name not in barred]
         jax.config.update("jax_platforms", ",".join(others) or "cpu")
     elif not xla_bridge.backends_are_initialized():
@@ -74,4 +74,4 @@ def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
         if request.function not in kernels:
             return None
         function = functools.partial(kernels[request.function], *request.constants)
-    return lowering.lower(function, request.operands, request.target)
+    return lowering.lower(function, request.operands, request.runs_mosaic)

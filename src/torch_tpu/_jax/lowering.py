@@ -126,10 +126,7 @@ def _stand_in(function: Function, operands: Sequence[_C.ArrayType], wide: Wide, 
     return _definitions(_module(function, operands, True, wide)[0], symbol)
 
 
-def lower(
-    function: Function, operands: Sequence[_C.ArrayType], target: _C.Target
-) -> _C.JaxFunction:
-    for_tpu = target == _C.Target.tpu
+def lower(function: Function, operands: Sequence[_C.ArrayType], for_tpu: bool) -> _C.JaxFunction:
     wide, jaxpr = _inspect(function, operands)
     if is_checked := widths.has_checks(jaxpr):
         function = widths.with_outcome(function)

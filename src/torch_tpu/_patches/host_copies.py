@@ -68,4 +68,12 @@ PATCHES = [
         "`convolution_overrideable` and its backward get CPU kernels, so that they can fall back",
         function=_C.register_cpu_convolutions,
     ),
+    Patch(
+        "cpu_arena",
+        When.FIRST_USE,
+        "xla-cpu-pjrt 0.0.1",
+        "The CPU plugin's calls of `posix_memalign` and `free` go to an arena with huge pages. "
+        "It would fault in each result and all scratch memory anew at each launch",
+        function=_C.use_arena_in_cpu_plugin,
+    ),
 ]

@@ -16,8 +16,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from .. import _C
-from .._compiler import Option
 from .._distributed.groups import Chip
+from .._settings import Option
 from . import targets
 from .targets import Analysis, Slice
 from .trace import Call, Program, Trace

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _C, _compiler
+from .. import _C, _xla_options
 from .._distributed import groups
 from .._patches import on_request
 from . import host_placeholders
@@ -22,13 +22,13 @@ from .watcher import EnoughSteps, Watcher
 
 
 def _open_device(job: Job, watcher: Watcher) -> None:
-    setup = _C.Rehearsal()
+    setup = _C.DryRun()
     setup.shapes_only, setup.kind, setup.capacity = job.shapes_only, job.kind, job.capacity
     setup.locate, setup.on_read = watcher.locate, watcher.on_read
     setup.on_fallback = watcher.on_fallback
-    setup.local_options = _compiler.cpu_options()
-    _C.rehearse(setup)
-    _compiler.retarget(_C.Target.tpu)
+    setup.local_options = _xla_options.for_guests()
+    _C.begin_dry_run(setup)
+    _xla_options.lower_for(_C.Target.named("tpu"))
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for index in range(_C.device_count()):
         # Where nothing is allocated, a job that is too large goes on, and so shows by how much.

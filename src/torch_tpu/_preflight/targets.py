@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from _systole.chips import GENERATIONS, Generation
 
-from .. import _C, _compiler, _platform
+from .. import _C, _platform, _settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ def topology(target: Slice) -> _C.Topology:
     """Loads libtpu into this process, and keeps it from asking the cloud about the host."""
     os.environ.update(_platform.OFFLINE_LIBTPU, TPU_LOG_DIR="disabled")
     # On a v4 host, PJRT joins a chip's two cores into one device.
-    options: dict[str, _compiler.Option] = (
+    options: dict[str, _settings.Option] = (
         {"chip_config_name": "megacore"} if target.generation == "v4" else {}
     )
     name = f"{target.generation}:{target.shape}"
@@ -86,11 +86,11 @@ def topology(target: Slice) -> _C.Topology:
 def analyse(
     text: str,
     target: str = "v6e-1",
-    options: Mapping[str, _compiler.Option] | None = None,
+    options: Mapping[str, _settings.Option] | None = None,
     serialize: bool = False,
 ) -> Analysis:
     """Compiles StableHLO that was lowered for a TPU. Raises RuntimeError if libtpu refuses it."""
-    chosen = _compiler.default_options(_C.Target.tpu) if options is None else dict(options)
+    chosen = _C.Target.named("tpu").options if options is None else dict(options)
     found = topology(Slice.named(target)).analyse(text, chosen, serialize)
     costs = found.pop("costs")
     # An op whose cost is unknown counts as -1.

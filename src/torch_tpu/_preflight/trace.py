@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from .._compiler import Option
+from .._settings import Option
 from .targets import Slice
 
 

@@ -15,7 +15,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _C, _explain
+from .. import _C, _explain, _settings
 from .trace import Arrays, Call, Launch, Program, Trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -156,7 +156,10 @@ class Watcher:
                     self.names.setdefault(str(list(shape)), name)
 
     def trace(self) -> Trace:
-        log, lines = _C.rehearsal_log(), [sys.intern(str(line)) for line in self.sites]
+        log, lines = (
+            _C.dry_run_notes(_settings.current().lowered_for),
+            [sys.intern(str(line)) for line in self.sites],
+        )
         calls = [Call(op, lines[site], *rest) for op, site, *rest in log["calls"]]
         trace = Trace(
             launches=[Launch(*launch) for launch in log["launches"]],

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .buckets import TILE_ROWS, for_tpu, upload
+from .buckets import TILE_ROWS, target, upload
 from .tracing import boundary
 
 Integers = Sequence[int] | npt.NDArray[np.integer]
@@ -37,17 +37,17 @@ class CacheShape:
 
     @property
     def entry_size(self) -> int:
-        """On a TPU, whole lanes, so that the kernel's slices are aligned."""
+        """Whole lanes for the Pallas kernel, so that its slices are aligned."""
         size = 2 * self.features
-        return size + -size % _LANES if for_tpu() else size
+        return size + -size % _LANES if target().runs_mosaic else size
 
     @property
     def token_bytes(self) -> int:
         return self.layers * self.heads * self.entry_size * self.dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
-        # XLA's CPU backend would widen all of a 16-bit cache to write a row of it.
-        as_bits = self.dtype.itemsize == 2 and not for_tpu()
+        # XLA may widen all of a 16-bit cache to write a row of it. Only the kernel needs its dtype.
+        as_bits = self.dtype.itemsize == 2 and not target().runs_mosaic
         dims = pages, self.page_size, self.heads * self.entry_size
         caches = []
         for _ in range(self.layers):

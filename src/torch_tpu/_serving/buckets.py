@@ -9,22 +9,21 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, _settings
 
 # The queries of a prompt attend in blocks of so many rows, so every larger bucket is a multiple.
 TILE_ROWS = 32
 
 
-def for_tpu() -> bool:
-    return _C.get_target() == _C.Target.tpu
+def target() -> _C.Target:
+    return _settings.current().lowered_for
 
 
 class Buckets:
     """Powers of two up to `most`, and from 96 on the sizes halfway between them."""
 
     def __init__(self, most: int) -> None:
-        # A TPU pads fewer rows to a tile's anyway.
-        self.sizes = [8 if for_tpu() else 1]
+        self.sizes = [target().tuning.fewest_rows]
         while (last := self.sizes[-1]) < most:
             power = 1 << (last.bit_length() - 1)
             self.sizes.append(last + (power // 2 if last >= 2 * TILE_ROWS else power))

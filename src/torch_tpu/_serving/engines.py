@@ -11,7 +11,7 @@ import torch
 
 from .. import _C, _registration
 from .attention import Integers
-from .buckets import for_tpu
+from .buckets import target
 
 LOOPBACK = "127.0.0.1"
 
@@ -37,7 +37,7 @@ def refuse(features: Mapping[str, object], error: type[Exception] = NotImplement
 
 def check_page_size(size: int, option: str) -> None:
     """The kernel copies whole pages, which have to be whole tiles."""
-    if for_tpu() and size % 16:
+    if target().runs_mosaic and size % 16:
         raise ValueError(f"On a TPU, {option} must be a multiple of 16, but it is {size}.")
 
 

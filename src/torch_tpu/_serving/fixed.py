@@ -8,8 +8,7 @@ from typing import ParamSpec
 
 from torch import Tensor
 
-from .. import _C
-from .._tpu import set_dynamic_shapes
+from .. import _C, _settings
 
 _P = ParamSpec("_P")
 
@@ -29,7 +28,7 @@ def fixed(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     @functools.wraps(function)
     def call(*arguments: _P.args, **constants: _P.kwargs) -> Tensor:
         end_program()
-        with set_dynamic_shapes(False):
+        with _settings.within(dynamic_shapes=False):
             result = function(*arguments, **constants)
             # While `arguments` still holds their buffers.
             end_program()

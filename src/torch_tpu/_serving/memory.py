@@ -20,7 +20,7 @@ def cache_bytes(cache: CacheShape, limits: Limits, vocabulary: int, fraction: fl
     _, total = torch.accelerator.get_memory_info()
     sampling = _LOGITS_AT_ONCE * limits.sequences * vocabulary * torch.float32.itemsize
     left = max(int(total * fraction) - torch.accelerator.memory_allocated() - sampling, 0)
-    if _C.platform_name() != "cpu":
+    if not _C.runs_on().shares_host:
         return left
     sequence = (limits.length + 2 * cache.page_size) * cache.token_bytes
     return min(left, max(_BYTES_ON_A_HOST, sequence), limits.sequences * sequence)

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
-from .._tpu import set_dynamic_shapes
+from .. import _C, _settings
 from .attention import Attention, Batch, CacheShape, Chunk, Integers, pack
-from .buckets import Buckets, for_tpu, upload
+from .buckets import Buckets, target, upload
 from .fixed import fixed
 from .sampling import Logprobs, Sampler, Sampling
 from .tracing import TracedFunction
@@ -51,13 +50,13 @@ class Runner:
     ) -> None:
         self._sampler, self._page_size = sampler, cache.page_size
         # Weights and caches of several sizes must not be taken for sizes that vary.
-        with set_dynamic_shapes(False):
-            if _C.get_target() == _C.Target.cpu:
+        with _settings.within(dynamic_shapes=False):
+            if target().tuning.prefers_transposed_weights:
                 _store_transposed(model.module)
             self._caches = cache.allocate(pages)
         self._table_width = min((limits.length - 1) // cache.page_size + 1, pages)
         # Beyond this a pass gains no speed, so a larger step takes several and needs no bucket.
-        self._tokens = Buckets(min(limits.tokens, 2048 if for_tpu() else 512))
+        self._tokens = Buckets(min(limits.tokens, target().tuning.most_tokens_per_pass))
         self._rows = Buckets(limits.sequences)
         self._body = TracedFunction(functools.partial(_hidden_states, model))
         self._head = TracedFunction(functools.partial(_first_logits, model))

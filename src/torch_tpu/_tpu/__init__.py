@@ -7,7 +7,7 @@ import types as _types
 
 import torch as _torch
 
-from .. import _C, _compiler
+from .. import _C, _settings, _xla_options
 from . import _modes, amp, compiler, distributed, pallas
 from ._devices import (
     _is_in_bad_fork,
@@ -141,20 +141,20 @@ class _Module(_types.ModuleType):
     @property
     def check_nan(self) -> bool:
         """Whether Debug raises at the first NaN that is made from inputs that had none."""
-        return _C.get_check_nan()
+        return _settings.current().check_nan
 
     @check_nan.setter
     def check_nan(self, enabled: bool) -> None:
-        _C.set_check_nan(enabled)
+        _settings.assign(check_nan=bool(enabled))
 
     @property
     def allow_excess_precision(self) -> bool:
         """Whether XLA may skip the rounding between fused ops on 16-bit floats."""
-        return bool(_compiler.option("xla_allow_excess_precision"))
+        return bool(_settings.current().xla_options.get("xla_allow_excess_precision"))
 
     @allow_excess_precision.setter
     def allow_excess_precision(self, allowed: bool) -> None:
-        _compiler.change({"xla_allow_excess_precision": bool(allowed)})
+        _xla_options.change({"xla_allow_excess_precision": bool(allowed)})
 
     @property
     def default_generators(self) -> tuple[_torch.Generator, ...]:

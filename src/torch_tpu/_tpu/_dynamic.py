@@ -6,10 +6,7 @@ import operator
 
 import torch
 
-from .. import _C
-from .._settings import Setting
-
-_dynamic_shapes = Setting(_C.get_dynamic_shapes, _C.set_dynamic_shapes)
+from .. import _C, _settings
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int, min: int = 0, max: int | None = None) -> None:
@@ -39,15 +36,16 @@ class set_dynamic_shapes:
     def __init__(self, enabled: bool) -> None:
         if not isinstance(enabled, bool):
             raise TypeError(f"set_dynamic_shapes expects True or False, not {enabled!r}")
-        self._outside = _C.get_dynamic_shapes()
+        self._outside = _settings.current().dynamic_shapes
+        self._block = _settings.Block(None, {"dynamic_shapes": enabled})
         try:
-            _dynamic_shapes.assign(enabled)
+            _settings.assign(dynamic_shapes=enabled)
         except BaseException:
-            _C.set_dynamic_shapes(self._outside)
+            _settings.assign(dynamic_shapes=self._outside)
             raise
 
     def __enter__(self) -> None:
-        _dynamic_shapes.open(self, self._outside)
+        _settings.open_block(self._block, dynamic_shapes=self._outside)
 
     def __exit__(self, *_exception: object) -> None:
-        _dynamic_shapes.close(self)
+        _settings.close_block(self._block)

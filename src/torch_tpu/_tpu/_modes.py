@@ -1,4 +1,4 @@
-"""The eager mode and the matmul precision. Both hold for all threads, backward's included."""
+"""The eager mode and the matmul precision."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from .. import _C
-from .._settings import Setting
+from .. import _C, _settings
 
 
 class EagerMode(enum.StrEnum):
@@ -28,12 +27,8 @@ class Precision(enum.Enum):
     HIGHEST = 6
 
 
-_mode = Setting(_C.get_mode, _C.set_mode)
-_precision = Setting(_C.get_precision, _C.set_precision, cuts=False)
-
-
 def current() -> EagerMode:
-    return EagerMode(_C.get_mode().name)
+    return EagerMode(_settings.current().mode.name)
 
 
 def _parsed(mode: EagerMode | str) -> _C.Mode:
@@ -43,20 +38,20 @@ def _parsed(mode: EagerMode | str) -> _C.Mode:
 
 
 def switch_to(mode: EagerMode | str) -> None:
-    _mode.assign(_parsed(mode))
+    _settings.assign(mode=_parsed(mode))
 
 
 @contextlib.contextmanager
 def set_eager_mode(mode: EagerMode | str) -> Iterator[None]:
-    """Runs the ops inside a `with` block in this mode. To switch for good, assign `eager_mode`."""
-    with _mode.within(_parsed(mode)):
+    """Runs all threads in this mode during a `with` block. For good, assign `eager_mode`."""
+    with _settings.within(all_threads=True, mode=_parsed(mode)):
         yield
 
 
 @contextlib.contextmanager
 def precision(mode: Precision) -> Iterator[None]:
-    """Overrides `torch.get_float32_matmul_precision()` inside a `with` block."""
+    """Overrides `torch.get_float32_matmul_precision()` inside a `with` block, for its thread."""
     if not isinstance(mode, Precision):
         raise TypeError(f"{mode!r} is not one of torch.tpu.Precision's DEFAULT, HIGH and HIGHEST")
-    with _precision.within(_C.Precision.__members__[mode.name]):
+    with _settings.within(precision=_C.Precision.__members__[mode.name]):
         yield

@@ -1,5 +1,5 @@
 """`torch.tpu.compiler`."""
 
-from .._compiler import custom_compiler_options
+from .._xla_options import custom_compiler_options
 
 __all__ = ["custom_compiler_options"]

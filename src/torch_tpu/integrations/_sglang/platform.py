@@ -10,7 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from ... import _C
+from ... import _settings
 from ..._serving.engines import check_event_endpoint, check_page_size, keep_to_loopback, refuse
 
 _tpu = torch.get_device_module("tpu")
@@ -93,8 +93,8 @@ class TpuPlatform(SRTPlatform):
         server_args.disable_custom_all_reduce = True
         # Layers with a sliding window keep all their pages, so that one table serves all.
         server_args.disable_hybrid_swa_memory = True
-        # There, a scheduler that spins takes a core from the device.
-        if _C.get_target() == _C.Target.cpu:
+        # A scheduler that spins would take a core from the device.
+        if _settings.current().lowered_for.shares_host:
             server_args.sleep_on_idle = True
 
     def get_default_attention_backend(self) -> str:

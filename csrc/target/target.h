@@ -1,0 +1,67 @@
+#pragma once
+
+#include "hlo/ir.h"
+#include "lowering/core/facts.h"
+#include "pjrt/client.h"
+
+namespace systole::lowering {
+class Forms;
+}
+
+namespace systole::target {
+
+// All that is particular to one kind of plugin. There is one immutable value for each, which the
+// folder of its name makes.
+//
+// A target has two roles. Programs are *lowered for* one, and *run on* one. They are the same,
+// except where the CPU plugin runs a TPU's programs, as in preflight and in tests.
+struct Target {
+  using Pass = hlo::Function (*)(const hlo::Function&);
+  struct Tuning {
+    // How far the host may run ahead, in bytes of results.
+    int64_t most_bytes_in_flight = 128 << 20;
+    // A serving pass is no faster with fewer rows, and no faster for each token with more tokens.
+    int64_t fewest_rows = 1;
+    int64_t most_tokens_per_pass = 512;
+    // Whether a product with a few rows is faster if its weight is stored as [in, out].
+    bool prefers_transposed_weights = false;
+  };
+
+  std::string name;
+  // What JAX calls it, if only one library in a process can hold it.
+  std::vector<std::string> jax_platforms;
+  // Whether it computes with the host's cores and memory.
+  bool shares_host = false;
+  // Whether XLA's collectives reach the devices of other processes.
+  bool links_processes = false;
+  Tuning tuning;
+
+  // For programs that are lowered for it.
+  lowering::Facts facts;
+  const lowering::Forms* forms;
+  // Fails if the function has an instruction on which its compiler would abort.
+  void (*require_supported)(const hlo::Function&) = [](const hlo::Function&) {};
+  // They run on a whole program, in this order, after padding.
+  std::vector<Pass> passes;
+  // XLA's options.
+  pjrt::Options options;
+
+  // For programs that run on it.
+  pjrt::Client (*open)(const std::string& library, const pjrt::Options& client_options);
+  // All but a program's text and options that decides what its compiler makes.
+  std::string (*cache_identity)(const pjrt::Client& client, const std::string& library);
+  // XLA's options to add when the programs were lowered for another target.
+  pjrt::Options guest_options;
+};
+
+const Target& cpu_target();
+const Target& cuda_target();
+const Target& tpu_target();
+
+// Throws if there is none.
+const Target& named(const std::string& name);
+// A guess, for before the plugin is opened.
+const Target& of_library(const std::string& path);
+const Target& of_client(const pjrt::Client& client);
+
+}  // namespace systole::target

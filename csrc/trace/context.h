@@ -1,0 +1,27 @@
+#pragma once
+
+#include "trace/settings.h"
+
+namespace systole::trace {
+
+struct Capture;
+
+// All that recording an op depends on, apart from its arguments.
+struct RecordingContext {
+  // Whose ops this thread records: its own or, in backward, those of the thread that ran forward.
+  ThreadId thread;
+  // Whether it is inside an op already. PyTorch makes many ops out of others.
+  bool inside_op = false;
+  ListCallId list_call;
+  LineId line;
+  // While this is set, ops go there and to no device, so no result can be read.
+  Capture* capture = nullptr;
+  // A copy, so that an op takes no lock for them, with whose they are and how recent.
+  Settings settings;
+  ThreadId settings_thread;
+  int64_t settings_version = 0;
+};
+
+inline constinit thread_local RecordingContext context;
+
+}  // namespace systole::trace
