@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -66,6 +67,8 @@ _cuts: collections.Counter[tuple[str, _Line]] = collections.Counter()
 _alike: collections.Counter[tuple[_Line, tuple[str, ...]]] = collections.Counter()
 _forbidders: list[None] = []
 _storm_reported = threading.Event()
+# How often each op has split a captured graph, because it needed a value on the host or the CPU.
+capture_refusals: collections.Counter[str] = collections.Counter()
 
 
 def _is_library(file: str) -> bool:
@@ -171,15 +174,32 @@ def after_cut(cause: str) -> None:
 
 
 @contextlib.contextmanager
-def forbidding() -> Iterator[None]:
+def forbid_compiles() -> Iterator[None]:
+    """Raises RuntimeError if the ops in a `with` block need a new program, even one on disk.
+
+    The work is not lost: it runs when it is next needed outside the block.
+    """
+    _C.cut_for_settings()
     _forbidders.append(None)
     try:
         yield
+        _C.cut_for_settings()
     finally:
         _forbidders.pop()
 
 
-def report() -> str:
+def metrics() -> dict[str, Any]:
+    """Totals for the process.
+
+    `fallbacks` maps an op's name to how often it ran on the CPU. `splits` counts the programs that
+    ran in halves because they did not compile or fit. `capture_refusals` maps an op's name to how
+    often it split a compiled graph.
+    """
+    return _C.metrics() | {"capture_refusals": dict(capture_refusals)}
+
+
+def explain() -> str:
+    """Why each of the latest programs was compiled, and why graphs were cut."""
     records, lines = {record.number: record for record in _C.compile_log()}, []
     splits = _C.split_log()
     for program in list(_programs):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from torch_tpu._patches import table
-from torch_tpu._patches.patch import Patch, When
+from torch_tpu._patches.patch import Patch
 
 LIBRARY = """
 def scale(x, factor=2, *, offset=0): return x * factor + offset
@@ -27,7 +27,7 @@ def library(tmp_path, monkeypatch):
 
 def one_more(*targets):
     wrappers = {f"made_up:{x}": lambda original, *args: original(*args) + 1 for x in targets}
-    return Patch("one_more", When.IMPORT, "made_up 1.0", "It counts from one", wrappers)
+    return Patch("one_more", "It counts from one", wrappers, checked_with="made_up 1.0")
 
 
 def test_a_patch_waits_for_its_library(library):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, fx
 
 from .. import _C, _settings
 from .._capture import BySignature, Function, Routine, Statement, capture, join
-from . import capture_refusals
+from .._explain import capture_refusals
 from .grouping import groups
 from .strides import Order, in_order, order_of
 
@@ -84,7 +83,7 @@ def _control_flow(node: fx.Node) -> Callable[..., Any] | None:
 
 
 def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
-    value = functools.reduce(getattr, str(node.target).split("."), module)
+    value = operator.attrgetter(str(node.target))(module)
     is_branch = isinstance(value, fx.GraphModule) and all(map(_control_flow, node.users))
     return GraphRunner(value) if is_branch else value
 

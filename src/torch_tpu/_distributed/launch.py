@@ -24,14 +24,8 @@ class _HostsUnknown(ValueError):
     pass
 
 
-@dataclasses.dataclass
-class _Pending:
-    platform: _C.Platform
-    chips: Sequence[str]
-
-
-# A TPU host whose variables wait for the process group.
-_pending: list[_Pending] = []
+# A TPU host's platform and chips, while its variables wait for the process group.
+_pending: list[tuple[_C.Platform, Sequence[str]]] = []
 
 
 def configure(platform: _C.Platform, chips: Sequence[str]) -> None:
@@ -44,7 +38,7 @@ def configure(platform: _C.Platform, chips: Sequence[str]) -> None:
         platform.device_count, platform.one_chip = min(ranks_here, _MOST_RANKS_A_HOST), True
     if not chips:
         return
-    _pending[:] = [_Pending(platform, chips)]
+    _pending[:] = [(platform, chips)]
     if ranks_here > 1 or _number(os.environ, "WORLD_SIZE", 1) > 1:
         os.environ.update(libtpu_variables(os.environ, chips))
         _pending.clear()
@@ -54,21 +48,21 @@ def complete(store: Any, rank: int, world_size: int) -> None:
     """Fills in what only the process group knows. A fault is raised at the device's first use."""
     if world_size == 1 or not _pending or _C.is_open():
         return
-    pending = _pending.pop()
+    platform, chips = _pending.pop()
     known = dict(os.environ, WORLD_SIZE=str(world_size))
     if known.get("LOCAL_WORLD_SIZE") == str(world_size):
         known.setdefault("LOCAL_RANK", str(rank))
     try:
         try:
-            variables = libtpu_variables(known, pending.chips)
+            variables = libtpu_variables(known, chips)
         except _HostsUnknown:
             known["TPU_WORKER_HOSTNAMES"] = _exchange_host_names(store, known)
-            variables = libtpu_variables(known, pending.chips)
+            variables = libtpu_variables(known, chips)
         os.environ.update(variables)
-        pending.platform.error = ""
+        platform.error = ""
     except ValueError as error:
-        pending.platform.error = str(error)
-    _C.configure(pending.platform)
+        platform.error = str(error)
+    _C.configure(platform)
 
 
 def _exchange_host_names(store: Any, known: Mapping[str, str]) -> str:

@@ -271,9 +271,3 @@ def backward(
         [(a.columns, key_width), (a.columns, value_width)], 2 * (key_width + value_width),
     )  # fmt: skip
     return [by_query[:, :, : a.queries], by_key[:, :, : a.keys], by_value[:, :, : a.keys]]
-
-
-KERNELS: dict[str, Callable[..., list[Array]]] = {
-    "flash_forward": forward,
-    "flash_backward": backward,
-}

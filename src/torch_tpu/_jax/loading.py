@@ -70,7 +70,11 @@ def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
     from . import flash, lowering, paged
 
     if function is None:
-        kernels: dict[str, Function] = dict(flash.KERNELS, paged_attention=paged.attention)
+        kernels: dict[str, Function] = {
+            "flash_forward": flash.forward,
+            "flash_backward": flash.backward,
+            "paged_attention": paged.attention,
+        }
         if request.function not in kernels:
             return None
         function = functools.partial(kernels[request.function], *request.constants)

@@ -7,6 +7,7 @@ of the model in each process, and say nothing. It also refuses float16 for any d
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .patch import Patch, When
+from .patch import Patch
 
 _making_accelerator = ContextVar("making_accelerator", default=False)
 _starting_join = ContextVar("starting_join", default=False)
@@ -107,39 +108,31 @@ def _join(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
 
-_VERSION = "accelerate 1.16"
+_patch = functools.partial(Patch, checked_with="accelerate 1.16")
 # `accelerate.accelerator` is what imports torch, and so us, when it has no Accelerator yet.
 # The package imports this module after that one.
 _ONCE_IT_HAS_ACCELERATOR = "accelerate.launchers"
 PATCHES = [
-    Patch(
+    _patch(
         "accelerate_ddp",
-        When.IMPORT,
-        _VERSION,
         "Under `torchrun`, accelerate synchronises the ranks that train on the tpu",
         {"accelerate.state:PartialState._prepare_backend(self, cpu, ...)": _choose_ddp},
     ),
-    Patch(
+    _patch(
         "accelerate_copies",
-        When.IMPORT,
-        _VERSION,
         "accelerate raises if each rank would still train a copy of its own",
         {"accelerate.state:PartialState.__init__(self, ...)": _refuse_separate_copies},
     ),
-    Patch(
+    _patch(
         "accelerate_sharding",
-        When.IMPORT,
-        _VERSION,
         "accelerate refuses sharding that it would ignore, keeping the whole model on each chip",
         {
             "accelerate.state:AcceleratorState.__init__(self, ..., fsdp_plugin, ..., "
             "megatron_lm_plugin, ..., parallelism_config, ...)": _refuse_sharding
         },
     ),
-    Patch(
+    _patch(
         "accelerate_float16",
-        When.IMPORT,
-        _VERSION,
         "accelerate takes float16, which it refuses for any device named tpu",
         {
             "accelerate.state:AcceleratorState.mixed_precision(self)": _hide_float16,
@@ -147,10 +140,8 @@ PATCHES = [
         },
         after=_ONCE_IT_HAS_ACCELERATOR,
     ),
-    Patch(
+    _patch(
         "accelerate_join",
-        When.IMPORT,
-        _VERSION,
         "`join_uneven_inputs` works as it does on GPUs",
         {
             "accelerate.accelerator:Accelerator.multi_device(self)": _is_multi_device,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from .._compile.strides import with_our_strides
-from .patch import TORCH, Patch, When
+from .patch import Patch
 
 
 def _by_device(
@@ -48,16 +48,12 @@ def _grouped_mm(
 PATCHES = [
     Patch(
         "compile_backend",
-        When.IMPORT,
-        TORCH,
         "`torch.compile`'s default backend sends graphs with tpu tensors here",
         {"torch:_TorchCompileInductorWrapper.__call__(self, model_, inputs_, ...)": _by_device},
         after="torch._dynamo",
     ),
     Patch(
         "fake_strides",
-        When.IMPORT,
-        TORCH,
         "Fake tensors on the device get the strides that real ones have",
         {
             "torch._subclasses.fake_tensor:FakeTensorMode._dispatch_impl"
@@ -66,8 +62,6 @@ PATCHES = [
     ),
     Patch(
         "fake_grouped_mm",
-        When.IMPORT,
-        TORCH,
         "Tracing `_grouped_mm` on the device does not ask for CUDA's bfloat16 and aligned rows",
         function=_register_grouped_mm,
         needs=["torch._subclasses.fake_impls:register_op_impl(run_impl_check)"],

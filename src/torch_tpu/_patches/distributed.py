@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from .._distributed import attempts, groups
 from .._distributed.groups import NAME, PROTOCOL, absent_chips
-from .patch import TORCH, Patch, When
+from .patch import Patch
 
 
 def _serving_the_cpu(configure: Any, self: Any, backend: Any) -> None:
@@ -68,22 +68,16 @@ _C10D = "torch.distributed.distributed_c10d"
 PATCHES = [
     Patch(
         "distributed_backend",
-        When.IMPORT,
-        TORCH,
         'The backend `"tpu_dist"` is registered, and under Google\'s other name `"tpu"`',
         function=groups.register,
     ),
     Patch(
         "bare_groups",
-        When.IMPORT,
-        TORCH,
         'A bare `init_process_group()` means `"cpu:gloo,tpu:tpu_dist"`',
         {f"{_C10D}:BackendConfig.__init__(self, backend)": _serving_the_cpu},
     ),
     Patch(
         "group_creation",
-        When.IMPORT,
-        TORCH,
         "A restarted job keeps its keys apart in the Store, and a group gets a default backend",
         {
             f"{_C10D}:_new_process_group_helper(group_size, group_rank, global_ranks_in_group, "
@@ -92,8 +86,6 @@ PATCHES = [
     ),
     Patch(
         "barrier",
-        When.IMPORT,
-        TORCH,
         "A barrier on the CPU is first held on `tpu_dist`, whose watchdog names an absent rank",
         {f"{_C10D}:ProcessGroup.barrier": _barrier_on_both},
     ),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._tensor_str import PRINT_OPTS
 
 from .. import _C
-from .patch import TORCH, Patch, When
+from .patch import Patch, When
 
 
 def _format(original: Any, self: Tensor, indent: int) -> Any:
@@ -49,31 +49,28 @@ def _byteswap(original: Any, self: torch.UntypedStorage, element_size: int) -> N
 PATCHES = [
     Patch(
         "printing",
-        When.FIRST_USE,
-        TORCH,
         "A tensor is formatted on the host. On the device, dozens of ops would each compile",
         {"torch._tensor_str:_tensor_str(self, indent)": _format},
+        when=When.FIRST_USE,
     ),
     Patch(
         "byteswap",
-        When.FIRST_USE,
-        TORCH,
         "A storage's bytes are swapped on the host. PyTorch would follow its made-up address",
         {"torch:UntypedStorage._byteswap": _byteswap},
+        when=When.FIRST_USE,
     ),
     Patch(
         "cpu_convolutions",
-        When.FIRST_USE,
-        TORCH,
         "`convolution_overrideable` and its backward get CPU kernels, so that they can fall back",
         function=_C.register_cpu_convolutions,
+        when=When.FIRST_USE,
     ),
     Patch(
         "cpu_arena",
-        When.FIRST_USE,
-        "xla-cpu-pjrt 0.0.1",
         "The CPU plugin's calls of `posix_memalign` and `free` go to an arena with huge pages. "
         "It would fault in each result and all scratch memory anew at each launch",
         function=_C.use_arena_in_cpu_plugin,
+        when=When.FIRST_USE,
+        checked_with="xla-cpu-pjrt 0.0.1",
     ),
 ]

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
 import pkgutil
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import wrapt
 
+from _systole.autoload import warn_without_raising
 from _systole.variables import SKIP_PATCHES
 
 # It gets the function that it replaces as its first argument.
 Wrapper = Callable[..., Any]
-TORCH = "torch 2.13"
 
 
 class When(enum.StrEnum):
@@ -36,8 +34,6 @@ class Patch:
     """
 
     name: str
-    when: When
-    checked_with: str
     reason: str
     # By the target that each replaces.
     wrappers: Mapping[str, Wrapper] = dataclasses.field(default_factory=dict)
@@ -46,6 +42,8 @@ class Patch:
     needs: Sequence[str] = ()
     # The module whose import it waits for, if not that of its first target.
     after: str = ""
+    when: When = When.IMPORT
+    checked_with: str = "torch 2.13"
     state: str = dataclasses.field(default="not asked for", init=False)
 
     def apply(self, function: Callable[[], object] | None = None) -> None:
@@ -106,19 +104,13 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     setattr(owner, name, kind(wrapped) if kind in (property, staticmethod) else wrapped)
 
 
-@contextlib.contextmanager
-def _warning_instead(module: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        with warnings.catch_warnings():
-            # Under `-W error` the warning would be raised after all.
-            warnings.simplefilter("always")
-            warnings.warn(
-                f'Systole could not adapt {module} to the "tpu" device. {error}', stacklevel=1
-            )
-
-
 def after_import(module: str, change: Callable[[Any], None]) -> None:
     """Changes a module now, or when it is imported. A failure must not break that import."""
-    wrapt.register_post_import_hook(_warning_instead(module)(change), module)
+
+    def change_or_warn(imported: Any) -> None:
+        try:
+            change(imported)
+        except Exception as error:
+            warn_without_raising(f'Systole could not adapt {module} to the "tpu" device. {error}')
+
+    wrapt.register_post_import_hook(change_or_warn, module)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .patch import Patch, When
+from .patch import Patch
 
 
 class _Moved:
@@ -65,10 +65,9 @@ def _replace_safe_open() -> None:
 PATCHES = [
     Patch(
         "safetensors",
-        When.IMPORT,
-        "safetensors 0.8",
         "`safe_open` accepts the device, which PEFT and accelerate pass to it unasked",
         function=_replace_safe_open,
         needs=["safetensors:safe_open(filename, framework, device, ...)"],
+        checked_with="safetensors 0.8",
     )
 ]

@@ -14,7 +14,7 @@ import torch
 from torch.utils.serialization import config
 
 from .. import _C
-from .patch import TORCH, Patch, When, Wrapper, wrap
+from .patch import Patch, When, Wrapper, wrap
 
 
 def _tensors_in(saved: object, pickle_module: Any) -> list[torch.Tensor]:
@@ -99,22 +99,20 @@ def _saver(name: str, checked_with: str, target: str, wrapper: Wrapper) -> Patch
     """Of a method that writes several files, and may first delete the old ones."""
     method = target.partition(":")[2].partition("(")[0]
     reason = f"`{method}` raises a deferred error before any file is touched"
-    return Patch(name, When.FIRST_USE, checked_with, reason, {target: wrapper})
+    return Patch(name, reason, {target: wrapper}, when=When.FIRST_USE, checked_with=checked_with)
 
 
 PATCHES = [
+    # From the import, since a program may import it by name before it uses the device.
     Patch(
         "torch_save",
-        # A program may import it by name before it uses the device.
-        When.IMPORT,
-        TORCH,
         "`torch.save` raises a tensor's deferred error before the file is opened",
         function=_guard_torch_save,
         needs=["torch.serialization:save(obj, f, pickle_module, ...)"],
     ),
     _saver(
         "distributed_save",
-        TORCH,
+        Patch.checked_with,
         "torch.distributed.checkpoint.default_planner:DefaultSavePlanner.create_local_plan(self)",
         _plan,
     ),

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import Optimizer
 
 from .. import _C, _recovery
-from .patch import TORCH, Patch, When
+from .patch import Patch, When
 
 
 def _is_idle() -> bool:
@@ -64,22 +64,17 @@ def _mark_buffer(_module: torch.nn.Module, _name: str, buffer: torch.Tensor | No
 PATCHES = [
     Patch(
         "optimizer_step",
-        When.IMPORT,
-        TORCH,
         "An optimizer's `step` [changes nothing if it fails](errors.md)",
         {"torch.optim:Optimizer.profile_hook_step(func)": _all_or_nothing},
     ),
     Patch(
         "grad_scaler",
-        When.FIRST_USE,
-        TORCH,
         "After a failed step, a `GradScaler` does not take the next gradients to be unscaled",
         {"torch.amp:GradScaler.step(self, optimizer, ...)": _step_or_reset},
+        when=When.FIRST_USE,
     ),
     Patch(
         "moved_buffers",
-        When.IMPORT,
-        TORCH,
         "A module that is moved or unpickled marks its buffers, so that a failed step spares them",
         {
             "torch.nn:Module._apply(self, ...)": _marking_buffers,
@@ -88,9 +83,8 @@ PATCHES = [
     ),
     Patch(
         "new_buffers",
-        When.FIRST_USE,
-        TORCH,
         "A global hook marks each buffer that a module registers, for the same reason",
         function=lambda: register_module_buffer_registration_hook(_mark_buffer),
+        when=When.FIRST_USE,
     ),
 ]

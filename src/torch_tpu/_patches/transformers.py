@@ -30,12 +30,12 @@ def _load(original: Any, trainer: Any, checkpoint: str | None) -> None:
 PATCHES = [
     Patch(
         "trainer_random_state",
-        When.FIRST_USE,
-        "transformers 5.27",
         "`Trainer` saves and restores the device's random state",
         {
             "transformers.trainer:Trainer._save_rng_state(self, output_dir)": _save,
             "transformers.trainer:Trainer._load_rng_state(self, checkpoint)": _load,
         },
+        when=When.FIRST_USE,
+        checked_with="transformers 5.27",
     )
 ]

@@ -15,6 +15,8 @@ from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from _systole import variables
+
 from .. import _C
 from .._distributed.groups import Chip
 from .._settings import Option
@@ -25,7 +27,7 @@ from .trace import Call, Program, Trace
 _T = TypeVar("_T")
 _SET_PARENT_DEATH_SIGNAL = 1
 _OUT_OF_HBM = re.compile(r"out of memory (on|in memory space) hbm|HbmOom|exceed.*hbm", re.I)
-_NEEDED = re.compile(r"(?:\(|Used )([\d.]+)([KMGT])")
+_NEEDED = re.compile(r"(?:\(|Used )([\d.]+[KMGT])")
 
 
 @dataclasses.dataclass
@@ -44,7 +46,7 @@ class Outcome:
     def bytes_wanted(self) -> int:
         """What libtpu said that a program which is too large needs."""
         match = _NEEDED.search(self.error) if self.too_large else None
-        return int(float(match[1]) * 1024 ** " KMGT".index(match[2])) if match else 0
+        return variables.size(match[1]) if match else 0
 
 
 def _workers() -> int:
@@ -133,10 +135,8 @@ class Libtpu:
         # A crash ends all the compiles that are under way, so the rest then go one at a time.
         with contextlib.suppress(BrokenProcessPool):
             numbers = {
-                self._submit(
-                    _compile, program.text, self.target, program.options, serialize
-                ): number
-                for number, program in waiting.items()
+                self._submit(_compile, each.text, self.target, each.options, serialize): number
+                for number, each in waiting.items()
             }
             for future in as_completed(numbers):
                 yield numbers[future], future.result()

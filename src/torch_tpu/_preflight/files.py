@@ -66,7 +66,7 @@ def make_read_only(scratch: Path) -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the function that it replaces as its first argument."""
+    """Unlike `patch.wrap`, it makes no function: a class that keeps `os.stat` would bind that."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(functools.partial(wrapper, original)))
 

@@ -47,7 +47,6 @@ class Arrays(NamedTuple):
     """Arrays of one type that one line made. `bytes` is the size of each."""
 
     type: str
-    op: str
     line: str
     bytes: int
     number: int

@@ -156,10 +156,8 @@ class Watcher:
                     self.names.setdefault(str(list(shape)), name)
 
     def trace(self) -> Trace:
-        log, lines = (
-            _C.dry_run_notes(_settings.current().lowered_for),
-            [sys.intern(str(line)) for line in self.sites],
-        )
+        log = _C.dry_run_notes(_settings.current().lowered_for)
+        lines = [sys.intern(str(line)) for line in self.sites]
         calls = [Call(op, lines[site], *rest) for op, site, *rest in log["calls"]]
         trace = Trace(
             launches=[Launch(*launch) for launch in log["launches"]],
@@ -174,8 +172,8 @@ class Watcher:
         for number, (text, options, positions, kinds) in log["programs"].items():
             if positions:
                 arrays = [
-                    Arrays(type, op, lines[site], size, count)
-                    for (type, op, site, size), count in kinds.items()
+                    Arrays(type, lines[site], size, count)
+                    for (type, _op, site, size), count in kinds.items()
                 ]
                 own = [calls[position] for position in positions]
                 trace.programs[number] = Program(text, options, own, arrays, *self.misses[number])

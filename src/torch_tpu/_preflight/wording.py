@@ -75,6 +75,11 @@ def summary(report: Report) -> list[tuple[str, str]]:
     return facts
 
 
+def _table(title: str, found: Sequence[Mapping[str, object]], *keys: str) -> Table:
+    rows = [tuple(str(row[key]) for key in keys) for row in found]
+    return Table(title, tuple(map(str.capitalize, keys)), rows)
+
+
 def findings(report: Report) -> list[Table]:
     tensors: list[tuple[str, ...]] = [
         (
@@ -86,39 +91,21 @@ def findings(report: Report) -> list[Table]:
         )
         for row in report["memory"]["largest_tensors"]
     ]
+    shapes = [
+        {**row, "fills": f"{row['fill']:.0%} of the {row['unit']}"}
+        for row in report["wasteful_shapes"]
+    ]
     reads = "Host reads, which got placeholders" if report["shapes_only"] else "Host reads"
-
-    def rows(found: Sequence[Mapping[str, object]], *fields: str) -> list[tuple[str, ...]]:
-        return [tuple(field.format_map(row) for field in fields) for row in found]
-
     return [
         Table(
             "Largest tensors at the fullest launch",
             ("Size", "Count", "Type", "Shaped like", "Made at"),
             tensors,
         ),
-        Table(
-            "CPU fallbacks",
-            ("Count", "Op", "Why", "Line"),
-            rows(report["fallbacks"], "{count}", "{op}", "{why}", "{line}"),
-        ),
-        Table(
-            reads,
-            ("Count", "Type", "Line"),
-            rows(report["host_reads"], "{count}", "{type}", "{line}"),
-        ),
-        Table(
-            "Recompiles",
-            ("Step", "Why", "Line"),
-            rows(report["recompiles"], "{step}", "{why}", "{line}"),
-        ),
-        Table(
-            "Shapes that waste tiles",
-            ("Shape", "Fills", "Op", "Line"),
-            rows(
-                report["wasteful_shapes"], "{shape}", "{fill:.0%} of the {unit}", "{op}", "{line}"
-            ),
-        ),
+        _table("CPU fallbacks", report["fallbacks"], "count", "op", "why", "line"),
+        _table(reads, report["host_reads"], "count", "type", "line"),
+        _table("Recompiles", report["recompiles"], "step", "why", "line"),
+        _table("Shapes that waste tiles", shapes, "shape", "fills", "op", "line"),
     ]
 
 

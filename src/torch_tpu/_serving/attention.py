@@ -101,13 +101,7 @@ def pack(chunks: Sequence[Chunk], size: int, table: tuple[int, int], page_size: 
                 count = min(edge + block, end) - first
                 blocks.append((sequence, first, count, chunk.start + first - row))
         row = end
-    arrays: list[npt.NDArray[np.integer]] = [
-        tokens,
-        positions,
-        token_pages,
-        positions % page_size,
-        pages,
-    ]
+    arrays = tokens, positions, token_pages, positions % page_size, pages
     tiles = _tiles(singles, table[0]), _tiles(blocks, table[0] + size // block)
     return Batch(*map(upload, arrays), *map(upload, tiles))
 

@@ -1,6 +1,7 @@
 """`torch.tpu`. It mirrors `torch.cuda`, and adds the eager modes and reports on compilation."""
 
-from __future__ import annotations
+# Whatever is imported here is a member. PyTorch looks up the private functions by name.
+# ruff: noqa: F401
 
 import sys as _sys
 import types as _types
@@ -8,6 +9,7 @@ import types as _types
 import torch as _torch
 
 from .. import _C, _settings, _xla_options
+from .._explain import explain, forbid_compiles, metrics
 from . import _modes, amp, compiler, distributed, pallas
 from ._devices import (
     _is_in_bad_fork,
@@ -52,7 +54,6 @@ from ._random import (
     set_rng_state,
     set_rng_state_all,
 )
-from ._reports import explain, forbid_compiles, metrics
 from ._streams import (
     Event,
     Stream,
@@ -66,77 +67,17 @@ from ._streams import (
 
 OutOfMemoryError = _torch.OutOfMemoryError
 
-# PyTorch looks these up by name.
-_hooks = (_is_in_bad_fork, _lazy_init)
-
-__all__ = [
-    "EagerMode",
-    "Event",
-    "OutOfMemoryError",
-    "Precision",
-    "StableHLOModule",
-    "Stream",
-    "StreamContext",
-    "amp",
-    "compiler",
-    "current_device",
-    "current_stream",
-    "default_stream",
-    "device",
-    "device_count",
-    "device_of",
-    "distributed",
-    "empty_cache",
-    "explain",
-    "export_stablehlo",
-    "forbid_compiles",
-    "get_amp_supported_dtype",
-    "get_device_name",
-    "get_device_properties",
-    "get_rng_state",
-    "get_rng_state_all",
-    "init",
-    "initial_seed",
-    "is_available",
-    "is_bf16_supported",
-    "is_current_stream_capturing",
-    "is_initialized",
-    "manual_seed",
-    "manual_seed_all",
-    "mark_dynamic",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "mem_get_info",
-    "memory_allocated",
-    "memory_reserved",
-    "memory_stats",
-    "metrics",
-    "pallas",
-    "precision",
-    "reset_accumulated_memory_stats",
-    "reset_peak_memory_stats",
-    "seed",
-    "seed_all",
-    "set_device",
-    "set_dynamic_shapes",
-    "set_eager_mode",
-    "set_per_process_memory_fraction",
-    "set_rng_state",
-    "set_rng_state_all",
-    "set_stream",
-    "stream",
-    "synchronize",
-]  # fmt: skip
+__all__ = [name for name in dir() if not name.startswith("_")]
 
 
 class _Module(_types.ModuleType):
     @property
     def eager_mode(self) -> EagerMode:
-        return _modes.current()
+        return EagerMode(_settings.current().mode.name)
 
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode | str) -> None:
-        _modes.switch_to(mode)
+        _settings.assign(mode=_modes.parsed(mode))
 
     @property
     def check_nan(self) -> bool:

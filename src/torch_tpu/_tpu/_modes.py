@@ -27,24 +27,16 @@ class Precision(enum.Enum):
     HIGHEST = 6
 
 
-def current() -> EagerMode:
-    return EagerMode(_settings.current().mode.name)
-
-
-def _parsed(mode: EagerMode | str) -> _C.Mode:
+def parsed(mode: EagerMode | str) -> _C.Mode:
     if mode not in list(EagerMode):
         raise ValueError(f"{mode!r} is not an eager mode. Use one of: {', '.join(EagerMode)}.")
     return _C.Mode.__members__[mode]
 
 
-def switch_to(mode: EagerMode | str) -> None:
-    _settings.assign(mode=_parsed(mode))
-
-
 @contextlib.contextmanager
 def set_eager_mode(mode: EagerMode | str) -> Iterator[None]:
     """Runs all threads in this mode during a `with` block. For good, assign `eager_mode`."""
-    with _settings.within(all_threads=True, mode=_parsed(mode)):
+    with _settings.within(all_threads=True, mode=parsed(mode)):
         yield
 
 
