@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import operator
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,6 +29,19 @@ class Settings:
     dynamic_shapes: bool = True
     check_padding: bool = False
 
+    @functools.cached_property
+    def _variants(self) -> dict[str, Settings]:
+        return {}
+
+    def changed(self, name: str, value: object) -> Settings:
+        """Remembers the latest for each name, since a server opens the same block at each step."""
+        variant = self._variants.get(name)
+        if variant is None or getattr(variant, name) is not value:
+            changes: dict[str, Any] = {name: value}
+            variant = self._variants[name] = dataclasses.replace(self, **changes)
+        return variant
+
+    @functools.cached_property
     def native(self) -> _C.Settings:
         shapes = _C.DynamicShapes.check if self.check_padding else _C.DynamicShapes.on
         return _C.Settings(
@@ -49,13 +64,13 @@ class Block:
 
 
 # When one of these changes, the ops before it are launched.
-_CUTTING = ("lowered_for", "xla_options", "mode", "dynamic_shapes")
+_cutting = operator.attrgetter("lowered_for", "xla_options", "mode", "dynamic_shapes")
 
 _lock = threading.RLock()
 _outside = Settings(_C.Target.named("cpu"), {})
 _blocks: list[Block] = []
 _by_thread: dict[int | None, Settings] = {None: _outside}
-_C.publish_settings(_outside.native(), {})
+_C.publish_settings(_outside.native, {})
 
 
 def current() -> Settings:
@@ -64,59 +79,54 @@ def current() -> Settings:
 
 
 def _seen_by(thread: int | None) -> Settings:
-    seen = (block for block in _blocks if block.thread in (None, thread))
-    changes = {name: value for block in seen for name, value in block.changes.items()}
-    return dataclasses.replace(_outside, **changes)
+    settings = _outside
+    for block in _blocks:
+        if block.thread in (None, thread):
+            for name, value in block.changes.items():
+                settings = settings.changed(name, value)
+    return settings
 
 
-@contextlib.contextmanager
-def _changing() -> Iterator[None]:
+def _assign(name: str, value: object) -> None:
+    global _outside
+    seen = (block for block in _blocks if block.thread in (None, _C.users_thread()))
+    if owners := [block for block in seen if name in block.changes]:
+        owners[-1].changes[name] = value
+    else:
+        _outside = _outside.changed(name, value)
+
+
+def update(
+    assigned: Mapping[str, object], *, opening: Block | None = None, closing: Block | None = None
+) -> None:
+    """Makes all of these changes in one step."""
     global _by_thread
     before = current()
     with _lock:
-        yield
-        threads = {block.thread for block in _blocks if block.thread is not None}
-        _by_thread = {thread: _seen_by(thread) for thread in (None, *threads)}
-        _C.publish_settings(_by_thread[None].native(), {t: _by_thread[t].native() for t in threads})
+        for name, value in assigned.items():
+            _assign(name, value)
+        if opening:
+            _blocks.append(opening)
+        while closing in _blocks:
+            _blocks.remove(closing)
+        own = {b.thread: _seen_by(b.thread) for b in _blocks if b.thread is not None}
+        _by_thread = {None: _seen_by(None), **own}
+        _C.publish_settings(_by_thread[None].native, {t: x.native for t, x in own.items()})
     # It comes last, since Ctrl-C may interrupt it. A tape keeps the settings that it began with.
-    after = current()
-    if any(getattr(before, name) != getattr(after, name) for name in _CUTTING):
+    if _cutting(before) != _cutting(current()):
         _C.cut_for_settings()
 
 
-def _assign(changes: Mapping[str, Any]) -> None:
-    global _outside
-    seen = [block for block in _blocks if block.thread in (None, _C.users_thread())]
-    for name, value in changes.items():
-        if owners := [block for block in seen if name in block.changes]:
-            owners[-1].changes[name] = value
-        else:
-            _outside = dataclasses.replace(_outside, **{name: value})
-
-
-def assign(**changes: Any) -> None:
+def assign(**changes: object) -> None:
     """For all threads and for good, unless a block has changed that setting: then until it ends."""
-    with _changing():
-        _assign(changes)
-
-
-def open_block(block: Block, **outside: Any) -> None:
-    """`outside` is assigned in the same step."""
-    with _changing():
-        _assign(outside)
-        _blocks.append(block)
-
-
-def close_block(block: Block) -> None:
-    with _changing():
-        _blocks[:] = [other for other in _blocks if other is not block]
+    update(changes)
 
 
 @contextlib.contextmanager
 def within(*, all_threads: bool = False, **changes: Any) -> Iterator[None]:
     block = Block(None if all_threads else _C.users_thread(), changes)
     try:
-        open_block(block)
+        update({}, opening=block)
         yield
     finally:
-        close_block(block)
+        update({}, closing=block)

@@ -122,6 +122,17 @@ def test_blocks_that_overlap_leave_the_setting_as_it_was():
     assert _settings.current().precision is None
 
 
+def test_a_repeated_block_reuses_its_settings_until_another_setting_changes():
+    def inside():
+        with _settings.within(dynamic_shapes=False):
+            return _settings.current()
+
+    first = inside()
+    assert inside() is first
+    with _settings.within(check_nan=not first.check_nan):
+        assert (inside().check_nan, inside().dynamic_shapes) == (not first.check_nan, False)
+
+
 def precisions_in(texts):
     return sorted(set(re.findall(r"precision (\w+)>", "".join(texts))))
 

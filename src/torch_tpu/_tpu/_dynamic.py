@@ -45,7 +45,7 @@ class set_dynamic_shapes:
             raise
 
     def __enter__(self) -> None:
-        _settings.open_block(self._block, dynamic_shapes=self._outside)
+        _settings.update({"dynamic_shapes": self._outside}, opening=self._block)
 
     def __exit__(self, *_exception: object) -> None:
-        _settings.close_block(self._block)
+        _settings.update({}, closing=self._block)
