@@ -61,9 +61,9 @@ def _probe() -> Report:
     return report | {"problems": problems}
 
 
-def doctor(_options: argparse.Namespace) -> Report:
+def doctor() -> Report:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    device, stored = _probe(), manage_cache(argparse.Namespace(action="show"))
+    device, stored = _probe(), manage_cache("show")
     problems = device.pop("problems") + stored.pop("problems")
     return {
         "versions": versions,
@@ -74,17 +74,15 @@ def doctor(_options: argparse.Namespace) -> Report:
     }
 
 
-def manage_cache(options: argparse.Namespace) -> Report:
-    if options.action == "import":
-        return import_bundle(options)
+def manage_cache(action: str, to: int | None = None) -> Report:
     folder = cache.folder()
     if folder is None:
         return {"folder": None, "entries": 0, "bytes": 0, "problems": []}
     report: Report = {"folder": str(folder)}
     try:
         report["limit_bytes"] = keep = variables.CACHE_SIZE.read()
-        if options.action != "show":
-            keep = -1 if options.action == "clear" else keep if options.to is None else options.to
+        if action != "show":
+            keep = -1 if action == "clear" else keep if to is None else to
             report["removed"] = cache.prune(folder, keep)
         entries = cache.entries(folder)
         report |= {"entries": len(entries), "bytes": sum(size for _, size in entries)}
@@ -103,12 +101,12 @@ def _load_without_a_chip() -> None:
         raise ValueError(str(error)) from None
 
 
-def import_bundle(options: argparse.Namespace) -> Report:
+def import_bundle(file: str, target: str | None) -> Report:
     try:
         _load_without_a_chip()
         from torch_tpu._preflight import bundle
 
-        return bundle.load(options.file, options.target) | {"problems": []}
+        return bundle.load(file, target) | {"problems": []}
     except (OSError, ValueError) as error:
         return {"imported": 0, "problems": [str(error)]}
 
@@ -155,9 +153,8 @@ def _print(report: Report, indent: str = "") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("torch-tpu", description="Tools for Systole's tpu device.")
-    commands = parser.add_subparsers(required=True, metavar="command")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     checking = commands.add_parser("doctor", help="check the installation, and run one op")
-    checking.set_defaults(run=doctor)
     caching = commands.add_parser("cache", help="show, prune, clear or fill the program cache")
     actions = ["show", "prune", "clear", "import"]
     caching.add_argument("action", nargs="?", default="show", choices=actions)
@@ -166,19 +163,22 @@ def main() -> None:
     caching.add_argument(
         "--to", type=variables.size, metavar="SIZE", help="for prune, such as 500M"
     )
-    caching.set_defaults(run=manage_cache)
     flying = commands.add_parser("preflight", help="check that a script compiles and fits on a TPU")
     _add_preflight_arguments(flying)
-    flying.set_defaults(run=preflight)
     for command in (checking, caching, flying):
         command.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args()
 
-    if options.run is preflight:
+    if options.command == "preflight":
         sys.exit(preflight(options))
-    if options.run is manage_cache and (options.action == "import") != (options.file is not None):
+    if options.command == "doctor":
+        report = doctor()
+    elif (options.action == "import") != (options.file is not None):
         caching.error("import takes a bundle's file, and the other actions take none")
-    report = options.run(options)
+    elif options.action == "import":
+        report = import_bundle(options.file, options.target)
+    else:
+        report = manage_cache(options.action, options.to)
     if options.json:
         print(json.dumps(report, indent=2))
     else:

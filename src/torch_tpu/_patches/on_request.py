@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .patch import Patch, When
 
 PATCHES: list[Patch] = []
 
 
-def _declare(name: str, reason: str, *needs: str, checked_with: str = Patch.checked_with) -> Patch:
-    PATCHES.append(
-        Patch(name, reason, needs=needs, when=When.ON_REQUEST, checked_with=checked_with)
-    )
+def _declare(name: str, reason: str, *needs: str, **fields: Any) -> Patch:
+    PATCHES.append(Patch(name, reason, needs=needs, when=When.ON_REQUEST, **fields))
     return PATCHES[-1]
 
 
@@ -43,6 +43,12 @@ TORCHTITAN_OLD_TORCH = _declare(
     "On torch 2.13, TorchTitan gets `dist.set_timeout`, and a backend whose FSDP works there",
     "torch.distributed:ProcessGroup.set_timeout",
     checked_with="torchtitan 0.3.0",
+)
+VLLM_PROMPTS = _declare(
+    "vllm_prompts",
+    "vLLM refuses a prompt with a token that the tokenizer has and the model lacks",
+    "vllm.v1.engine.input_processor:InputProcessor._validate_model_input(self, ...)",
+    checked_with="vllm 0.32.0",
 )
 SGLANG_HOOKS = _declare(
     "sglang_hooks",

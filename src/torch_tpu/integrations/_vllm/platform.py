@@ -12,6 +12,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ... import _C
+from ..._patches.on_request import VLLM_PROMPTS
+from ..._patches.patch import wrap
 from ..._serving import configs, engines
 from ..._serving.engines import check_page_size, check_tokens, refuse
 
@@ -111,14 +113,12 @@ def _check_prompts_against_the_model() -> None:
     """vLLM admits all of a tokenizer's tokens, and tells the platform nothing of the model."""
     from vllm.v1.engine.input_processor import InputProcessor
 
-    validate = InputProcessor._validate_model_input
-
-    def within_vocabulary(self: Any, prompt: Any, prompt_type: str) -> None:
+    def within_vocabulary(validate: Any, self: Any, prompt: Any, prompt_type: str) -> None:
         vocabulary = self.model_config.get_vocab_size()
         check_tokens(prompt["prompt_token_ids"], vocabulary, "The prompt", VLLMValidationError)
         validate(self, prompt, prompt_type)
 
-    InputProcessor._validate_model_input = within_vocabulary
+    VLLM_PROMPTS.apply(lambda: wrap(InputProcessor, "_validate_model_input", within_vocabulary))
 
 
 def _features_of(config: Any) -> dict[str, object]:
