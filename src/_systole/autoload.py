@@ -1,7 +1,5 @@
 """Decides whether `import torch` loads the device."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import warnings

@@ -1,7 +1,5 @@
 """Where the program cache is, and which files in it are ours."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The generations of TPU, and which of them this host has."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

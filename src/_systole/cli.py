@@ -1,7 +1,5 @@
 """The `torch-tpu` command. It works, and says why, when `torch_tpu` cannot load."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import json

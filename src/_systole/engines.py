@@ -1,7 +1,5 @@
 """The entry points through which vLLM and SGLang find the "tpu" device."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Systole's environment variables. A test holds the table in docs/reference.md to this one."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

@@ -1,7 +1,5 @@
 """Systole: the "tpu" device for PyTorch. Importing this loads it; the API is `torch.tpu`."""
 
-from __future__ import annotations
-
 import torch as _torch
 
 from _systole import autoload as _autoload

@@ -8,8 +8,6 @@ that reads it, so that XLA can reuse its buffer. That includes the arguments: a 
 by keeping no reference to it, or by having the routine write to it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """Remembers why each program was needed and each graph cut, and at which of the user's lines."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Chooses the PJRT plugin and the settings from the environment, without opening anything."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A failed step costs no weights: the parts of that which only Python can see."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

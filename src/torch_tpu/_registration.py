@@ -1,7 +1,5 @@
 """Makes the device known to PyTorch. Nothing here opens the plugin."""
 
-from __future__ import annotations
-
 import atexit
 import sys
 

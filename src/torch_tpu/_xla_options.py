@@ -1,7 +1,5 @@
 """XLA's options: a target's own, then the environment's, then the program's."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 

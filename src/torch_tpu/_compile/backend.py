@@ -1,7 +1,5 @@
 """The Dynamo backend "tpu"."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Mapping

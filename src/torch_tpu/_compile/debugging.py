@@ -1,7 +1,5 @@
 """What the compile option `debug_callback` is given."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torch import fx

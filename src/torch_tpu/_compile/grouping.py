@@ -1,7 +1,5 @@
 """Divides an FX graph into runs of device ops, which can be captured, and calls on the host."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Runs an FX graph of ATen ops as captured segments, with calls on the host between them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

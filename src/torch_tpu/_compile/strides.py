@@ -4,8 +4,6 @@ Strides decide whether `contiguous` and `reshape` copy, and so whether a later w
 Tracing fixes those decisions, from rules that were written for other devices.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

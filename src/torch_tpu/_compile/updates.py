@@ -1,7 +1,5 @@
 """A compiled optimizer is a graph that writes to weights. It too is all or nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -5,8 +5,6 @@ count the attempts by itself: it may have died before it counted one, and each o
 has its own count of restarts. So rank 0 opens an attempt, and closes it once all have joined.
 """
 
-from __future__ import annotations
-
 import datetime
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Makes "tpu_dist" known to `torch.distributed`, and chooses each group's transport."""
 
-from __future__ import annotations
-
 import atexit
 import dataclasses
 import datetime

@@ -1,7 +1,5 @@
 """From torchrun's variables to libtpu's, for one process a chip."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

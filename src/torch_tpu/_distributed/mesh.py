@@ -1,7 +1,5 @@
 """Lays a logical mesh over a grid of chips."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

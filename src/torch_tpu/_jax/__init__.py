@@ -1,7 +1,5 @@
 """JAX functions in our programs. Importing this package does not import JAX."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """What PyTorch needs to know of `systole::jax`: its results' shapes, and its derivative."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

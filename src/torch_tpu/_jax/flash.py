@@ -3,8 +3,6 @@
 Each kernel visits the blocks of the score matrix, and sums over its innermost steps in VMEM.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

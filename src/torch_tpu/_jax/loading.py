@@ -1,7 +1,5 @@
 """Imports JAX when it is first needed, and answers the runtime's requests for its functions."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import os

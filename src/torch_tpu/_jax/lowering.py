@@ -1,7 +1,5 @@
 """Turns a JAX function into StableHLO that our programs can call. Nothing runs in JAX."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

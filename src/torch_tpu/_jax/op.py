@@ -1,7 +1,5 @@
 """Makes a custom op of PyTorch's from an annotated JAX function."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

@@ -4,8 +4,6 @@ A step of the grid is a tile of queries. The cache stays in HBM, and the step co
 it needs into one half of a buffer while it works on the other.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

@@ -4,8 +4,6 @@ JAX has one switch for integers and floats. Where only integers need it, the flo
 along is kept out of the results, and out of Pallas kernels, since Mosaic has no 64-bit types.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import enum

@@ -4,8 +4,6 @@ accelerate has no distributed type for this device. Under torchrun it would trai
 of the model in each process, and say nothing. It also refuses float16 for any device of this name.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

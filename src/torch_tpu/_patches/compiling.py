@@ -1,7 +1,5 @@
 """Brings `torch.compile` here, and mends the rules that it has taken from other devices."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Makes `torch.distributed` serve the tpu and the CPU together, as it does a GPU and the CPU."""
 
-from __future__ import annotations
-
 import datetime
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What PyTorch can only do, or can do well, on a copy on the host."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Patches that only one program or feature needs. It applies them, and a failure raises there."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .patch import Patch, When

@@ -1,7 +1,5 @@
 """One declared change to another library, and how it is checked and applied."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

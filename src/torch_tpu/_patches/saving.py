@@ -3,8 +3,6 @@
 safetensors needs nothing here, since it reads every tensor before it opens its file.
 """
 
-from __future__ import annotations
-
 import pickle
 import types
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """All of the patches. A test holds the table in docs/reference.md to this one."""
 
-from __future__ import annotations
-
 from _systole.variables import SKIP_PATCHES
 
 from . import (

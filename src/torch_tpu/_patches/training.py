@@ -1,7 +1,5 @@
 """Where optimizers, scalers and modules take part in undoing a failed step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

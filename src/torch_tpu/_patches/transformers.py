@@ -1,7 +1,5 @@
 """Keeps the tpu's random state in a Trainer's checkpoint. transformers lists devices by name."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

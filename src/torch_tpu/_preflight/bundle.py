@@ -1,7 +1,5 @@
 """TPU executables in one file, each with its key in the disk cache."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import json
 import os

@@ -1,7 +1,5 @@
 """The course of a preflight: run the script, compile its programs, and report."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Hands programs to libtpu in other processes, so that its crash is a finding like any other."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import dataclasses

@@ -1,7 +1,5 @@
 """Runs the script in a process of its own, lowered for the target, and writes down what it did."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import sys

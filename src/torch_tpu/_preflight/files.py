@@ -1,7 +1,5 @@
 """Keeps a script whose values are not real from changing any of the user's files."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import errno

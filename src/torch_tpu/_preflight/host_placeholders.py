@@ -3,8 +3,6 @@
 Those that it computes are skipped in C++, by the dry run.
 """
 
-from __future__ import annotations
-
 import mmap
 import os
 import zipfile

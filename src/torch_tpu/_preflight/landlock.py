@@ -1,7 +1,5 @@
 """Linux's Landlock, by which a process gives up rights for itself and for its children."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Makes files read-only in a mount namespace of this process's own, where Landlock is missing."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

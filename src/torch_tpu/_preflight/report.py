@@ -1,7 +1,5 @@
 """Turns a trace, and what libtpu made of its programs, into the report's JSON."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import itertools

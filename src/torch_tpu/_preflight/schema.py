@@ -1,7 +1,5 @@
 """The report's JSON. Users store and parse it, so any change but a new key needs a new version."""
 
-from __future__ import annotations
-
 from typing import NotRequired, TypedDict
 
 VERSION = 1

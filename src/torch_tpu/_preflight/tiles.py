@@ -1,7 +1,5 @@
 """How well shapes suit a TPU, which keeps arrays in tiles and multiplies them in squares."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

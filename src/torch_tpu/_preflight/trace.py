@@ -1,7 +1,5 @@
 """What passes between the command and the process that runs the script."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Keeps a script whose values are not real from publishing them. It can still download."""
 
-from __future__ import annotations
-
 import functools
 import http.client
 import os

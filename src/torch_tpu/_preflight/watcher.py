@@ -1,7 +1,5 @@
 """Follows a running script: its lines, steps, reads and fallbacks."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import gc

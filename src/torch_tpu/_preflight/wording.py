@@ -1,7 +1,5 @@
 """The report in words and tables, and its form on a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -8,8 +8,6 @@ rows, first position), ended by an empty one. The device visits only those tiles
 pages up to each one's last position, so a step costs what is in use, whatever the shapes are.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple

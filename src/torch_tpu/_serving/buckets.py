@@ -1,7 +1,5 @@
 """The few sizes that a server's programs are compiled for."""
 
-from __future__ import annotations
-
 import bisect
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Reads a model's config as transformers does, where an engine's own classes read it otherwise."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

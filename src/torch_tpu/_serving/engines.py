@@ -1,7 +1,5 @@
 """What both plugins do around their engine: refusals, the ranks' set-up, and a report."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Keeps a function's programs the same at every call, so that none compiles after the warm-up."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import ParamSpec

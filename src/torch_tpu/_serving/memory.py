@@ -1,7 +1,5 @@
 """How much memory the KV cache gets when the user names no size."""
 
-from __future__ import annotations
-
 import torch
 
 from .. import _C

@@ -1,7 +1,5 @@
 """Runs an engine's model on the batches that its scheduler makes."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import time

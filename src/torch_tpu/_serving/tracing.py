@@ -1,7 +1,5 @@
 """Runs a model's Python once, and from then on only its captured ops, as a CUDA graph does."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any

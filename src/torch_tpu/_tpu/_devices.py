@@ -1,7 +1,5 @@
 """Which devices there are, and which one is current."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

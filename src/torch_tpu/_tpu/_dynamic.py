@@ -1,7 +1,5 @@
 """Control over the sizes that vary. Without it, they are found and bounded automatically."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

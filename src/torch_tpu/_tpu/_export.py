@@ -1,7 +1,5 @@
 """Export to StableHLO."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

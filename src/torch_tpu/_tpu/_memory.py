@@ -1,7 +1,5 @@
 """Memory statistics. They count the bytes of live tensors, computed yet or not."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

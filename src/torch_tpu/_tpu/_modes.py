@@ -1,7 +1,5 @@
 """The eager mode and the matmul precision."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The default generators. Seeding them does not open the plugin."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """Streams and events. A device has one launch order, which honours every wait between streams."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

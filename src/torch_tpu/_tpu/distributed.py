@@ -1,7 +1,5 @@
 """`torch.tpu.distributed`: what a TPU adds to `torch.distributed`."""
 
-from __future__ import annotations
-
 import contextlib as _contextlib
 import os as _os
 import typing as _typing

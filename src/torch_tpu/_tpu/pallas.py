@@ -1,7 +1,5 @@
 """`torch.tpu.pallas`: JAX functions and Pallas kernels as PyTorch ops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload

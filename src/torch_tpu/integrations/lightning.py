@@ -1,7 +1,5 @@
 """`Trainer(accelerator=TPUAccelerator())`. Lightning's own "tpu" means torch_xla."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

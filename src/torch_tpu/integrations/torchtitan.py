@@ -3,8 +3,6 @@
 torchrun --nproc-per-node 4 -m torch_tpu.integrations.torchtitan --module llama3 --config ...
 """
 
-from __future__ import annotations
-
 import datetime
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """What SGLang's platform class has no method for, through its registry of hooks."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """One of SGLang's models, as the serving core calls it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Describes the device to SGLang, and settles its arguments."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

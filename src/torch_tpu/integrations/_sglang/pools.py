@@ -1,7 +1,5 @@
 """SGLang's view of the KV cache. Its books are on the host, where shapes are free to vary."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 import torch

@@ -1,7 +1,5 @@
 """Checks requests in the front end, since whatever raises in the scheduler ends the server."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Lets SGLang import a torchvision that was built for CUDA, beside a torch that was not."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """SGLang's worker: one rank's model and cache."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import random

@@ -1,7 +1,5 @@
 """Describes the device to vLLM, and refuses what cannot run on it."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import os

@@ -1,7 +1,5 @@
 """The worker's copy of each request, kept up to date from the scheduler's messages."""
 
-from __future__ import annotations
-
 import dataclasses
 import random
 from collections.abc import Iterator

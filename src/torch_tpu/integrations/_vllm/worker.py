@@ -1,7 +1,5 @@
 """vLLM's worker: one rank's model and cache."""
 
-from __future__ import annotations
-
 import datetime
 import time
 from typing import Any
