@@ -1,30 +1,11 @@
 """Decides whether `import torch` loads the device."""
 
-import functools
-import importlib.metadata
+import importlib
 import warnings
 
 from . import variables
 from .chips import tpus_on_bus
-
-
-@functools.cache
-def refuse_googles_package() -> None:
-    try:
-        importlib.metadata.distribution("torch_tpu")
-    except importlib.metadata.PackageNotFoundError:
-        return
-    raise ImportError(
-        "Google's torch_tpu and Systole (torch-systole) are both installed, and they share the "
-        "import name torch_tpu. Run `pip uninstall torch_tpu torch-systole`, then install one."
-    )
-
-
-def warn_without_raising(message: str) -> None:
-    """Under `-W error`, a plain warning would be raised out of the import that is under way."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.warn(message, stacklevel=2)
+from .name_clash import refuse_googles_package
 
 
 def _other_accelerator() -> bool:
@@ -43,4 +24,8 @@ def autoload() -> None:
         refuse_googles_package()
         importlib.import_module("torch_tpu")
     except Exception as error:
-        warn_without_raising(f'The "tpu" device is not available. {error}')
+        message = f'The "tpu" device is not available. {error}'
+        with warnings.catch_warnings():
+            # Under `-W error` the warning would be raised out of `import torch`.
+            warnings.simplefilter("always")
+            warnings.warn(message, stacklevel=1)

@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from _systole import autoload as _autoload
+from _systole import name_clash as _name_clash
 from _systole import variables as _variables
 
 __version__ = "0.1.0"
@@ -12,7 +12,7 @@ __all__: list[str] = []
 def _load() -> None:
     from ._built_for import TORCH_VERSION
 
-    _autoload.refuse_googles_package()
+    _name_clash.refuse_googles_package()
     # A mismatched extension may load and then misbehave, so this comes first.
     if _torch.__version__.partition("+")[0] != TORCH_VERSION:
         raise ImportError(

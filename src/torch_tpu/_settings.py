@@ -109,9 +109,9 @@ def update(
             _blocks.append(opening)
         while closing in _blocks:
             _blocks.remove(closing)
-        own = {b.thread: _seen_by(b.thread) for b in _blocks if b.thread is not None}
-        _by_thread = {None: _seen_by(None), **own}
-        _C.publish_settings(_by_thread[None].native, {t: x.native for t, x in own.items()})
+        threads = {block.thread for block in _blocks if block.thread is not None}
+        _by_thread = {thread: _seen_by(thread) for thread in (None, *threads)}
+        _C.publish_settings(_by_thread[None].native, {t: _by_thread[t].native for t in threads})
     # It comes last, since Ctrl-C may interrupt it. A tape keeps the settings that it began with.
     if _cutting(before) != _cutting(current()):
         _C.cut_for_settings()

@@ -6,12 +6,12 @@ import functools
 import inspect
 import pkgutil
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import wrapt
 
-from _systole.autoload import warn_without_raising
 from _systole.variables import SKIP_PATCHES
 
 # It gets the function that it replaces as its first argument.
@@ -109,6 +109,10 @@ def after_import(module: str, change: Callable[[Any], None]) -> None:
         try:
             change(imported)
         except Exception as error:
-            warn_without_raising(f'Systole could not adapt {module} to the "tpu" device. {error}')
+            message = f'Systole could not adapt {module} to the "tpu" device. {error}'
+            with warnings.catch_warnings():
+                # Under `-W error` the warning would be raised after all.
+                warnings.simplefilter("always")
+                warnings.warn(message, stacklevel=1)
 
     wrapt.register_post_import_hook(change_or_warn, module)

@@ -99,9 +99,15 @@ def pack(chunks: Sequence[Chunk], size: int, table: tuple[int, int], page_size: 
                 count = min(edge + block, end) - first
                 blocks.append((sequence, first, count, chunk.start + first - row))
         row = end
-    arrays = tokens, positions, token_pages, positions % page_size, pages
-    tiles = _tiles(singles, table[0]), _tiles(blocks, table[0] + size // block)
-    return Batch(*map(upload, arrays), *map(upload, tiles))
+    return Batch(
+        tokens=upload(tokens),
+        positions=upload(positions),
+        token_pages=upload(token_pages),
+        token_slots=upload(positions % page_size),
+        pages=upload(pages),
+        single_tiles=upload(_tiles(singles, table[0])),
+        block_tiles=upload(_tiles(blocks, table[0] + size // block)),
+    )
 
 
 def _tiles(tiles: list[tuple[int, int, int, int]], most: int) -> npt.NDArray[np.int32]:
