@@ -3,7 +3,7 @@
 #include <optional>
 #include <variant>
 
-#include "hlo/convolution.h"
+#include "hlo/reduction.h"
 
 // What an instruction needs besides its operands: one struct for each op that needs anything.
 namespace systole::hlo {

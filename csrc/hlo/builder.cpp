@@ -65,10 +65,11 @@ Values Builder::append(Opcode opcode, const Values& operands, std::vector<Type> 
   return results;
 }
 
-void Builder::set_hint(const Value& result, Hint hint) {
+Value Builder::hinted(const Value& result, Hint hint) {
   expect(!block_->instructions.empty() && block_->instructions.back().results[0] == result.id(),
          "only the last instruction can get a hint");
   block_->instructions.back().hint = hint;
+  return result;
 }
 
 Block Builder::region(const std::vector<Type>& parameters, const RegionBody& body) {

@@ -48,7 +48,7 @@ class Builder {
                 AttributesPtr attributes = {}, std::vector<Block> regions = {},
                 Hint hint = Hint::none);
   // Gives a hint to the instruction that made `result`, which must be the last one appended.
-  void set_hint(const Value& result, Hint hint);
+  Value hinted(const Value& result, Hint hint);
   Block region(const std::vector<Type>& parameters, const RegionBody& body);
   Function finish(const Values& results);
 

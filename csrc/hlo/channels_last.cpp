@@ -166,10 +166,11 @@ class Follower {
 
 }  // namespace
 
-void follow_convolutions(Function& function) {
+Function with_channels_last(const Function& original) {
+  Function function{original.types, {original.body.parameters, {}, original.body.results}};
   Follower follower(function);
-  for (Instruction& instruction : std::exchange(function.body.instructions, {}))
-    follower.add(std::move(instruction));
+  for (const Instruction& instruction : original.body.instructions) follower.add(instruction);
+  return function;
 }
 
 }  // namespace systole::hlo

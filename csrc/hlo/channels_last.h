@@ -7,6 +7,6 @@ namespace systole::hlo {
 // A convolution works with the channels last, and PyTorch's images have them second. This leaves an
 // image as its convolution made it through all the ops that do not care, so that the transposes
 // between two convolutions cancel. XLA would fuse them into those ops, as strided reads.
-void follow_convolutions(Function& function);
+Function with_channels_last(const Function& original);
 
 }  // namespace systole::hlo

@@ -109,7 +109,7 @@ Value highest(DType dtype) { return is_inexact(dtype) ? scalar(dtype, kInfinity)
 
 Value iota(const Dims& dims, int64_t dim, DType dtype) {
   expect(dim >= 0 && dim < std::ssize(dims), "no dimension ", dim, " in ", to_string(dims));
-  const DType counter = is_integer(dtype) ? dtype : dims[dim] > INT32_MAX ? i64 : i32;
+  const DType counter = is_integer(dtype) ? dtype : index_type(dims[dim]);
   return emit(Opcode::iota, {}, {counter, dims}, attr::Iota{dim}).to(dtype);
 }
 
@@ -273,6 +273,10 @@ Value imag(const Value& x) {
                                : zeros_like(x);
 }
 Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
+
+Value squared_magnitude(const Value& x) {
+  return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x;
+}
 
 Value complex(const Operand& real, const Operand& imag) {
   const Values parts = unify(real, imag);

@@ -36,6 +36,8 @@ Value zeros_like(const Value& like);
 // The identities of max and min: infinite for floats.
 Value lowest(DType dtype);
 Value highest(DType dtype);
+// The narrowest dtype that counts to `size`.
+constexpr DType index_type(int64_t size) { return size > INT32_MAX ? i64 : i32; }
 // Each element's index along `dim`, and its row-major index in the whole array.
 Value iota(const Dims& dims, int64_t dim, DType dtype = i32);
 Value flat_iota(const Dims& dims, DType dtype = i32);
@@ -114,6 +116,7 @@ Value sign_bit(const Value& x);
 Value real(const Value& x);
 Value imag(const Value& x);
 Value conj(const Value& x);
+Value squared_magnitude(const Value& x);
 Value complex(const Operand& real, const Operand& imag);
 
 }  // namespace systole::hlo

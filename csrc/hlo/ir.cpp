@@ -5,6 +5,12 @@
 namespace systole::hlo {
 namespace {
 
+// By Hint. It grows only while the library loads, so it needs no lock.
+std::vector<std::string_view>& hint_names() {
+  static auto& all = *new std::vector<std::string_view>{"none"};
+  return all;
+}
+
 void prune_block(Block& block, std::vector<bool>& used) {
   const auto unused = [&](const Instruction& instruction) {
     return std::ranges::none_of(instruction.results, [&](Id id) { return used[id]; });
@@ -20,6 +26,13 @@ void prune_block(Block& block, std::vector<bool>& used) {
 }
 
 }  // namespace
+
+Hint define_hint(std::string_view name) {
+  hint_names().push_back(name);
+  return static_cast<Hint>(hint_names().size() - 1);
+}
+
+std::string_view name_of(Hint hint) { return hint_names()[static_cast<size_t>(hint)]; }
 
 std::vector<bool> prune(Function& function) {
   std::vector<bool> used(function.types.size());

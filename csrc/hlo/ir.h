@@ -22,6 +22,10 @@ using AttributesPtr = std::shared_ptr<const Attributes>;
 // A note for one of a target's passes, which defines the other values. It never changes what an
 // instruction computes, so all other code keeps it without reading it.
 enum class Hint : uint8_t { none };
+// A new hint, for a constant at namespace scope. `name` must be a literal. An instruction with the
+// hint prints under that name, so digests tell it apart, and XLA refuses one that no pass rewrote.
+Hint define_hint(std::string_view name);
+std::string_view name_of(Hint hint);
 
 struct Instruction;
 

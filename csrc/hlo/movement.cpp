@@ -83,6 +83,10 @@ Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& 
   return emit(Opcode::slice, {x}, {x.dtype(), dims}, attr::Slice{starts, limits, steps});
 }
 
+Value cropped(const Value& x, const Dims& sizes) {
+  return slice(x, Dims(x.rank()), sizes, Dims(x.rank(), 1));
+}
+
 Value narrow(const Value& x, int64_t dim, int64_t start, int64_t length, int64_t step) {
   const int64_t limit = length == 0 ? start : start + (length - 1) * step + 1;
   return slice(x, with(Dims(x.rank()), dim, start), with(x.dims(), dim, limit),
@@ -104,6 +108,12 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
   Values operands{x, update};
   operands.insert(operands.end(), starts.begin(), starts.end());
   return emit(Opcode::dynamic_update_slice, operands, x.type());
+}
+
+Value dynamic_narrow(const Value& x, int64_t dim, const Value& start, int64_t length) {
+  Values starts(x.rank(), scalar(i32, 0));
+  starts[dim] = start;
+  return dynamic_slice(x, starts, with(x.dims(), dim, length));
 }
 
 Value concatenate(const Values& parts, int64_t dim) {

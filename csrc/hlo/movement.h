@@ -16,10 +16,14 @@ Value move_dim(const Value& x, int64_t from, int64_t to);
 Value broadcast_in_dim(const Value& x, const Dims& dims, const Dims& mapping);
 Value broadcast_to(const Value& x, const Dims& dims);
 Value slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps);
+// The elements of `x` from its origin up to `sizes`.
+Value cropped(const Value& x, const Dims& sizes);
 Value narrow(const Value& x, int64_t dim, int64_t start, int64_t length, int64_t step = 1);
 // `starts` holds an integer scalar for each dimension. They are clamped so that the window fits.
 Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes);
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts);
+// `dynamic_slice` along just one dimension, from an i32 `start`.
+Value dynamic_narrow(const Value& x, int64_t dim, const Value& start, int64_t length);
 Value concatenate(const Values& parts, int64_t dim);
 Value stack(const Values& parts, int64_t dim);
 // Negative edges crop. `interior` puts that many fills between neighbours.

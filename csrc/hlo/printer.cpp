@@ -1,7 +1,6 @@
 #include "hlo/printer.h"
 
 #include "hlo/attributes.h"
-#include "hlo/hint.h"
 
 namespace systole::hlo {
 

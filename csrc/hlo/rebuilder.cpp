@@ -39,12 +39,6 @@ Reducer Rebuilder::reducer_of(const Instruction& instruction) {
   };
 }
 
-Combiner Rebuilder::combiner_of(const Instruction& instruction) {
-  return [this, &instruction](const Value& a, const Value& b) {
-    return run(instruction.regions[0], {a, b})[0];
-  };
-}
-
 std::vector<Type> Rebuilder::types_of(const Ids& ids) const {
   std::vector<Type> types;
   types.reserve(ids.size());

@@ -25,7 +25,6 @@ class Rebuilder {
   Values copy(const Instruction& instruction, const Values& operands);
   // The instruction's region, to be used in another.
   Reducer reducer_of(const Instruction& instruction);
-  Combiner combiner_of(const Instruction& instruction);
 
   const Function& original_;
   Builder builder_;

@@ -44,6 +44,12 @@ Reducer of_one_input(const Combiner& combine) {
 
 }  // namespace
 
+Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim) {
+  Dims kept = x.dims();
+  for (int64_t dim : dims) kept[dim] = 1;
+  return keepdim ? kept : drop(kept, dims);
+}
+
 Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
               const Reducer& reducer) {
   if (dims.empty()) return inputs;
@@ -55,12 +61,9 @@ Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
 
 Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
              bool keepdim) {
-  Value result =
+  const Value result =
       reduce(Values{x}, Values{scalar(x.dtype(), initial)}, dims, of_one_input(combine))[0];
-  if (!keepdim) return result;
-  Dims kept = x.dims();
-  for (int64_t dim : dims) kept[dim] = 1;
-  return reshape(result, kept);
+  return keepdim ? reshape(result, reduced_dims(x, dims, true)) : result;
 }
 
 Value sum(const Value& x, const Dims& dims, bool keepdim) {
@@ -120,6 +123,38 @@ Value dot_general(const Value& a, const Value& b, const Contraction& contraction
   const bool one_pass = a.dtype() == bf16 || is_float8(a.dtype());
   return emit(Opcode::dot_general, {a, b}, {dtype, dims},
               attr::Dot{contraction, {.matters = !one_pass}});
+}
+
+Dims around(int64_t first, const Dims& middle, int64_t last) {
+  return join(join({first}, middle), {last});
+}
+
+Value padded_for(const Window& window, const Value& image) {
+  Dims gaps = window.input_dilations;
+  for (int64_t& gap : gaps) --gap;
+  return pad(image, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
+}
+
+Value convolve(const Value& x, const Value& kernel, Window window, Groups groups, DType dtype) {
+  const int64_t rank = x.rank() - 2;
+  expect(kernel.rank() == x.rank() && kernel.dtype() == x.dtype() &&
+             x.size(-1) == kernel.size(-2) * groups.features && x.size(0) % groups.batch == 0 &&
+             kernel.size(-1) % (groups.features * groups.batch) == 0,
+         "cannot convolve ", x.type(), " with ", kernel.type());
+  window.sizes = pick(kernel.dims(), range(rank));
+  const Dims dims = around(x.size(0) / groups.batch,
+                           window.resolve(pick(x.dims(), range(1, rank + 1))), kernel.size(-1));
+  if (x.numel() == 0 || kernel.numel() == 0 || product(dims) == 0) return zeros(dims, dtype);
+
+  Value input = x;
+  // Not every backend's convolution can crop.
+  if (std::ranges::min(join(window.low, window.high)) < 0) {
+    input = padded_for(window, x);
+    window.low = window.high = Dims(rank);
+    window.input_dilations = Dims(rank, 1);
+  }
+  return emit(Opcode::convolution, {input, kernel}, {dtype, dims},
+              attr::Convolution{std::move(window), groups, {.matters = x.dtype() != bf16}});
 }
 
 Values sort(const Values& inputs, int64_t dim,

@@ -8,6 +8,8 @@ namespace systole::hlo {
 // Combines one element of each input with another of each. It may not use outer values.
 using Reducer = std::function<Values(const Values& left, const Values& right)>;
 
+// The shape that reducing `dims` of `x` leaves.
+Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim);
 Values reduce(const Values& inputs, const Values& initial, const Dims& dims,
               const Reducer& reducer);
 Value reduce(const Value& x, const Operand& initial, const Dims& dims, const Combiner& combine,
@@ -46,6 +48,21 @@ struct Contraction {
 
 // The result, of `dtype`, is [batch..., the rest of a..., the rest of b...].
 Value dot_general(const Value& a, const Value& b, const Contraction& contraction, DType dtype);
+
+// Into how many groups the input's features, or its batch, are split. Each group meets its own
+// share of the kernel's output features.
+struct Groups {
+  int64_t features = 1;
+  int64_t batch = 1;
+};
+
+// [batch, space..., in] x [space..., in, out] -> [batch, space..., out], of `dtype`. The window
+// covers the spatial dimensions only, and takes its sizes from the kernel. Negative edges crop.
+Value convolve(const Value& x, const Value& kernel, Window window, Groups groups, DType dtype);
+// A list for [batch, space..., channel].
+Dims around(int64_t first, const Dims& middle, int64_t last);
+// Such an image with the zeros that a resolved window puts around and between its elements.
+Value padded_for(const Window& window, const Value& image);
 
 // Stable. `before` gets one element of each input from either side, and may not use outer values.
 Values sort(const Values& inputs, int64_t dim,

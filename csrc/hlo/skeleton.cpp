@@ -8,71 +8,21 @@
 namespace systole::hlo {
 namespace {
 
-// Returns the fields that hold sizes, offsets or a constant, and appends the rest to `structure`.
-class FieldSplitter {
- public:
-  FieldSplitter(const Attributes& attributes, Dims& structure)
-      : attributes_(attributes), structure_(structure) {}
-
-  SizeFields split() { return std::visit(*this, attributes_); }
-
-  SizeFields operator()(const attr::Constant& a) {
-    if (a.dtype != pred) return {{&a.bits, 1}};
-    structure_.push_back(a.bits);
-    return {};
-  }
-  SizeFields operator()(const attr::Convolution& a) {
-    add_steps(a.window);
-    add({a.groups.features, a.groups.batch, a.precision.matters ? 1 : 0,
-         a.precision.chosen ? static_cast<int64_t>(*a.precision.chosen) : -1});
-    return {a.window.low, a.window.high};
-  }
-  SizeFields operator()(const attr::DynamicSlice& a) { return {a.sizes}; }
-  SizeFields operator()(const attr::Gather& a) {
-    // The other dimension numbers follow from these and from the ranks.
-    add(a.indexing.addressing.indexed);
-    add(a.indexing.addressing.batch);
-    add(a.indexing.addressing.index_batch);
-    return {a.slice_sizes};
-  }
-  SizeFields operator()(const attr::Pad& a) {
-    add(a.interior);
-    return {a.low, a.high};
-  }
-  SizeFields operator()(const attr::ReduceWindow& a) {
-    add_steps(a.window);
-    return {a.window.sizes, a.window.low, a.window.high};
-  }
-  SizeFields operator()(const attr::Slice& a) {
-    add(a.steps);
-    return {a.starts, a.limits};
-  }
-  SizeFields operator()(const attr::TopK& a) { return {{&a.k, 1}}; }
-
-  // All other attributes are structure throughout, so nothing in them is ever taken to vary.
-  template <class Other>
-  SizeFields operator()(const Other& /*other*/) {
-    std::string text;
-    print_attributes(attributes_, text);
-    structure_.push_back(static_cast<int64_t>(std::hash<std::string>()(text)));
-    return {};
-  }
-
- private:
-  void add(const Dims& field) {
-    structure_.push_back(std::ssize(field));
-    structure_.insert(structure_.end(), field.begin(), field.end());
-  }
-
-  void add_steps(const Window& window) {
-    add(window.strides);
-    add(window.dilations);
-    add(window.input_dilations);
-  }
-
-  const Attributes& attributes_;
-  Dims& structure_;
-};
+// The fields that hold sizes, offsets or a constant. Nothing in any other is ever taken to vary.
+template <class Number, class AnyAttributes>
+std::vector<std::span<Number>> size_fields_in(AnyAttributes* attributes) {
+  if (auto* a = std::get_if<attr::Constant>(attributes); a && a->dtype != pred)
+    return {std::span(&a->bits, 1)};
+  if (auto* a = std::get_if<attr::Convolution>(attributes)) return {a->window.low, a->window.high};
+  if (auto* a = std::get_if<attr::DynamicSlice>(attributes)) return {a->sizes};
+  if (auto* a = std::get_if<attr::Gather>(attributes)) return {a->slice_sizes};
+  if (auto* a = std::get_if<attr::Pad>(attributes)) return {a->low, a->high};
+  if (auto* a = std::get_if<attr::ReduceWindow>(attributes))
+    return {a->window.sizes, a->window.low, a->window.high};
+  if (auto* a = std::get_if<attr::Slice>(attributes)) return {a->starts, a->limits};
+  if (auto* a = std::get_if<attr::TopK>(attributes)) return {std::span(&a->k, 1)};
+  return {};
+}
 
 bool can_pad_all(const Block& block) {
   return std::ranges::all_of(block.instructions, [](const Instruction& instruction) {
@@ -113,12 +63,19 @@ class SkeletonWriter {
                         256 * static_cast<int64_t>(instruction.hint));
     for (Id id : instruction.operands) structure.push_back(order_[id]);
     for (Id id : instruction.results) define(id);
-    if (instruction.attributes) {
-      for (std::span<const int64_t> field :
-           FieldSplitter(*instruction.attributes, structure).split())
-        skeleton_.numbers.insert(skeleton_.numbers.end(), field.begin(), field.end());
-    }
+    if (instruction.attributes) split(*instruction.attributes);
     for (const Block& region : instruction.regions) add(region);
+  }
+
+  // The size fields are numbers, and the text of what is left is structure.
+  void split(Attributes attributes) {
+    for (std::span<int64_t> field : size_fields_in<int64_t>(&attributes)) {
+      skeleton_.numbers.insert(skeleton_.numbers.end(), field.begin(), field.end());
+      std::ranges::fill(field, 0);
+    }
+    std::string text;
+    print_attributes(attributes, text);
+    structure.push_back(static_cast<int64_t>(std::hash<std::string>()(text)));
   }
 
   const Function& function_;
@@ -139,9 +96,7 @@ Skeleton::Skeleton(const Function& function)
 }
 
 SizeFields size_fields(const Instruction& instruction) {
-  Dims structure;
-  return instruction.attributes ? FieldSplitter(*instruction.attributes, structure).split()
-                                : SizeFields{};
+  return size_fields_in<const int64_t>(instruction.attributes.get());
 }
 
 }  // namespace systole::hlo

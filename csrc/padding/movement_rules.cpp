@@ -39,7 +39,7 @@ Value written(Sizes& sizes, const Value& x, Value update, const Axes& axes, cons
     const int64_t length = std::min(update.size(dim), x.size(dim));
     const Value corner = minimum(starts[dim], x.size(dim) - length);
     const Value shift = (starts[dim] - corner).to(i32), index = iota({length}, 0) - shift;
-    update = Sizes::padded_slice(update, dim, -shift, length, length, 0);
+    update = padded_slice(update, dim, -shift, length, length, 0);
     masks.emplace_back(dim, (index >= 0) & (index < sizes.of(length_of(axes[dim]))));
     starts[dim] = corner;
   }
@@ -103,8 +103,8 @@ Values pad_slice(PaddedOp& op) {
     const Axis& axis = op.out[0][dim];
     const int64_t step = slice.steps[dim], length = (bound_of(axis) - 1) * step + 1;
     x = start.varies
-            ? Sizes::padded_slice(x, dim, op.sizes.of(start), length, 0, varies(axis) ? length : 0)
-            : Sizes::padded_slice(x, dim, start.value, length);
+            ? padded_slice(x, dim, op.sizes.of(start), length, 0, varies(axis) ? length : 0)
+            : padded_slice(x, dim, start.value, length);
     x = narrow(x, dim, 0, bound_of(axis), step);
   }
   return {op.finish(x, dims)};
@@ -144,7 +144,7 @@ Values pad_concatenate(PaddedOp& op) {
       starts[dim] = op.sizes.of(offset);
       all = written(op.sizes, all, op.operands[i], op.in[i], {dim}, starts);
     } else {
-      all = Sizes::padded_slice(op.operands[i], dim, 0, bound_of(op.out[0][dim]));
+      all = padded_slice(op.operands[i], dim, 0, bound_of(op.out[0][dim]));
     }
     offset = {offset.value + length.value, offset.varies || length.varies};
   }
@@ -174,8 +174,8 @@ Values pad_pad(PaddedOp& op) {
     const Number edge = edges[dim], size = length_of(op.in[0][dim]);
     const int64_t length = bound_of(op.out[0][dim]);
     const Value start = op.sizes.of(edge), index = iota({length}, 0) - start;
-    x = edge.varies ? Sizes::padded_slice(x, dim, -start, length, length, length)
-                    : Sizes::padded_slice(x, dim, -edge.value, length);
+    x = edge.varies ? padded_slice(x, dim, -start, length, length, length)
+                    : padded_slice(x, dim, -edge.value, length);
     const Value end = op.sizes.of({(size.value - 1) * (gaps[dim] + 1) + 1, size.varies});
     x = select(along((index >= 0) & (index < end), x.dims(), dim), x, fill);
   }
@@ -189,7 +189,7 @@ Values pad_reverse(PaddedOp& op) {
   for (int64_t dim : dims) {
     const Number size = length_of(op.in[0][dim]);
     const int64_t bound = x.size(dim);
-    if (size.varies) x = Sizes::padded_slice(x, dim, bound - op.sizes.of(size), bound, 0, bound);
+    if (size.varies) x = padded_slice(x, dim, bound - op.sizes.of(size), bound, 0, bound);
   }
   return {op.finish(x, dims)};
 }

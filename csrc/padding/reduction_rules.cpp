@@ -16,10 +16,6 @@ void reach(Window& window, int64_t dim, int64_t places, int64_t results) {
   window.high[dim] = std::max<int64_t>(needed - there, 0);
 }
 
-Value cropped(const Value& x, const Dims& dims) {
-  return slice(x, Dims(x.rank()), dims, Dims(x.rank(), 1));
-}
-
 }  // namespace
 
 Values pad_reduce(PaddedOp& op) {

@@ -138,7 +138,7 @@ Value Sizes::converted(Value x, Axes from, const Axes& to) {
   return x;
 }
 
-Value Sizes::padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length) {
+Value padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length) {
   const int64_t first = std::clamp<int64_t>(start, 0, x.size(dim));
   const int64_t count = std::clamp(start + length, first, x.size(dim)) - first;
   if (count == 0) return zeros(with(x.dims(), dim, length), x.dtype());
@@ -146,8 +146,8 @@ Value Sizes::padded_slice(const Value& x, int64_t dim, int64_t start, int64_t le
                  length - count - (first - start));
 }
 
-Value Sizes::padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length,
-                          int64_t before, int64_t after) {
+Value padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length, int64_t before,
+                   int64_t after) {
   Values starts(x.rank(), scalar(start.dtype(), 0));
   starts[dim] = start + before;
   return dynamic_slice(pad_dim(x, 0, dim, before, std::max(after, length - before - x.size(dim))),

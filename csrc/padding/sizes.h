@@ -34,12 +34,6 @@ class Sizes {
   // Likewise in the same shape, one dimension at a time.
   Value converted(Value x, Axes from, const Axes& to);
 
-  // `length` places along `dim` from `start` on. Those outside `x` are undefined. A start that is
-  // a value lies between `-before` and `x.size(dim) + after - length`.
-  static Value padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length);
-  static Value padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length,
-                            int64_t before, int64_t after);
-
   std::vector<hlo::ScalarSlot> slots;
   std::vector<int32_t> words;
 
@@ -47,6 +41,11 @@ class Sizes {
   Value place(const Axis& axis, Value index);
 };
 
+// `length` places along `dim` from `start` on. Those outside `x` are undefined. A start that is
+// a value lies between `-before` and `x.size(dim) + after - length`.
+Value padded_slice(const Value& x, int64_t dim, int64_t start, int64_t length);
+Value padded_slice(const Value& x, int64_t dim, const Value& start, int64_t length, int64_t before,
+                   int64_t after);
 // `vector`, repeated along all the other dimensions.
 Value along(const Value& vector, const Dims& dims, int64_t dim);
 // With the padding of `dims` at their ends.

@@ -12,12 +12,6 @@
 namespace systole::target {
 namespace {
 
-hlo::Function with_channels_last(const hlo::Function& original) {
-  hlo::Function function = original;
-  hlo::follow_convolutions(function);
-  return function;
-}
-
 pjrt::Client open_plainly(const std::string& library, const pjrt::Options& client_options) {
   return {pjrt::Plugin::load(library), client_options};
 }
@@ -37,7 +31,7 @@ Target plain_target(std::string name) {
   return {
       .name = std::move(name),
       .forms = &forms,
-      .passes = {with_channels_last, hlo::as_written},
+      .passes = {hlo::with_channels_last, hlo::as_written},
       // Without these, XLA drops NaNs in `maximum` and skips the rounding to a 16-bit float.
       .options = {{"xla_cpu_enable_fast_min_max", false}, {"xla_allow_excess_precision", false}},
       .open = open_plainly,

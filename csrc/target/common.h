@@ -5,6 +5,11 @@
 // What the targets are made from.
 namespace systole::target {
 
+// Each is in the folder of its name.
+Target make_cpu();
+Target make_cuda();
+Target make_tpu();
+
 // Plain StableHLO, with PyTorch's arithmetic, on a plugin that needs nothing special.
 Target plain_target(std::string name);
 

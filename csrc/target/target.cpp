@@ -3,25 +3,28 @@
 
 #include <filesystem>
 
+#include "target/common.h"
+
 namespace systole::target {
 
 const Target& named(const std::string& name) {
-  for (const Target* target : {&cpu_target(), &cuda_target(), &tpu_target()}) {
-    if (target->name == name) return *target;
+  static const auto& targets = *new std::array{make_cpu(), make_cuda(), make_tpu()};
+  for (const Target& target : targets) {
+    if (target.name == name) return target;
   }
   throw Error(ErrorKind::value, concat("there is no target named ", name));
 }
 
 const Target& of_library(const std::string& path) {
   const std::string file = std::filesystem::path(path).filename();
-  if (file.find("libtpu") != std::string::npos) return tpu_target();
-  return file.find("cuda") != std::string::npos ? cuda_target() : cpu_target();
+  if (file.find("libtpu") != std::string::npos) return named("tpu");
+  return named(file.find("cuda") != std::string::npos ? "cuda" : "cpu");
 }
 
 // A plugin that we do not know is taken for a GPU's.
 const Target& of_client(const pjrt::Client& client) {
   const std::string name = client.platform();
-  return name == "tpu" ? tpu_target() : name == "cpu" ? cpu_target() : cuda_target();
+  return named(name == "tpu" || name == "cpu" ? name : "cuda");
 }
 
 }  // namespace systole::target

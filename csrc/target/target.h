@@ -54,11 +54,7 @@ struct Target {
   pjrt::Options guest_options;
 };
 
-const Target& cpu_target();
-const Target& cuda_target();
-const Target& tpu_target();
-
-// Throws if there is none.
+// "cpu", "cuda" or "tpu". Throws for any other name.
 const Target& named(const std::string& name);
 // A guess, for before the plugin is opened.
 const Target& of_library(const std::string& path);

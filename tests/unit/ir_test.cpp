@@ -84,19 +84,19 @@ TEST_CASE("padding on the host puts each row at its bound, and back") {
 
 TEST_CASE("a TPU gets no 64-bit dot") {
   const auto square = [](const Value& x) { return lowering::matmul(x, x); };
-  CHECK(mentions(text_for(target::cpu_target(), {i64, {2, 2}}, square), "dot_general"));
-  CHECK_FALSE(mentions(text_for(target::tpu_target(), {i64, {2, 2}}, square), "dot_general"));
+  CHECK(mentions(text_for(target::named("cpu"), {i64, {2, 2}}, square), "dot_general"));
+  CHECK_FALSE(mentions(text_for(target::named("tpu"), {i64, {2, 2}}, square), "dot_general"));
 }
 
 TEST_CASE("only the CPU sums in stages") {
   const auto sum = [](const Value& x) { return lowering::fast_sum(x, {0}); };
-  CHECK(mentions(text_for(target::cpu_target(), {f32, {8192}}, sum), "tensor<16x512xf32>"));
-  CHECK_FALSE(mentions(text_for(target::tpu_target(), {f32, {8192}}, sum), "reshape"));
+  CHECK(mentions(text_for(target::named("cpu"), {f32, {8192}}, sum), "tensor<16x512xf32>"));
+  CHECK_FALSE(mentions(text_for(target::named("tpu"), {f32, {8192}}, sum), "reshape"));
 }
 
 TEST_CASE("what would abort a TPU's compiler is refused") {
-  CHECK_NOTHROW(text_for(target::cpu_target(), {c128, {2}}, sine));
-  CHECK_THROWS_WITH(text_for(target::tpu_target(), {c128, {2}}, sine),
+  CHECK_NOTHROW(text_for(target::named("cpu"), {c128, {2}}, sine));
+  CHECK_THROWS_WITH(text_for(target::named("tpu"), {c128, {2}}, sine),
                     "a TPU has no complex128 sine");
 }
 

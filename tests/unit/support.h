@@ -18,7 +18,7 @@ inline const Op& some_op() {
 
 inline TapeSettings settings_with(const pjrt::Options& options = {},
                                   DynamicShapes shapes = DynamicShapes::off) {
-  return {CompileSettings::of(target::tpu_target(), options), shapes};
+  return {CompileSettings::of(target::named("tpu"), options), shapes};
 }
 
 // A formula of one array.

@@ -54,13 +54,21 @@ void guard(const Tensors& numbers, HostFunction holds, std::string message) {
       {host_sources(numbers), std::move(holds), std::move(message)});
 }
 
+void guard_positive(const Tensor& number, std::string message) {
+  guard({number}, [](auto numbers) { return numbers[0] > 0; }, std::move(message));
+}
+
+void guard_not_negative(const Tensor& number, std::string message) {
+  guard({number}, [](auto numbers) { return numbers[0] >= 0; }, std::move(message));
+}
+
 void raise_if(const Value& failed, ErrorKind kind, std::string message, const Value& detail) {
   Context::current().fragment.check(failed, detail, {kind, std::move(message)});
 }
 
 Value checked_index(const Value& index, int64_t size, ErrorKind kind, bool wrap) {
   require(index.dtype() == i64 || index.dtype() == i32, "indices must be int64 or int32");
-  const DType dtype = size > INT32_MAX ? i64 : i32;
+  const DType dtype = index_type(size);
   const Value wide = index.to(promote(index.dtype(), dtype));
   raise_if((wide < (wrap ? -size : 0)) | (wide >= size), kind,
            concat("index out of range: index {} is out of bounds for a dimension of size ", size),

@@ -66,6 +66,8 @@ void update(const Tensor& argument, const Value& value);
 Value on_host(const Tensors& numbers, DType dtype, HostFunction function);
 // Raises RuntimeError at the call unless the host's numbers satisfy `holds`.
 void guard(const Tensors& numbers, HostFunction holds, std::string message);
+void guard_positive(const Tensor& number, std::string message);
+void guard_not_negative(const Tensor& number, std::string message);
 
 // Makes the results raise, when they are read, if `failed` has a true element. A "{}" in the
 // message stands for `detail` there. Not for use inside a loop's body.

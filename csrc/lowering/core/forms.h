@@ -13,13 +13,12 @@ class Forms {
  public:
   virtual ~Forms() = default;
 
-  // These two only hint at how `x` is best computed. The first: once, into memory, and not again
-  // inside each op that uses it. The second, for elementwise ops on arrays of one shape: in one
-  // loop.
+  // `x`, with the hint to compute it once, into memory, and not again inside each op that uses it.
   virtual Value materialized(const Value& x) const { return x; }
+  // `x`, made by elementwise ops on arrays of one shape, with the hint to compute it in one loop.
   virtual Value in_one_loop(const Value& x) const { return x; }
 
-  // For the hot paths, outside reducers and loops.
+  // `hlo::sum`, for where speed matters. Not for use inside a reducer.
   virtual Value sum(const Value& x, const Dims& dims, bool keepdim) const {
     return hlo::sum(x, dims, keepdim);
   }

@@ -5,8 +5,6 @@
 namespace systole::lowering {
 namespace {
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // Pads or crops the last dimension to rows * width, and splits it in two.
 Value fold(const Value& x, int64_t rows, int64_t width) {
   const int64_t last = x.rank() - 1;
@@ -66,7 +64,7 @@ View::View(Type stored, DType dtype, Dims sizes, const Dims& strides)
       units_.dims.push_back(2);
     }
   }
-  if (units_.numel() > INT32_MAX) index_dtype_ = i64;
+  index_dtype_ = index_type(units_.numel());
 
   for (int64_t dim = 0; dim < std::ssize(strides); ++dim) {
     if (view_.dims[dim] > 1 && strides[dim] != 0) order_.push_back(dim);

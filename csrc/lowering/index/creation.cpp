@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "lowering/core/pointwise.h"
-#include "lowering/reduction/reduce.h"
 
 namespace systole::lowering {
 namespace {

@@ -5,7 +5,6 @@
 #include "lowering/core/lowering.h"
 #include "lowering/core/strides.h"
 #include "lowering/index/scatter.h"
-#include "lowering/reduction/reduce.h"
 
 namespace systole::lowering {
 namespace {

@@ -13,7 +13,7 @@ Addressing along(int64_t dim, int64_t rank) {
 
 Value corner(const Value& x, const Dims& sizes) {
   require(x.rank() == std::ssize(sizes), "the index has another rank");
-  return slice(x, Dims(x.rank()), sizes, Dims(x.rank(), 1));
+  return cropped(x, sizes);
 }
 
 // What the index of a gather or scatter addresses. Dimensions along which the index is expanded are

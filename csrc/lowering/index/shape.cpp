@@ -131,7 +131,7 @@ Value unfold_backward(const Tensor& grad, const Dims& sizes, int64_t dim, int64_
   const int64_t windows = (length - size) / step + 1;
   require(grad.dims() == join(with(sizes, dim, windows), {size}), "the gradient does not fit");
   step = std::min(step, length);
-  const int64_t pieces = (size + step - 1) / step, batch = none.numel() / length;
+  const int64_t pieces = divide_up(size, step), batch = none.numel() / length;
   const Value padded =
       pad_dim(move_dim(widen(grad), dim, last), 0, last + 1, 0, pieces * step - size);
   const Value total = sum_antidiagonals(reshape(padded, {batch, windows, pieces, step}));

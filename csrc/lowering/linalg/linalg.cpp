@@ -6,15 +6,6 @@
 #include "hlo/linalg.h"
 
 namespace systole::lowering::linalg {
-namespace {
-
-Value window(const Value& a, int64_t dim, const Value& start, int64_t count) {
-  Values starts(a.rank(), scalar(i32, 0));
-  starts[dim] = start;
-  return dynamic_slice(a, starts, with(a.dims(), dim, count));
-}
-
-}  // namespace
 
 void require_matrices(const Values& matrices) {
   const DType dtype = matrices[0].dtype();
@@ -86,15 +77,15 @@ Value hermitian(const Value& a, bool upper) {
 }
 
 Value top_left(const Value& a, int64_t rows, int64_t columns) {
-  return slice(a, Dims(a.rank()), batched(a, {rows, columns}), Dims(a.rank(), 1));
+  return cropped(a, batched(a, {rows, columns}));
 }
 
 Value rows_at(const Value& a, const Value& start, int64_t count) {
-  return window(a, a.rank() - 2, start, count);
+  return dynamic_narrow(a, a.rank() - 2, start, count);
 }
 
 Value columns_at(const Value& a, const Value& start, int64_t count) {
-  return window(a, a.rank() - 1, start, count);
+  return dynamic_narrow(a, a.rank() - 1, start, count);
 }
 
 Value pick_row(const Value& a, const Value& position) {
@@ -129,10 +120,6 @@ Value times(const Value& a, const Value& b) {
 
 Value scaled(const Value& x, const Value& factor) {
   return is_complex(x.dtype()) ? complex(real(x) * factor, imag(x) * factor) : x * factor;
-}
-
-Value squared_magnitude(const Value& x) {
-  return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x;
 }
 
 Value scale_of(const Value& x, const Dims& dims) {

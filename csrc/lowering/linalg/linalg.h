@@ -54,7 +54,6 @@ Value unpermute_rows(const Value& a, const Value& order);
 Value times(const Value& a, const Value& b);
 // `x`, which may be complex, times a real factor.
 Value scaled(const Value& x, const Value& factor);
-Value squared_magnitude(const Value& x);
 // A power of two near the largest magnitude over `dims`, which are kept. Dividing by it is exact,
 // and keeps sums of squares in range.
 Value scale_of(const Value& x, const Dims& dims);

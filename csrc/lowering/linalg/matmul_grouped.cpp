@@ -40,8 +40,7 @@ Value fold_tiles(const Value& ends, int64_t length, const Value& initial,
 }
 
 Value matrix_of(const Value& stacked, const Value& group) {
-  const Value zero = scalar(i32, 0);
-  return squeeze(dynamic_slice(stacked, {group, zero, zero}, with(stacked.dims(), 0, 1)), 0);
+  return squeeze(dynamic_narrow(stacked, 0, group, 1), 0);
 }
 
 // [rows, k] x [groups, k, m]. Rows after the last group are zero.

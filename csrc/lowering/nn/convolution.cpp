@@ -36,8 +36,8 @@ Value Convolution::kernel(const Value& input, const Value& output) const {
                   rank);
 }
 
-Value Convolution::run(const Value& x, const Value& kernel, Window window, Groups groups) const {
-  window.sizes = pick(kernel.dims(), range(x.rank() - 2));
+Value Convolution::run(const Value& x, const Value& kernel, const Window& window,
+                       Groups groups) const {
   return convolve(x, kernel, window, groups, opmath(x.dtype()));
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "hlo/convolution.h"
 #include "lowering/nn/spatial.h"
 
 namespace systole::lowering {
@@ -25,15 +24,11 @@ class Convolution {
 
  protected:
   // The one instruction that each comes down to. The window's sizes are the kernel's.
-  virtual Value run(const Value& x, const Value& kernel, Window window, Groups groups) const;
+  virtual Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) const;
   Window window(const Dims& strides, const Dims& dilations) const;
 
   Sliding sliding_;
   int64_t groups_;
 };
-
-inline Dims around(int64_t first, const Dims& middle, int64_t last) {
-  return join(join({first}, middle), {last});
-}
 
 }  // namespace systole::lowering

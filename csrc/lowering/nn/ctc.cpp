@@ -16,10 +16,7 @@ Value shifted(const Value& x, int64_t by) {
 }
 
 // Of an array of [time, batch, states].
-Value at_time(const Value& x, const Value& t) {
-  const Value zero = zeros_like(t);
-  return squeeze(dynamic_slice(x, {t, zero, zero}, with(x.dims(), 0, 1)), 0);
-}
+Value at_time(const Value& x, const Value& t) { return squeeze(dynamic_narrow(x, 0, t, 1), 0); }
 
 Value with_time(const Value& x, const Value& t, const Value& entry) {
   const Value zero = zeros_like(t);

@@ -16,8 +16,6 @@ constexpr int64_t kTile = 128;
 // The blocks of a wider one would not fit in VMEM.
 constexpr int64_t kWidestFlashHead = 256;
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 double scale_of(const LongAttention& call) {
   return call.scale.value_or(1 / std::sqrt(static_cast<double>(call.query.size(3))));
 }

@@ -72,8 +72,8 @@ Value collect(const Value& grad, const Value& indices, const Sliding& sliding) {
   Dims blocks, reaching, before, after, full, low, high;
   for (int64_t i = 0; i < rank; ++i) {
     const int64_t stride = sliding.stride[i], extent = sliding.padding[i] + sliding.input[i];
-    blocks.push_back((extent + stride - 1) / stride);
-    reaching.push_back((sliding.span(i) + stride - 1) / stride);
+    blocks.push_back(divide_up(extent, stride));
+    reaching.push_back(divide_up(sliding.span(i), stride));
     before.push_back(reaching[i] - 1);
     after.push_back(blocks[i] - sliding.output[i]);
     full.push_back(blocks[i] * stride);

@@ -13,7 +13,7 @@ constexpr int64_t kKeysAtOnce = 64;
 // Consecutive queries of one sequence, inside one aligned block of rows.
 struct Tile {
   Tile(const Value& tiles, const Value& index) {
-    const Value fields = flatten(dynamic_slice(tiles, {index, scalar(i32, 0)}, {1, 4}));
+    const Value fields = flatten(dynamic_narrow(tiles, 0, index, 1));
     const auto field = [&](int64_t i) { return squeeze(narrow(fields, 0, i, 1), 0); };
     sequence = field(0);
     row = field(1);

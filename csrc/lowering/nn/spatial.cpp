@@ -98,7 +98,7 @@ Values Forms::reduce_windows(Values inputs, const Values& initial, const Sliding
     covered[i] += std::min<int64_t>(high[i], 0);
     high[i] = std::max<int64_t>(high[i], 0);
   }
-  for (Value& x : inputs) x = slice(x, Dims(x.rank()), covered, Dims(x.rank(), 1));
+  for (Value& x : inputs) x = cropped(x, covered);
   if (!sliding.tiles()) {
     return reduce_window(
         inputs, initial,

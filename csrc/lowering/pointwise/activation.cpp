@@ -67,8 +67,8 @@ Value elu(const Tensor& self, const Coefficient& alpha, const Coefficient& scale
 Value elu_backward(const Tensor& grad, const Coefficient& alpha, const Coefficient& scale,
                    const Coefficient& input_scale, bool is_result, const Tensor& at) {
   if (is_result) {
-    guard(
-        {alpha}, [](auto numbers) { return numbers[0] >= 0; },
+    guard_not_negative(
+        alpha,
         "In-place elu backward needs an alpha that is not negative. Use the out-of-place form.");
   }
   const DType result = within(Domain::real, result_type({grad, at}));

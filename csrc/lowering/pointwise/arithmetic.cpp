@@ -116,9 +116,7 @@ Value pow(const Tensor& self, const Tensor& exponent) {
 Value pow_number(const Tensor& self, const Coefficient& exponent) {
   const DType result = result_type({self, exponent});
   if (!is_inexact(result)) {
-    guard(
-        {exponent}, [](auto numbers) { return numbers[0] >= 0; },
-        "Integers to negative integer powers are not allowed.");
+    guard_not_negative(exponent, "Integers to negative integer powers are not allowed.");
     return pow(self, exponent);
   }
   const Value x = widen(self, result), y = exponent.to(x.dtype());

@@ -31,8 +31,8 @@ Value leaky_relu(const Tensor& self, const Tensor& slope) {
 Value leaky_relu_backward(const Tensor& grad, const Tensor& self, const Tensor& slope,
                           bool is_result) {
   if (is_result) {
-    guard(
-        {slope}, [](auto numbers) { return numbers[0] >= 0; },
+    guard_not_negative(
+        slope,
         "In-place leakyReLu backward needs a slope that is not negative. Use the out-of-place "
         "form.");
   }

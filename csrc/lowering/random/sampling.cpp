@@ -43,7 +43,7 @@ Value noise(const Dims& dims, DType dtype, const Tensor& deviation) {
   require(!is_complex(deviation.dtype()), "the deviation must be real");
   const Value scale = deviation.to(part);
   if (deviation.on_host) {
-    guard({deviation}, [](auto numbers) { return numbers[0] >= 0; }, "normal expects std >= 0.0");
+    guard_not_negative(deviation, "normal expects std >= 0.0");
   } else {
     raise_if(~(scale >= 0), ErrorKind::runtime, "normal expects all elements of std >= 0.0");
   }
@@ -68,13 +68,13 @@ Value normal_around(const Tensor& mean, const Tensor& deviation) {
 }
 
 Value log_normal(const Tensor& self, const Coefficient& mean, const Coefficient& deviation) {
-  guard({deviation}, [](auto numbers) { return numbers[0] > 0; }, "log_normal_ expects std > 0.0");
+  guard_positive(deviation, "log_normal_ expects std > 0.0");
   const Value x = noise(self.dims(), within(Domain::real, self.dtype()), deviation);
   return exp(mean.to(x.dtype()) + x).to(self.dtype());
 }
 
 Value cauchy(const Tensor& self, const Coefficient& median, const Coefficient& sigma) {
-  guard({sigma}, [](auto numbers) { return numbers[0] > 0; }, "cauchy_ expects sigma > 0.0");
+  guard_positive(sigma, "cauchy_ expects sigma > 0.0");
   const DType dtype = opmath(within(Domain::real, self.dtype()));
   const Value angle =
       std::numbers::pi * (RandomKey::of_call().open_uniform(self.dims(), dtype) - 0.5);
@@ -92,7 +92,7 @@ Value geometric(const Tensor& self, const Tensor& p) {
 }
 
 Value exponential(const Tensor& self, const Coefficient& rate) {
-  guard({rate}, [](auto numbers) { return numbers[0] > 0; }, "exponential_ expects lambda > 0.0");
+  guard_positive(rate, "exponential_ expects lambda > 0.0");
   const DType dtype = opmath(common_float({self}));
   return (-log(RandomKey::of_call().open_uniform(self.dims(), dtype)) / rate.to(dtype))
       .to(self.dtype());

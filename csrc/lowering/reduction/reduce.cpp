@@ -101,10 +101,6 @@ Value hash(const Tensor& self, const Dims& over, bool keepdim, int64_t mode) {
   return reduce(bits, 0, dims, std::bit_xor<>(), keepdim);
 }
 
-Value squared_size(const Value& x) {
-  return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x;
-}
-
 template <bool kRoot>
 Values spread_and_mean(const Tensor& self, const Over& over, std::optional<double> correction,
                        bool keepdim) {
@@ -115,7 +111,7 @@ Values spread_and_mean(const Tensor& self, const Over& over, std::optional<doubl
   const double freedom =
       static_cast<double>(product(pick(x.dims(), dims))) - correction.value_or(1);
   const auto variance = [&](const Value& deviations) {
-    return sum(squared_size(deviations), dims, true) / std::max(freedom, 0.0);
+    return sum(squared_magnitude(deviations), dims, true) / std::max(freedom, 0.0);
   };
   const auto deviation = [&] {
     // The squares may leave float32's range where their root does not.
@@ -140,7 +136,7 @@ Value norm(const Value& x, double order, const Dims& dims, bool keepdim) {
   const Value size = abs(x);
   if (order == 0) return sum((size != 0).to(size.dtype()), dims, keepdim);
   if (order == 1 || product(pick(x.dims(), dims)) == 1) return sum(size, dims, keepdim);
-  if (order == 2) return sqrt(sum(squared_size(x), dims, keepdim));
+  if (order == 2) return sqrt(sum(squared_magnitude(x), dims, keepdim));
   if (order == kInfinity) return amax(size, dims, keepdim);
   if (order == -kInfinity) return amin(size, dims, keepdim);
   return power(sum(power(size, order), dims, keepdim), 1 / order);
@@ -159,9 +155,7 @@ Value vector_norm(const Tensor& self, double order, const Over& over, bool keepd
 Value renorm(const Tensor& self, double order, Dim dim, const Tensor& limit) {
   const DType result = common_float({self}, true);
   require(order > 0 && self.rank() > 1, "renorm needs a positive order and two dimensions");
-  guard(
-      {limit}, [](std::span<const double> value) { return value[0] >= 0 ? 1.0 : 0.0; },
-      "renorm: expected maxnorm to be >= 0");
+  guard_not_negative(limit, "renorm: expected maxnorm to be >= 0");
   return limit_norm(widen(self), order, drop(range(self.rank()), {dim}), limit).to(result);
 }
 
@@ -216,12 +210,6 @@ const Lowerings lowerings{
 };
 
 }  // namespace
-
-Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim) {
-  Dims kept = x.dims();
-  for (int64_t dim : dims) kept[dim] = 1;
-  return keepdim ? kept : drop(kept, dims);
-}
 
 Value mean(const Value& x, const Dims& dims, bool keepdim) {
   return fast_sum(x, dims, keepdim) / product(pick(x.dims(), dims));

@@ -4,8 +4,6 @@
 
 namespace systole::lowering {
 
-// The shape that reducing `dims` of `x` leaves.
-Dims reduced_dims(const Value& x, const Dims& dims, bool keepdim);
 Value mean(const Value& x, const Dims& dims, bool keepdim = false);
 // A mean that is exact for equal elements, so that they have no variance. It keeps `dims`, and
 // takes a second pass, for the mean of the elements less the rough mean.
@@ -15,8 +13,6 @@ Value corrected_mean(const Value& rough, const Value& mean_error);
 DType accumulated_type(const Tensor& self, std::optional<DType> asked);
 // `self` in the dtype that a sum or product with this result runs in.
 Value accumuland(const Tensor& self, DType result);
-// The narrowest dtype that counts to `size`.
-constexpr DType index_type(int64_t size) { return size > INT32_MAX ? i64 : i32; }
 // `x`, scaled down wherever its norm over `dims` exceeds `limit`.
 Value limit_norm(const Value& x, double order, const Dims& dims, const Tensor& limit);
 

@@ -7,7 +7,7 @@
 namespace systole::target::cpu {
 namespace {
 
-// So many shifted copies of an image are written out at most.
+// The largest kernel for which a shifted copy of the image is made for each tap (element).
 constexpr int64_t kMostTaps = 49;
 
 // One array for each position within `window`, which covers the dimensions from `first` on. For a
@@ -69,14 +69,13 @@ class CpuConvolution final : public Convolution {
                        join(range(2, rank + 2), {1, 0}));
     }
     if (groups_ == 1 && product(sliding_.kernel) == 1) {
-      const Value x = shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation))[0];
+      const Value x = under_taps(input)[0];
       return reshape(dot_general(x, widen(output), {range(rank + 1), range(rank + 1)}, x.dtype()),
                      join(sliding_.kernel, {in, output.size(-1)}));
     }
     if (is_depthwise(in, output.size(-1), groups_, sliding_.kernel)) {
       Values sums;
-      for (const Value& x :
-           shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation)))
+      for (const Value& x : under_taps(input))
         sums.push_back(sum(x * widen(output), range(rank + 1)));
       return reshape(concatenate(sums, 0), join(sliding_.kernel, {1, groups_}));
     }
@@ -90,7 +89,8 @@ class CpuConvolution final : public Convolution {
   }
 
  private:
-  Value run(const Value& x, const Value& kernel, Window window, Groups groups) const override {
+  Value run(const Value& x, const Value& kernel, const Window& window,
+            Groups groups) const override {
     const Dims sizes = pick(kernel.dims(), range(kernel.rank() - 2));
     const Dims space = pick(x.dims(), range(1, x.rank() - 1));
     if (is_depthwise(kernel.size(-2), kernel.size(-1), groups.features, sizes)) {
@@ -103,14 +103,11 @@ class CpuConvolution final : public Convolution {
     if (product(space) >= product(sizes)) return Convolution::run(x, kernel, window, groups);
     // XLA exchanges an image with a kernel that is larger, and has no fast code for what comes of
     // that. So such an image is padded first.
-    window.sizes = sizes;
-    window.resolve(space);
-    Dims gaps = window.input_dilations;
-    for (int64_t& gap : gaps) --gap;
-    const Value padded =
-        pad(x, 0, around(0, window.low, 0), around(0, window.high, 0), around(0, gaps, 0));
-    return Convolution::run(materialized(padded), kernel,
-                            {.strides = window.strides, .dilations = window.dilations}, groups);
+    Window resolved = window;
+    resolved.sizes = sizes;
+    resolved.resolve(space);
+    return Convolution::run(materialized(padded_for(resolved, x)), kernel,
+                            {.strides = resolved.strides, .dilations = resolved.dilations}, groups);
   }
 
   // Where the kernel outweighs the image's patches, the CPU is faster at multiplying those with it
@@ -118,6 +115,10 @@ class CpuConvolution final : public Convolution {
   bool has_large_kernel(const Value& image, int64_t out) const {
     return groups_ == 1 && is_float(image.dtype()) && image.numel() > 0 &&
            product(sliding_.kernel) <= kMostTaps && image.size(0) * product(sliding_.output) < out;
+  }
+  // For each of the kernel's taps, the elements of the input that it meets.
+  Values under_taps(const Value& input) const {
+    return shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation));
   }
   static Value as_rows(const Value& x) {
     return reshape(widen(x), {x.numel() / x.size(-1), x.size(-1)});
@@ -130,7 +131,7 @@ class CpuConvolution final : public Convolution {
   }
   // [batch * positions, in * taps]
   Value patches(const Value& input) const {
-    Values taps = shifts(input, sliding_.kernel, window(sliding_.stride, sliding_.dilation));
+    Values taps = under_taps(input);
     for (Value& tap : taps) tap = flatten(tap);
     const int64_t rows = input.size(0) * product(sliding_.output);
     const Value all = transpose(materialized(stack(taps, 0)), {1, 0});
@@ -166,7 +167,7 @@ class CpuConvolution final : public Convolution {
     Dims taps, phases, filler, margin, steps, unreached, full, low, high, tap_dims, phase_dims;
     for (int64_t i = 0; i < rank; ++i) {
       const int64_t size = sliding_.kernel[i], stride = sliding_.stride[i];
-      taps.push_back((size + stride - 1) / stride);
+      taps.push_back(divide_up(size, stride));
       phases.push_back(std::min(size, stride));
       filler.push_back(taps[i] * phases[i] - size);
       margin.push_back(taps[i] - 1);

@@ -1,7 +1,6 @@
 #include "target/cpu/forms.h"
 
 #include "lowering/linalg/matmul.h"
-#include "lowering/reduction/reduce.h"
 #include "target/cpu/sized_forms.h"
 
 namespace systole::target::cpu {
@@ -12,12 +11,9 @@ constexpr int64_t kLeastBytesAsBits = 128 << 10;
 
 Value reduced_in_stages(const Value& x, const Value& initial, const Dims& dims, bool keepdim,
                         const Combiner& combine) {
-  Value result = reduce(x, initial, dims, combine);
-  if (dims.empty()) return result;
-  if (x.dtype() == f32) result = hint_stages(result);
-  Dims shape = x.dims();
-  for (int64_t dim : dims) shape[dim] = 1;
-  return keepdim ? reshape(result, shape) : result;
+  const Value result = reduce(x, initial, dims, combine);
+  if (!dims.empty() && x.dtype() == f32) Builder::current().hinted(result, kStages);
+  return reshape(result, reduced_dims(x, dims, keepdim));
 }
 
 }  // namespace
@@ -25,7 +21,10 @@ Value reduced_in_stages(const Value& x, const Value& initial, const Dims& dims, 
 // XLA would compute it again inside each user, or fuse it into a loop that does not vectorise.
 Value CpuForms::materialized(const Value& x) const { return barrier(x); }
 
-Value CpuForms::in_one_loop(const Value& x) const { return hint_one_loop(x); }
+// A conversion to the same dtype does nothing, and gives the hint an instruction to be on.
+Value CpuForms::in_one_loop(const Value& x) const {
+  return Builder::current().hinted(unary(Opcode::convert, x), kOneLoop);
+}
 
 Value CpuForms::sum(const Value& x, const Dims& dims, bool keepdim) const {
   return reduced_in_stages(x, scalar(x.dtype(), 0), dims, keepdim, std::plus<>());
@@ -56,7 +55,7 @@ Value CpuForms::matrix_product(const Tensor& a, const Tensor& b) const {
   const Value result = matmul(operands[0], operands[1]);
   const bool is_left_transposed = a.numel() > 0 && b.numel() > 0 &&
                                   a.memory_order() == Dims{1, 0} && b.memory_order() == Dims{0, 1};
-  return is_left_transposed ? hint_transposed_left(result) : result;
+  return is_left_transposed ? Builder::current().hinted(result, kTransposedLeft) : result;
 }
 
 // Unless `dims` lead, XLA transposes all of `x`, and back. So the dimensions before them become

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kLeastInArena = 32 << 10;
 Arena* arena = nullptr;
 
-// A plugin that we do not know is lowered for like this one, but is not tampered with.
+// Any other CPU plugin gets the same programs, but is not tampered with.
 bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
 
 int allocate_aligned(void** result, size_t alignment, size_t size) {

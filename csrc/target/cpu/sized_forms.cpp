@@ -3,25 +3,15 @@
 #include <algorithm>
 
 #include "hlo/attributes.h"
-#include "hlo/hint.h"
 #include "hlo/rebuilder.h"
 
 namespace systole::target::cpu {
 namespace {
 
-const Hint kStages = define_hint("staged_reduce");
-const Hint kTransposedLeft = define_hint("dot_of_transposed");
-const Hint kOneLoop = define_hint("one_loop");
-
 // LLVM unrolls a loop of up to kMostFolded steps, and then vectorises the one around it.
 constexpr int64_t kMostFolded = 16, kLeastFolded = 4, kLanes = 16;
 // A smaller array gains more from fusing with its neighbours.
 constexpr int64_t kLeastElements = 4096;
-
-Value hinted(const Value& result, Hint hint) {
-  Builder::current().set_hint(result, hint);
-  return result;
-}
 
 // Into how many pieces to cut `dim`. The innermost keeps a vector's width.
 int64_t pieces_of(const Value& x, int64_t dim) {
@@ -60,9 +50,11 @@ class FormChooser : public Rebuilder {
  protected:
   Values rewrite(const Instruction& instruction, const Values& operands) override {
     if (instruction.hint == kStages) {
+      const auto combine = [&](const Value& a, const Value& b) {
+        return run(instruction.regions[0], {a, b})[0];
+      };
       return {reduce_in_stages(operands[0], operands[1],
-                               attributes_of<attr::Reduce>(instruction).dims,
-                               combiner_of(instruction))};
+                               attributes_of<attr::Reduce>(instruction).dims, combine)};
     }
     if (instruction.hint == kTransposedLeft) return {multiply(instruction, operands)};
     if (instruction.hint != kOneLoop) return copy(instruction, operands);
@@ -88,13 +80,6 @@ class FormChooser : public Rebuilder {
 };
 
 }  // namespace
-
-Value hint_stages(const Value& reduction) { return hinted(reduction, kStages); }
-
-Value hint_transposed_left(const Value& product) { return hinted(product, kTransposedLeft); }
-
-// A conversion to the same dtype does nothing, and gives the hint an instruction to be on.
-Value hint_one_loop(const Value& x) { return hinted(unary(Opcode::convert, x), kOneLoop); }
 
 Function with_sized_forms(const Function& function) { return FormChooser(function).rebuild(); }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/builder.h"
+#include "hlo/ir.h"
 
 // Instructions whose best form on the CPU plugin depends on their sizes. A lowering only leaves a
 // hint, so that its fragment has the same structure at every size and can be padded. The form is
@@ -9,13 +9,12 @@ namespace systole::target::cpu {
 
 using namespace hlo;
 
-// These two take the result of the instruction that was just appended, and return it.
-// A `reduce` of one array, which may be done in stages that vectorise.
-Value hint_stages(const Value& reduction);
-// A `dot_general` of two matrices, of which the left is stored transposed.
-Value hint_transposed_left(const Value& product);
-// `x`, computed in one flat loop if its last dimension is too short to vectorise.
-Value hint_one_loop(const Value& x);
+// On a `reduce` of one array, which may be done in stages that vectorise.
+inline const Hint kStages = define_hint("staged_reduce");
+// On a `dot_general` of two matrices, of which the left is stored transposed.
+inline const Hint kTransposedLeft = define_hint("dot_of_transposed");
+// On a copy, whose operand gets one flat loop if its last dimension is too short to vectorise.
+inline const Hint kOneLoop = define_hint("one_loop");
 
 // The same function, with each hinted instruction in the form that suits its sizes.
 Function with_sized_forms(const Function& function);

@@ -18,7 +18,9 @@ std::string processor_features() {
   return "";
 }
 
-Target make() {
+}  // namespace
+
+Target make_cpu() {
   Target target = plain_target("cpu");
   target.shares_host = true;
   // Its results take the host's memory, and it is slow enough for fewer to keep it busy.
@@ -27,7 +29,7 @@ Target make() {
   target.facts.integer_convolution_bits = 64;
   target.forms = new cpu::CpuForms;
   target.passes.insert(target.passes.begin(), cpu::with_sized_forms);
-  // A few percent on hosts with AVX-512.
+  // This gains a few percent on hosts with AVX-512.
   target.options["xla_cpu_prefer_vector_width"] = int64_t{512};
   // Barriers have to last: they steer fusion, and hide the zero of hlo/as_written.h from LLVM.
   target.options["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
@@ -37,13 +39,6 @@ Target make() {
   target.cache_identity = [](const pjrt::Client& client, const std::string& library) {
     return concat(identity_of_file(client, library), processor_features(), '\n');
   };
-  return target;
-}
-
-}  // namespace
-
-const Target& cpu_target() {
-  static const auto& target = *new Target(make());
   return target;
 }
 

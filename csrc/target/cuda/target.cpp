@@ -2,13 +2,10 @@
 
 namespace systole::target {
 
-const Target& cuda_target() {
-  static const auto& target = *new Target([] {
-    Target made = plain_target("cuda");
-    made.jax_platforms = {"cuda", "gpu"};
-    made.options["xla_gpu_enable_fast_min_max"] = false;
-    return made;
-  }());
+Target make_cuda() {
+  Target target = plain_target("cuda");
+  target.jax_platforms = {"cuda", "gpu"};
+  target.options["xla_gpu_enable_fast_min_max"] = false;
   return target;
 }
 

@@ -1,5 +1,7 @@
 // All that a TPU gets and another target does not.
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 
 #include "target/common.h"
 #include "target/tpu/identity.h"
@@ -20,21 +22,35 @@ constexpr std::array kComplex128Opcodes{
     Opcode::scatter,     Opcode::reduce,        Opcode::dot_general,
     Opcode::while_loop};
 
-void require_supported(const hlo::Function& function, const hlo::Block& block) {
+void require_supported(const hlo::Function& function) {
   const auto is_complex128 = [&](hlo::Id id) { return function.types[id].dtype == c128; };
-  for (const hlo::Instruction& instruction : block.instructions) {
+  for_each_instruction(function.body, [&](const hlo::Instruction& instruction) {
     require(std::ranges::none_of(instruction.operands, is_complex128) ||
                 std::ranges::count(kComplex128Opcodes, instruction.opcode) > 0,
             "a TPU has no complex128 ", traits(instruction.opcode).spelling);
-    for (const hlo::Block& region : instruction.regions) require_supported(function, region);
-  }
+  });
 }
 
-Target make() {
+}  // namespace
+
+// Reading all of libtpu would take a second. Its start holds the linker's build ID.
+std::string tpu::library_digest(const std::string& library) {
+  std::string start(1 << 20, '\0');
+  std::ifstream(library, std::ios::binary).read(start.data(), std::ssize(start));
+  std::error_code ignored;
+  return concat(std::filesystem::file_size(library, ignored), '-', std::hex,
+                std::hash<std::string>()(start));
+}
+
+std::string tpu::identity(const std::string& library, const std::string& kind) {
+  return concat("libtpu ", library_digest(library), '\n', kind, '\n', xla_variables());
+}
+
+Target make_tpu() {
   Target target = plain_target("tpu");
   target.jax_platforms = {"tpu"};
   target.links_processes = true;
-  // It pads fewer to a tile.
+  // A TPU pads fewer rows to a tile of 8 anyway.
   target.tuning.fewest_rows = 8;
   target.tuning.most_tokens_per_pass = 2048;
   target.facts = {.has_ieee_float64 = false,
@@ -43,19 +59,10 @@ Target make() {
                   .runs_mosaic = true,
                   // It compares a thousand elements at once, but fetches scattered ones singly.
                   .longest_linear_search = 1024};
-  target.require_supported = [](const hlo::Function& function) {
-    require_supported(function, function.body);
-  };
+  target.require_supported = require_supported;
   target.cache_identity = [](const pjrt::Client& client, const std::string& library) {
     return tpu::identity(library, client.kind(client.devices()[0]));
   };
-  return target;
-}
-
-}  // namespace
-
-const Target& tpu_target() {
-  static const auto& target = *new Target(make());
   return target;
 }
 
