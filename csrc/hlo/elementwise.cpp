@@ -135,11 +135,11 @@ Value bitcast(const Value& x, DType dtype) {
   return emit(Opcode::bitcast_convert, {x}, {dtype, dims});
 }
 
-Value unary(ElementwiseOp op, const Value& x) { return emit(op.opcode, {x}, x.type()); }
+Value unary(Opcode opcode, const Value& x) { return emit(opcode, {x}, x.type()); }
 
-Value binary(ElementwiseOp op, const Operand& a, const Operand& b) {
+Value binary(Opcode opcode, const Operand& a, const Operand& b) {
   const Values operands = unify(a, b);
-  return emit(op.opcode, operands, operands[0].type());
+  return emit(opcode, operands, operands[0].type());
 }
 
 Value barrier(const Value& x) { return unary(Opcode::optimization_barrier, x); }

@@ -71,21 +71,9 @@ Value power(const Operand& a, const Operand& b);
 Value atan2(const Operand& a, const Operand& b);
 Value select(const Value& condition, const Operand& a, const Operand& b);
 
-// An elementwise op, given by its opcode or its spelling ("tan", "chlo.lgamma"). A spelling that no
-// elementwise row of hlo/opcode.h has does not compile.
-struct ElementwiseOp {
-  ElementwiseOp(Opcode opcode) : opcode(opcode) {}
-  consteval ElementwiseOp(const char* spelling) {
-    size_t row = 0;
-    while (kOpTraits.at(row).spelling != spelling || !kOpTraits[row].is_elementwise()) ++row;
-    opcode = static_cast<Opcode>(row);
-  }
-
-  Opcode opcode{};
-};
-
-Value unary(ElementwiseOp op, const Value& x);
-Value binary(ElementwiseOp op, const Operand& a, const Operand& b);
+// Any elementwise op of hlo/opcode.h, whose result has the type of its operands.
+Value unary(Opcode opcode, const Value& x);
+Value binary(Opcode opcode, const Operand& a, const Operand& b);
 
 // `x` is computed once, into memory, and not again inside each op that uses it.
 Value barrier(const Value& x);

@@ -1,6 +1,5 @@
 #include "hlo/fragment.h"
 
-#include <bit>
 #include <cstring>
 
 #include "hlo/attributes.h"

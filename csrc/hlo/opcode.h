@@ -182,7 +182,6 @@ struct OpTraits {
   Algebra algebra;
   Cost cost;
 
-  constexpr bool is_elementwise() const { return order == OrderRule::elementwise; }
   constexpr bool takes_work() const { return cost == Cost::work; }
 };
 

@@ -60,4 +60,17 @@ const Target& named(const std::string& name);
 const Target& of_library(const std::string& path);
 const Target& of_client(const pjrt::Client& client);
 
+// The rest is for the folders that make the targets, each of which defines one of these three.
+Target make_cpu();
+Target make_cuda();
+Target make_tpu();
+
+// Plain StableHLO, with PyTorch's arithmetic, on a plugin that needs nothing special.
+Target plain_target(std::string name);
+
+// The cache identity of a plugin that is known by its path, size and time.
+std::string identity_of_file(const pjrt::Client& client, const std::string& library);
+// The variables through which XLA takes options, with their values.
+std::string xla_variables();
+
 }  // namespace systole::target

@@ -111,7 +111,7 @@ Value copysign(const Value& size, const Value& sign) {
 
 Value next_after(const Value& from, const Value& towards) {
   require_bits(from.dtype());
-  return binary("chlo.next_after", from, towards);
+  return binary(Opcode::next_after, from, towards);
 }
 
 }  // namespace systole::lowering

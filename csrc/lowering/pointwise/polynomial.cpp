@@ -29,7 +29,7 @@ Value recur(const Value& degree, const Value& linear, const Recurrence& next) {
 enum class Kind : uint8_t { t, u, v, w };
 
 Value chebyshev(Kind kind, const Value& x, const Value& degree) {
-  const Value angle = unary("chlo.acos", x);
+  const Value angle = unary(Opcode::acos, x);
   Value linear, inside;
   switch (kind) {
     case Kind::t:

@@ -20,11 +20,11 @@ Value exp_remainder(const Value& x) {
   return select(abs(x) < 0.5, x * x / 2 * series, expm1(x) - x);
 }
 
-Value erfc(const Value& x) { return unary("chlo.erfc", x); }
+Value erfc(const Value& x) { return unary(Opcode::erfc, x); }
 
 // XLA's is off by several units in the last place in the tails, which a step of Newton's mends.
 Value erfinv(const Value& x) {
-  const Value size = abs(x), y = unary("chlo.erf_inv", size);
+  const Value size = abs(x), y = unary(Opcode::erf_inv, size);
   const Value step = (erfc(y) - (1 - size)) * exp(y * y) / (2 * inv_sqrtpi);
   return copysign(select((size > 0.8) & (size < 1), y + step, y), x);
 }
@@ -132,11 +132,11 @@ const PointwiseLowerings lowerings{
 
 }  // namespace
 
-Value lgamma(const Value& x) { return select((x == 1) | (x == 2), 0, unary("chlo.lgamma", x)); }
+Value lgamma(const Value& x) { return select((x == 1) | (x == 2), 0, unary(Opcode::lgamma, x)); }
 
 Value digamma(const Value& x) {
   return select(x == 0, copysign(full_like(x, kInfinity), -x),
-                select(x == kInfinity, x, unary("chlo.digamma", x)));
+                select(x == kInfinity, x, unary(Opcode::digamma, x)));
 }
 
 Value log_poisson(const Value& count, const Value& rate) {

@@ -11,16 +11,16 @@ namespace {
 
 using std::numbers::pi;
 
-Value tan(const Value& x) { return unary("tan", x); }
-Value asin(const Value& x) { return unary("chlo.asin", x); }
-Value acos(const Value& x) { return unary("chlo.acos", x); }
-Value atan(const Value& x) { return unary("chlo.atan", x); }
-Value acosh(const Value& x) { return unary("chlo.acosh", x); }
-Value atanh(const Value& x) { return unary("chlo.atanh", x); }
+Value tan(const Value& x) { return unary(Opcode::tan, x); }
+Value asin(const Value& x) { return unary(Opcode::asin, x); }
+Value acos(const Value& x) { return unary(Opcode::acos, x); }
+Value atan(const Value& x) { return unary(Opcode::atan, x); }
+Value acosh(const Value& x) { return unary(Opcode::acosh, x); }
+Value atanh(const Value& x) { return unary(Opcode::atanh, x); }
 
 // Its branch cuts are on the imaginary axis.
 Value asinh(const Value& z) {
-  const Value w = unary("chlo.asinh", z);
+  const Value w = unary(Opcode::asinh, z);
   return is_complex(z.dtype()) ? complex(copysign(real(w), real(z)), imag(w)) : w;
 }
 

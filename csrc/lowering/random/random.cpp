@@ -75,7 +75,7 @@ Value RandomKey::open_uniform(const Dims& dims, DType dtype) const {
 }
 
 Value RandomKey::normal(const Dims& dims, DType dtype) const {
-  return std::numbers::sqrt2 * unary("chlo.erf_inv", 2 * open_uniform(dims, dtype) - 1);
+  return std::numbers::sqrt2 * unary(Opcode::erf_inv, 2 * open_uniform(dims, dtype) - 1);
 }
 
 }  // namespace systole::lowering

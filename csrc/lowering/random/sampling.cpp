@@ -78,7 +78,7 @@ Value cauchy(const Tensor& self, const Coefficient& median, const Coefficient& s
   const DType dtype = opmath(within(Domain::real, self.dtype()));
   const Value angle =
       std::numbers::pi * (RandomKey::of_call().open_uniform(self.dims(), dtype) - 0.5);
-  return (median.to(dtype) + sigma.to(dtype) * unary("tan", angle)).to(self.dtype());
+  return (median.to(dtype) + sigma.to(dtype) * unary(Opcode::tan, angle)).to(self.dtype());
 }
 
 Value geometric(const Tensor& self, const Tensor& p) {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "lowering/core/lowering.h"
-#include "lowering/index/search.h"
+#include "lowering/index/sort.h"
 
 namespace systole::lowering {
 namespace {

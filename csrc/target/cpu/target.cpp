@@ -1,7 +1,8 @@
 // All that XLA's CPU plugin gets and another target does not.
+#include "target/target.h"
+
 #include <fstream>
 
-#include "target/common.h"
 #include "target/cpu/forms.h"
 #include "target/cpu/plugin.h"
 #include "target/cpu/sized_forms.h"

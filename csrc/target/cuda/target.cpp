@@ -1,4 +1,4 @@
-#include "target/common.h"
+#include "target/target.h"
 
 namespace systole::target {
 

@@ -1,9 +1,10 @@
 // All that a TPU gets and another target does not.
+#include "target/target.h"
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
-#include "target/common.h"
 #include "target/tpu/identity.h"
 
 namespace systole::target {
