@@ -27,7 +27,7 @@ std::string ops_of(const Tape& tape) {
 
 }  // namespace
 
-// The program with the tape's key, whatever numbers it has built in.
+// The program with the tape's key, whatever scalars it has folded in.
 ProgramPtr ProgramCache::touch(const Tape& tape) {
   const auto found = by_key_.find(tape.key().view());
   if (found == by_key_.end()) return nullptr;
@@ -90,12 +90,10 @@ void ProgramCache::add(const Tape& tape, ProgramPtr program, int64_t lines) {
   if (on_probation_.size() > kMostOnProbation) end_oldest_probation();
 }
 
-ProgramPtr ProgramCache::remove(Entries::iterator entry) {
-  ProgramPtr program = std::move(entry->program);
+void ProgramCache::remove(Entries::iterator entry) {
   bytes_ -= entry->bytes;
   by_key_.erase(entry->key.view());
   list_of(*entry).erase(entry);
-  return program;
 }
 
 void ProgramCache::clear() {

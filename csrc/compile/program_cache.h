@@ -16,7 +16,7 @@ class ProgramCache {
 
   // The program for a sealed tape, if there is one. It may still be compiling.
   ProgramPtr find(const Tape& tape);
-  // It has the id for a new program.
+  // This also gives out the id for the tape's new program.
   observe::Miss describe_miss(const Tape& tape, Cut cut);
   // Starts to compile it, unless another device just has.
   ProgramPtr create(const Tape& tape, ProgramId id, const std::string& users_line,
@@ -35,7 +35,7 @@ class ProgramCache {
   ProgramPtr touch(const Tape& tape);
   void add(const Tape& tape, ProgramPtr program, int64_t lines);
   Entries& list_of(const Entry& entry) { return entry.on_probation ? on_probation_ : kept_; }
-  ProgramPtr remove(Entries::iterator entry);
+  void remove(Entries::iterator entry);
 
   std::mutex mutex_;
   // The most recently used is first. Small programs are on probation until their second use, so

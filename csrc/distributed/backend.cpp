@@ -3,12 +3,12 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "distributed/operations.h"
-#include "distributed/work.h"
 
 namespace systole::distributed {
 namespace {
 
 using Lists = std::vector<Tensors>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 template <class T>
 const T& only(const std::vector<T>& items) {
@@ -16,6 +16,60 @@ const T& only(const std::vector<T>& items) {
                     items.size());
   return items[0];
 }
+
+// As with NCCL, `wait` and the future only order later ops after the collectives. They block the
+// host where the results come through it, or where a timeout is given.
+class Work final : public c10d::Work {
+ public:
+  Work(std::vector<OperationPtr> operations, Tensors outputs, Lists lists = {})
+      : operations_(std::move(operations)),
+        outputs_(std::move(outputs)),
+        lists_(std::move(lists)) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    for (const OperationPtr& operation : operations_)
+      timeout > kNoTimeout ? operation->wait(timeout) : operation->deliver();
+    return true;
+  }
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() override { wait(kNoTimeout); }
+  bool isCompleted() override { return std::ranges::all_of(operations_, &Operation::finished); }
+  bool isSuccess() const override { return exception() == nullptr; }
+  std::exception_ptr exception() const override {
+    for (const OperationPtr& operation : operations_) {
+      const CollectiveCall& call = operation->call();
+      if (call.done.is_set() && call.error) return std::make_exception_ptr(*call.error);
+    }
+    return nullptr;
+  }
+  Tensors result() override {
+    wait(kNoTimeout);
+    return outputs_;
+  }
+  uint64_t getSequencenumber() const override {
+    return operations_.empty() ? 0 : operations_.back()->call().arrival.sequence;
+  }
+
+  // It is complete from the start. Its callbacks record ops, and if another thread ran them, the
+  // programs would differ from step to step.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    const c10::IValue value = lists_.size() > 1 ? c10::IValue(lists_) : c10::IValue(outputs_);
+    auto future = c10::make_intrusive<c10::ivalue::Future>(value.type());
+    try {
+      wait(kNoTimeout);
+      future->markCompleted(value);
+    } catch (const c10::DistBackendError& error) {
+      future->setError(std::make_exception_ptr(std::runtime_error(error.what_without_backtrace())));
+    }
+    return future;
+  }
+
+ private:
+  const std::vector<OperationPtr> operations_;
+  const Tensors outputs_;
+  // The same tensors by rank, where Gloo's future would hold them so.
+  const Lists lists_;
+};
 
 class Backend final : public c10d::Backend {
  public:
@@ -125,9 +179,9 @@ class Backend final : public c10d::Backend {
     std::vector<OperationPtr> operations;
     for (size_t i = 0; i < inputs.size(); ++i)
       operations.push_back(all_gather(with(options), by_input[i], inputs[i]));
-    for (const Tensors& list : outputs) add_to_batch({}, list);
-    add_to_batch(operations, {});
-    return make_work_by_rank(std::move(operations), outputs);
+    Tensors all;
+    for (const Tensors& list : outputs) std::ranges::copy(list, std::back_inserter(all));
+    return work(std::move(operations), std::move(all), outputs);
   }
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
@@ -147,7 +201,7 @@ class Backend final : public c10d::Backend {
     Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch());
     for (OperationPtr& operation : transfer({group_, {}}, std::move(batch.messages)))
       batch.operations.push_back(std::move(operation));
-    return make_work(std::move(batch.operations), std::move(batch.outputs));
+    return c10::make_intrusive<Work>(std::move(batch.operations), std::move(batch.outputs));
   }
 
  private:
@@ -159,15 +213,12 @@ class Backend final : public c10d::Backend {
 
   Context with(const auto& options) { return {group_, options.timeout}; }
 
-  void add_to_batch(const std::vector<OperationPtr>& operations, const Tensors& outputs) {
-    if (!batch_) return;
-    std::ranges::copy(operations, std::back_inserter(batch_->operations));
-    std::ranges::copy(outputs, std::back_inserter(batch_->outputs));
-  }
-
-  WorkPtr work(std::vector<OperationPtr> operations, Tensors outputs) {
-    add_to_batch(operations, outputs);
-    return make_work(std::move(operations), std::move(outputs));
+  WorkPtr work(std::vector<OperationPtr> operations, Tensors outputs, Lists by_rank = {}) {
+    if (batch_) {
+      std::ranges::copy(operations, std::back_inserter(batch_->operations));
+      std::ranges::copy(outputs, std::back_inserter(batch_->outputs));
+    }
+    return c10::make_intrusive<Work>(std::move(operations), std::move(outputs), std::move(by_rank));
   }
 
   static void check_pairs(const Tensors& outputs, const Tensors& inputs) {

@@ -7,7 +7,6 @@
 
 #include "aten/device/storage.h"
 #include "base/cache_key.h"
-#include "distributed/failed_values.h"
 #include "distributed/transport.h"
 #include "trace/relay.h"
 
@@ -55,7 +54,7 @@ Tensors as_tensors(std::vector<Note>& notes) {
 }
 
 // One collective, on a thread of its own. Its tensors are flat, and lists of them go by member.
-struct Job {
+struct HostTask {
   Gloo gloo;
   // The members' ranks in the Gloo group, and this one's position among them.
   Dims peers;
@@ -133,7 +132,7 @@ struct Job {
 // Nothing can fuse with a collective here, but a broken promise should show before it gets to a
 // TPU.
 uint64_t fingerprint_of_pending_ops(const at::Tensor& input) {
-  const aten::DeviceLock lock(aten::device_at(input.device().index()));
+  const aten::DeviceLock lock(aten::owner_of(input));
   CacheKey key;
   lock.recorder().tape().add_nodes_to(key);
   return KeyHash()(key.view()) | 2;
@@ -154,6 +153,22 @@ void take_notes(CollectiveCall& call, const std::vector<Note>& notes) {
   }
 }
 
+// Waits for the tensor's value. Unlike a read, this neither raises its failures nor counts as their
+// report.
+trace::Failures failures_of(const at::Tensor& tensor) {
+  const aten::Place place(tensor);
+  execute::Device& device = *place.allocation.device;
+  const trace::ArrayPtr array = [&] {
+    aten::Recording recording(device);
+    return aten::array_of(recording, tensor);
+  }();
+  aten::DeviceLock lock(device);
+  if (array->is_pending()) lock.flush(trace::Cut::collective);
+  lock.launches().wait(lock, array->launch);
+  if (!lock.failures().has_failed(*array)) return {};
+  return array->errors->failures_in(aten::view_span_of(tensor, place, *array->type));
+}
+
 class ThroughHost final : public Transport {
  public:
   ThroughHost(Membership membership, Gloo gloo)
@@ -164,41 +179,42 @@ class ThroughHost final : public Transport {
     const Dims& members = call->channel->members;
     call->arrival.fingerprint = fuse ? fingerprint_of_pending_ops(input) : 1;
     // On all ranks, and not only where the input is needed, or the next fingerprints would differ.
-    if (fuse) aten::device_at(input.device().index()).flush(trace::Cut::collective);
-    Job job{gloo_, {}, membership_.position_in(*call->channel), call->arrival.hash()};
+    if (fuse) aten::owner_of(input).flush(trace::Cut::collective);
+    HostTask task{gloo_, {}, membership_.position_in(*call->channel), call->arrival.hash()};
     for (int64_t member : members)
-      job.peers.push_back(std::ranges::find(membership_.ranks, member) - membership_.ranks.begin());
+      task.peers.push_back(std::ranges::find(membership_.ranks, member) -
+                           membership_.ranks.begin());
 
     const at::TensorOptions host = input.options().device(at::kCPU);
     const at::Tensor data = at::empty(input.sizes(), host);
-    if (collective.needs_input_of(job.self)) {
+    if (collective.needs_input_of(task.self)) {
       if (aten::on_tpu(input)) call->input_failures = failures_of(input);
       call->input_failures.empty() ? data.copy_(input) : data.zero_();
     }
-    job.told = notes_for(*call);
+    task.told = notes_for(*call);
     const at::Tensor result =
-        at::empty(collective.result_dims(input.sizes().vec(), job.size()), host);
+        at::empty(collective.result_dims(input.sizes().vec(), task.size()), host);
 
     membership_.watchdog->watch(call);
-    std::thread([job = std::move(job), call, collective, data = data.view(-1),
+    std::thread([task = std::move(task), call, collective, data = data.view(-1),
                  result = result.view(-1), watchdog = membership_.watchdog]() mutable {
       try {
         const c10::InferenceMode any_tensor_may_be_written;
-        job.run(collective, data, result);
-        take_notes(*call, job.heard);
+        task.run(collective, data, result);
+        take_notes(*call, task.heard);
         // The process may end once the call is done, and this thread must not be what closes Gloo.
-        job.gloo.reset();
+        task.gloo.reset();
         watchdog->finish(call);
       } catch (const std::exception& error) {
-        job.works.clear();
-        job.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
+        task.works.clear();
+        task.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
         watchdog->suspect(call, "Gloo reports: " + gist(error.what()));
       }
     }).detach();
     return result;
   }
 
-  void meet(const CollectiveCallPtr& call) override {
+  void barrier(const CollectiveCallPtr& call) override {
     start(call, {Kind::all_gather}, at::zeros({1}, at::TensorOptions(at::kCPU).dtype(at::kByte)),
           false);
   }

@@ -3,9 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/util/ScopeExit.h>
 
-#include "aten/device/common.h"
-#include "aten/device/op_scope.h"
-#include "distributed/failed_values.h"
+#include "aten/device/storage.h"
 
 namespace systole::distributed {
 namespace {
@@ -34,6 +32,17 @@ std::vector<OperationPtr> undelivered() {
       operations.push_back(std::move(operation));
   }
   return operations;
+}
+
+// Makes a finished call's result, which has just been uploaded, a failed value if any rank's was.
+void mark_if_failed(const at::Tensor& result, const CollectiveCall& call) {
+  if (call.failure_code == 0) return;
+  aten::Recording recording(aten::owner_of(result));
+  trace::Failures failures = call.input_failures;
+  failures.push_back(
+      recording.failures().receive(call.failure_code, call.arrival.description, call.thread));
+  aten::array_of(recording, result)->errors = std::make_shared<trace::ErrorState>(
+      trace::ErrorState{.settled = true, .failures = std::move(failures)});
 }
 
 }  // namespace
@@ -178,7 +187,7 @@ Group::Group(Membership membership, std::unique_ptr<Transport> transport, Durati
 
 void Group::set_timeout(Duration timeout) {
   timeout_ = timeout;
-  membership_.watchdog->expect(timeout);
+  membership_.watchdog->quicken_for(timeout);
 }
 
 void Group::raise_if_broken() const {
@@ -245,7 +254,7 @@ OperationPtr Group::start(CallCounter& counter, Request request) {
                    ? input.clone()
                    : input.new_empty(request.collective.result_dims(input.sizes().vec(), ranks));
       // A rank with nothing to send must not pass one that expects something.
-      ranks == 1 ? call->done.set() : transport_->meet(call);
+      ranks == 1 ? call->done.set() : transport_->barrier(call);
     }
   } catch (const std::exception& error) {
     raise_if_broken();
@@ -278,7 +287,7 @@ OperationPtr Group::barrier(Duration timeout) {
     device.wait(device.flush(trace::Cut::collective));
   }
   const CollectiveCallPtr call = next_call(all_, "barrier", timeout);
-  membership_.ranks.size() == 1 ? call->done.set() : transport_->meet(call);
+  membership_.ranks.size() == 1 ? call->done.set() : transport_->barrier(call);
   return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, Destination());
 }
 

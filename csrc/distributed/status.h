@@ -33,7 +33,7 @@ struct Arrival {
   // Of the program that it is part of; 0 while that is unknown.
   uint64_t fingerprint = 0;
 
-  // Equal for arrivals that may meet.
+  // Equal for the ranks' arrivals at one and the same collective.
   uint64_t hash() const;
 };
 

@@ -4,7 +4,7 @@
 
 #include "distributed/collective.h"
 #include "distributed/watchdog.h"
-#include "pjrt/chips.h"
+#include "pjrt/client.h"
 
 namespace systole::distributed {
 
@@ -19,7 +19,7 @@ class Transport {
   virtual at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
                            const at::Tensor& input, bool fuse) = 0;
   // The call is done when all ranks have come.
-  virtual void meet(const CollectiveCallPtr& call) = 0;
+  virtual void barrier(const CollectiveCallPtr& call) = 0;
   // Whether the other ranks exist.
   virtual bool has_peers() const { return true; }
 };

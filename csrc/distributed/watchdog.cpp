@@ -44,7 +44,7 @@ std::shared_ptr<Watchdog> Watchdog::start(std::unique_ptr<KeyValueStore> store,
   return watchdog;
 }
 
-void Watchdog::expect(Duration timeout) {
+void Watchdog::quicken_for(Duration timeout) {
   const Lock lock(mutex_);
   if (tick_for(timeout) >= status_.tick) return;
   status_.tick = tick_for(timeout);
@@ -65,7 +65,7 @@ void Watchdog::roll_call(const CollectiveCallPtr& call, bool is_rendezvous) {
 
 void Watchdog::enter(Entry entry) {
   CollectiveCall& call = *entry.call;
-  expect(call.timeout);
+  quicken_for(call.timeout);
   entry.start = Clock::now();
   entry.deadline = entry.start + call.timeout;
   Lock lock(mutex_);

@@ -63,7 +63,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   int world_size() const { return setup_.world_size; }
 
   // Makes the heartbeat fast enough for a group with this timeout.
-  void expect(Duration timeout);
+  void quicken_for(Duration timeout);
   // The call is under way, and ends by `finish` or by a failure of its group.
   void watch(const CollectiveCallPtr& call);
   // It is on this device, and would block that for good.
@@ -85,11 +85,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // With an exception, the calls that are under way fail. Without, it waits for them.
   void leave(const std::string& exception);
 
-  // For compilation that is not XLA's.
+  // How many threads are in torch.compile's tracing, which the heartbeat counts as compiling.
   static inline std::atomic<int> tracing = 0;
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   enum class Stage : uint8_t { running, to_announce, announced };
   struct Entry {
     CollectiveCallPtr call;

@@ -2,7 +2,6 @@
 #include <thread>
 #include <unordered_set>
 
-#include "aten/device/op_scope.h"
 #include "aten/device/storage.h"
 #include "distributed/transport.h"
 #include "trace/relay.h"
@@ -114,7 +113,7 @@ class OnDevice : public Transport {
 
   at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
                    const at::Tensor& input, bool fuse) override {
-    execute::Device& device = aten::device_at(input.device().index());
+    execute::Device& device = aten::owner_of(input);
     const std::shared_ptr<ChipSet> chip_set = chip_set_for(*call, device);
     const int64_t ranks = std::ssize(call->channel->members);
     const Type type{aten::storage_dtype(input.scalar_type()), input.sizes().vec()};
@@ -194,16 +193,14 @@ class Xla final : public OnDevice {
   Xla(const Membership& membership, std::unique_ptr<KeyValueStore> store)
       : OnDevice(membership), store_(std::move(store)) {}
 
-  void meet(const CollectiveCallPtr& call) override {
+  void barrier(const CollectiveCallPtr& call) override {
     membership_.watchdog->roll_call(call, false);
   }
 
  private:
   // Only now, so that a group which never carries a tpu tensor opens no chip.
   Dims chips_for(const CollectiveCall& call, execute::Device& device) override {
-    const pjrt::Plugin& plugin = execute::Runtime::get().client().plugin();
-    store_->set(concat("chip/", membership_.world_rank()),
-                concat(pjrt::chip_of(plugin, device.handle()).id));
+    store_->set(concat("chip/", membership_.world_rank()), concat(device.chip().id));
     const auto rendezvous =
         std::make_shared<CollectiveCall>(call.channel, call.arrival, call.timeout);
     membership_.watchdog->roll_call(rendezvous, /*is_rendezvous=*/true);
@@ -236,7 +233,7 @@ class Absent final : public OnDevice {
   at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
                    const at::Tensor& input, bool fuse) override {
     if (!input.is_cpu()) return OnDevice::start(call, collective, input, fuse);
-    meet(call);
+    barrier(call);
     const int64_t ranks = std::ssize(call->channel->members);
     if (collective.kind == Kind::all_gather)
       return input.repeat(with(Dims(input.dim(), 1), 0, ranks));
@@ -245,7 +242,7 @@ class Absent final : public OnDevice {
     return collective.sums() ? part * ranks : part.clone();
   }
 
-  void meet(const CollectiveCallPtr& call) override { call->done.set(); }
+  void barrier(const CollectiveCallPtr& call) override { call->done.set(); }
 
  private:
   Dims chips_for(const CollectiveCall& call, execute::Device& /*device*/) override {

@@ -20,8 +20,6 @@ ArrayPtr Device::upload(hlo::TypePtr type, const void* data) {
   return array;
 }
 
-void Device::raise_if_failed(const ArrayPtr& array) { DeviceLock(*this).wait_for(*array); }
-
 void Device::download(const ArrayPtr& array, void* destination, const ViewSpan& needed) {
   DeviceLock lock(*this);
   const bool took_cut = lock.wait_for(*array, needed);

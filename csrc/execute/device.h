@@ -6,7 +6,7 @@ namespace systole::execute {
 
 // One chip. Its ops go from the recorder through the scheduler to the launch queue, in one order
 // for all threads. One lock guards those parts, the failure log, and the device's arrays and
-// storages. Each method here takes it, and none waits for a compile or a launch while it holds it.
+// storages. Call the methods without it: they take it as needed, and release it while they wait.
 class Device {
  public:
   Device(int index, PJRT_Device* handle, Executor& executor, compile::ProgramCache& programs,
@@ -14,13 +14,13 @@ class Device {
 
   int index() const { return resources_.index; }
   PJRT_Device* handle() const { return resources_.handle; }
+  pjrt::Chip chip() const { return executor().client.chip(handle()); }
   const Executor& executor() const { return resources_.executor; }
   MemoryLedger& memory() { return resources_.memory; }
 
   ArrayPtr upload(hlo::TypePtr type, const void* data);
   // These raise the failures that the array depends on. A download fetches all of it, but only the
   // part that is `needed` has to be sound.
-  void raise_if_failed(const ArrayPtr& array);
   void download(const ArrayPtr& array, void* destination, const ViewSpan& needed = {});
   ArrayPtr copy_to(const ArrayPtr& array, Device& other);
 
@@ -68,7 +68,7 @@ class DeviceLock : public Lock {
 
   // These release the lock while they wait.
   void flush(Cut cut);
-  // Raises its failures. Returns whether the wait took a cut.
+  // Raises its failures. Returns whether the open tape had to be cut for it.
   bool wait_for(Array& array, const ViewSpan& needed = {});
   // For a thread that has had an error: finishes all work, so that no more come of that batch.
   void recover();

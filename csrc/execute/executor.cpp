@@ -1,12 +1,28 @@
 #include "execute/executor.h"
 
+#include <unistd.h>
+
+#include <fstream>
+
 #include "observe/listener.h"
 
 namespace systole::execute {
+namespace {
+
+// The RAM that this process may use.
+int64_t host_memory_bytes() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+}  // namespace
 
 int64_t Executor::capacity(PJRT_Device* device) const {
-  const std::optional<pjrt::MemoryStats> stats = client.memory_stats(device);
-  return stats ? stats->limit : host_memory_bytes();
+  return client.memory_limit(device).value_or(host_memory_bytes());
 }
 
 void Executor::check_options(const pjrt::Options& options) const {

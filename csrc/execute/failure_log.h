@@ -44,8 +44,8 @@ class FailureLog {
   Failures unread_;
   std::set<ThreadId> excused_;
   std::map<LaunchId, ErrorStatePtr> failed_launches_;
-  // The plugin hands an error on to the launches that wait for the results: it is still one
-  // failure.
+  // The plugin hands an error on to the launches that wait for the results. So up to the last one
+  // that was in flight then, the same message is still one failure.
   std::string last_message_;
   LaunchId last_follower_;
 };

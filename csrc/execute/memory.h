@@ -1,7 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+
+#include "base/error.h"
 
 namespace systole::execute {
 
@@ -20,7 +21,13 @@ class MemoryLedger {
     if (now > peak()) peak_.store(now, std::memory_order_relaxed);
   }
   void release(int64_t bytes) { allocated_.fetch_sub(bytes, std::memory_order_relaxed); }
-  [[noreturn]] void refuse(double bytes) const;
+  [[noreturn, gnu::cold]] void refuse(double bytes) const {
+    throw Error(ErrorKind::out_of_memory,
+                concat("TPU out of memory. Tried to allocate ", format_bytes(bytes),
+                       ". The device allows ", format_bytes(static_cast<double>(limit())),
+                       ", of which tensors take ", format_bytes(static_cast<double>(allocated())),
+                       ". Free some tensors or use smaller ones."));
+  }
 
   int64_t capacity() const { return capacity_; }
   int64_t limit() const { return limit_.load(std::memory_order_relaxed); }
@@ -34,8 +41,5 @@ class MemoryLedger {
   const int64_t capacity_;
   std::atomic<int64_t> limit_, allocated_ = 0, peak_ = 0;
 };
-
-// The RAM that this process may use.
-int64_t host_memory_bytes();
 
 }  // namespace systole::execute

@@ -37,6 +37,7 @@ struct Miss {
 };
 
 struct Compiled {
+  // None where only XLA's options were tried.
   ProgramId program;
   bool from_disk;
   double seconds;

@@ -15,6 +15,7 @@ void Metrics::fell_back(const std::string& op, const std::string& /*reason*/, bo
 void Metrics::compiled(const Compiled& event) {
   ++(event.from_disk ? disk_hits : compiles);
   if (!event.from_disk) compile_nanoseconds += static_cast<int64_t>(event.seconds * 1e9);
+  if (!event.program) return;
   const std::lock_guard lock(mutex_);
   if (compile_log_.size() == kMostCompilesLogged) compile_log_.pop_front();
   compile_log_.push_back(event);

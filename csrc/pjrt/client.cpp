@@ -66,6 +66,18 @@ std::string kind_of(const Plugin& plugin, PJRT_DeviceDescription* description) {
   return {args.device_kind, args.device_kind_size};
 }
 
+Chip chip_of(const Plugin& plugin, PJRT_DeviceDescription* description) {
+  Chip chip{PJRT_CALL(plugin, DeviceDescription_Id, .device_description = description).id, {}};
+  const auto args =
+      PJRT_CALL(plugin, DeviceDescription_Attributes, .device_description = description);
+  for (const PJRT_NamedValue& value : std::span(args.attributes, args.num_attributes)) {
+    if (std::string_view(value.name, value.name_size) == "coords" &&
+        value.type == PJRT_NamedValue_kInt64List)
+      chip.coordinates.assign(value.int64_array_value, value.int64_array_value + value.value_size);
+  }
+  return chip;
+}
+
 PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
   const std::vector<PJRT_NamedValue> values = named_values(options);
   return PJRT_CALL(plugin, Client_Create, .create_options = values.data(),
@@ -106,11 +118,15 @@ std::string Client::kind(PJRT_Device* device) const {
                  PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description);
 }
 
-std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
+Chip Client::chip(PJRT_Device* device) const {
+  return chip_of(plugin_,
+                 PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description);
+}
+
+std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
   try {
     const auto args = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
-    if (!args.bytes_limit_is_set) return std::nullopt;
-    return MemoryStats{args.bytes_in_use, args.bytes_limit};
+    return args.bytes_limit_is_set ? std::optional(args.bytes_limit) : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -150,6 +166,12 @@ std::span<PJRT_DeviceDescription* const> Topology::devices() const {
   const auto args =
       PJRT_CALL(plugin(), TopologyDescription_GetDeviceDescriptions, .topology = get());
   return {args.descriptions, args.num_descriptions};
+}
+
+std::vector<Chip> Topology::chips() const {
+  std::vector<Chip> chips;
+  for (PJRT_DeviceDescription* device : devices()) chips.push_back(chip_of(plugin(), device));
+  return chips;
 }
 
 std::string Topology::kind() const { return kind_of(plugin(), devices()[0]); }

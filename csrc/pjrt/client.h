@@ -7,9 +7,11 @@
 
 namespace systole::pjrt {
 
-struct MemoryStats {
-  int64_t in_use;
-  int64_t limit;
+// A device's place in its slice.
+struct Chip {
+  int id;
+  // Empty where the plugin has no grid.
+  Dims coordinates;
 };
 
 // Lives until the process ends, since buffers may outlive any owner that it could have.
@@ -22,8 +24,9 @@ class Client {
   std::string version() const;
   std::span<PJRT_Device* const> devices() const;
   std::string kind(PJRT_Device* device) const;
-  // Nothing where the plugin keeps no count.
-  std::optional<MemoryStats> memory_stats(PJRT_Device* device) const;
+  Chip chip(PJRT_Device* device) const;
+  // In bytes. Nothing where the plugin keeps no count.
+  std::optional<int64_t> memory_limit(PJRT_Device* device) const;
 
   // `data` is dense and row-major, and is the caller's again on return.
   Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
@@ -42,6 +45,7 @@ class Topology : public Handle<PJRT_TopologyDescription> {
   Topology(const Plugin& plugin, const std::string& name, const Options& options,
            const Dims& host_bounds);
   std::span<PJRT_DeviceDescription* const> devices() const;
+  std::vector<Chip> chips() const;
   // These two describe each of its devices.
   std::string kind() const;
   Options attributes() const;

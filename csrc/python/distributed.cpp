@@ -1,23 +1,18 @@
-#include "python/distributed.h"
-
 #include <pybind11/chrono.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "aten/device/common.h"
 #include "distributed/backend.h"
 #include "distributed/group.h"
-#include "pjrt/chips.h"
+#include "python/bindings.h"
 
 namespace systole::python {
 namespace {
 
-namespace py = pybind11;
 using namespace distributed;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // All that a backend needs but its transport.
 struct GroupSetup {
@@ -69,16 +64,10 @@ void bind_distributed(py::module_& module) {
   module.def("enter_spmd_region", torch::wrap_pybind_function_no_gil(enter_spmd_region));
   module.def("leave_spmd_region", torch::wrap_pybind_function_no_gil(leave_spmd_region));
   module.def("note_tracing", [](int change) { Watchdog::tracing += change; });
-  module.def(
-      "chip",
-      [] {
-        PJRT_Device* const device = aten::device_at(-1).handle();
-        return as_pair(pjrt::chip_of(execute::Runtime::get().client().plugin(), device));
-      },
-      WithoutGil());
+  module.def("chip", [] { return as_pair(aten::device_at(-1).chip()); }, WithoutGil());
   module.def("chips_of", [](const pjrt::Topology& topology) {
     std::vector<std::pair<int, Dims>> chips;
-    for (const pjrt::Chip& chip : pjrt::chips_of(topology)) chips.push_back(as_pair(chip));
+    for (const pjrt::Chip& chip : topology.chips()) chips.push_back(as_pair(chip));
     return chips;
   });
 }

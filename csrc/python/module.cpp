@@ -1,6 +1,4 @@
 // torch_tpu._C: bindings only. Nothing here is public.
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
@@ -10,20 +8,18 @@
 #include "aten/device/running_state.h"
 #include "aten/device/snapshot.h"
 #include "aten/dispatch/capture.h"
+#include "aten/dispatch/fallback.h"
 #include "aten/dispatch/foreach.h"
 #include "aten/dispatch/kernel.h"
-#include "aten/host_ops/convolution.h"
+#include "lowering/core/jax.h"
 #include "observe/dump.h"
 #include "observe/metrics.h"
-#include "python/distributed.h"
-#include "python/jax.h"
-#include "python/preflight.h"
+#include "python/bindings.h"
 #include "target/cpu/plugin.h"
 
 namespace systole::python {
 namespace {
 
-namespace py = pybind11;
 using execute::Runtime;
 
 // Waits without the GIL, and takes it now and then to let Python's signal handlers run.
@@ -180,9 +176,7 @@ void bind_runtime(py::module_& module) {
              if_open([](Runtime& runtime) { runtime.flush(trace::Cut::settings); }));
   module.def("clear_caches", if_open(&Runtime::clear_caches));
   module.def("forget_sizes", if_open(&Runtime::forget_sizes));
-  module.def("mark_dynamic", released([](const at::Tensor& tensor, int64_t dim, int64_t bound) {
-               aten::mark_dynamic(tensor, dim, bound);
-             }));
+  module.def("mark_dynamic", released(aten::mark_dynamic));
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
   });
@@ -237,8 +231,7 @@ void bind_recovery(py::module_& module) {
   module.def("snapshot", released([](const Tensors& tensors) {
                return std::make_unique<Snapshot>(Snapshot::Phase::optimizer, tensors);
              }));
-  module.def("raise_if_failed",
-             released([](const Tensors& tensors) { aten::raise_if_failed(tensors); }));
+  module.def("raise_if_failed", released(aten::raise_if_failed));
   module.def("register_cpu_convolutions", aten::register_cpu_convolutions);
   module.def("mark_running_state",
              [](const at::Tensor& tensor) { aten::mark_running_state(tensor); });
@@ -256,12 +249,38 @@ void bind_capture(py::module_& module) {
                return std::make_unique<CapturedGraph>(
                    function, inputs, static_cast<c10::DeviceIndex>(device), with_offsets);
              }));
-  module.def("capture_text", released([](const Function& function, const Tensors& inputs) {
-               return CapturedGraph::text_of(function, inputs);
-             }));
+  module.def("capture_text", released(CapturedGraph::text_of));
   module.def("layout_key", [](const Tensors& tensors, bool with_offsets) {
     return py::bytes(aten::layout_key(tensors, with_offsets));
   });
+}
+
+void bind_jax(py::module_& module) {
+  py::class_<Type>(module, "ArrayType", py::module_local())
+      .def(py::init([](c10::ScalarType dtype, Dims shape) {
+        const std::optional<DType> known = aten::compute_dtype(dtype);
+        if (!known) throw py::type_error(concat("the tpu device cannot compute with ", dtype));
+        return Type{*known, std::move(shape)};
+      }))
+      .def_property_readonly("dtype",
+                             [](const Type& type) { return aten::torch_dtype(type.dtype); })
+      .def_readonly("shape", &Type::dims);
+  using lowering::JaxFunction, lowering::JaxRequest;
+  py::class_<JaxRequest>(module, "JaxRequest", py::module_local())
+      .def_readonly("function", &JaxRequest::function)
+      .def_readonly("constants", &JaxRequest::constants)
+      .def_readonly("operands", &JaxRequest::operands)
+      .def_readonly("runs_mosaic", &JaxRequest::runs_mosaic);
+  py::class_<JaxFunction>(module, "JaxFunction", py::module_local())
+      .def(py::init([](std::string symbol, std::string text, std::function<std::string()> stand_in,
+                       std::vector<Type> results, bool is_checked) {
+        return JaxFunction{{std::move(symbol), std::move(text), std::move(stand_in)},
+                           std::move(results),
+                           is_checked};
+      }));
+  module.def("set_jax_lowerer",
+             [](lowering::JaxLowerer lowerer) { lowering::jax_lowerer() = std::move(lowerer); });
+  module.def("run_donating", released(aten::run_donating));
 }
 
 }  // namespace

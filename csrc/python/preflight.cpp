@@ -1,20 +1,14 @@
-#include "python/preflight.h"
-
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
-
 #include "aten/dispatch/host_placeholders.h"
 #include "compile/compiler.h"
 #include "preflight/notes.h"
+#include "python/bindings.h"
 #include "target/tpu/identity.h"
 
 namespace systole::python {
 namespace {
 
-namespace py = pybind11;
 using preflight::DryRun, preflight::Notes;
 using py::literals::operator""_a;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // The bytes of memory that the program needs.
 int64_t compile_for(const pjrt::Topology& topology, const std::string& text,

@@ -17,7 +17,7 @@ constexpr int64_t kLeastAlone = 1000;
 // Fewer new tensors are no optimizer's state.
 constexpr int64_t kLeastState = 8;
 // So many nodes in a row identify a place in a period.
-constexpr int64_t kContext = 4;
+constexpr int64_t kNodesHashed = 4;
 
 const Memos::Kind<Division> kDivisions(32 << 20, [](const Division& division) {
   int64_t nodes = 0;
@@ -130,8 +130,8 @@ class Divider {
     int64_t made, used, bytes;
   };
 
-  size_t context(int64_t position) const {
-    return KeyHash()(std::span(symbols_).subspan(position, kContext));
+  size_t hash_at(int64_t position) const {
+    return KeyHash()(std::span(symbols_).subspan(position, kNodesHashed));
   }
 
   // Whether the second period uses what the first makes.
@@ -159,8 +159,8 @@ class Divider {
   Repeats best_repeats(int64_t begin, int64_t end) const {
     std::unordered_map<size_t, int64_t> last_seen;
     std::set<int64_t> periods;
-    for (int64_t i = begin; i + kContext <= end; ++i) {
-      const int64_t before = std::exchange(last_seen.try_emplace(context(i), i).first->second, i);
+    for (int64_t i = begin; i + kNodesHashed <= end; ++i) {
+      const int64_t before = std::exchange(last_seen.try_emplace(hash_at(i), i).first->second, i);
       if (before < i && (i - before) * kLeastRepeats <= end - begin) periods.insert(i - before);
     }
     Repeats best;
@@ -198,7 +198,7 @@ class Divider {
     }
     std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
     return std::ranges::min(range(period), {}, [&](int64_t offset) {
-      return std::pair(crossing[offset], context(begin + offset));
+      return std::pair(crossing[offset], hash_at(begin + offset));
     });
   }
 

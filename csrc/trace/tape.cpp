@@ -14,8 +14,7 @@ std::atomic<int64_t> last_id = 0;
 
 void Tape::clear() {
   id_ = {++last_id};
-  has_new_checks_ = false;
-  check_count_ = 0;
+  has_checks_ = has_new_checks_ = false;
   rendezvous_ = nullptr;
   results_.clear();
   nodes_.clear();
@@ -40,7 +39,7 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
   const auto first = static_cast<Slot>(results_.size());
   for (const hlo::TypePtr& type : fragment->results) results_.push_back({&type, nullptr});
   if (operands.empty() && fragment->results.size() == 1) results_.back().created_as = first;
-  check_count_ += fragment->checks.size();
+  has_checks_ = has_checks_ || !fragment->checks.empty();
   has_new_checks_ = has_new_checks_ || (!fragment->checks.empty() && !op.repeats_checks);
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
                     static_cast<uint32_t>(words_.size()), first, context.list_call, context.thread,

@@ -89,7 +89,8 @@ class Tape {
                                             const Replacements& replacements = {});
 
   bool empty() const { return nodes_.empty(); }
-  bool has_checks() const { return check_count_ > 0; }
+  bool has_checks() const { return has_checks_; }
+  // Whether it has any that do not just repeat a forward op's.
   bool has_new_checks() const { return has_new_checks_; }
   // Of a sealed tape: whether it has to be launched.
   bool has_work() const { return !outputs_.empty() || has_checks(); }
@@ -97,7 +98,6 @@ class Tape {
   bool is_dead() const;
   // Whose ops it has, if they are all one thread's.
   ThreadId thread() const;
-  size_t check_count() const { return check_count_; }
   size_t slot_count() const { return results_.size(); }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<ArrayPtr>& inputs() const { return inputs_; }
@@ -131,8 +131,7 @@ class Tape {
 
   TapeId id_;
   TapeSettings settings_;
-  bool has_new_checks_ = false;
-  size_t check_count_ = 0;
+  bool has_checks_ = false, has_new_checks_ = false;
   RendezvousPtr rendezvous_;
   std::vector<Node> nodes_;
   std::vector<Slot> operands_;

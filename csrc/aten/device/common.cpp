@@ -29,6 +29,12 @@ c10::DeviceIndex& current_device_index() {
   return index;
 }
 
+c10::DeviceIndex resolve(c10::DeviceIndex index) {
+  if (index < 0) index = current_device_index();
+  execute::check_device_index(index);
+  return index;
+}
+
 execute::Device& device_at(c10::DeviceIndex index) {
   return execute::Runtime::get().device(index < 0 ? current_device_index() : index);
 }

@@ -21,8 +21,13 @@ inline c10::Device torch_device(const execute::Device& device) {
 }
 
 c10::DeviceIndex& current_device_index();
-// Opens the plugin if need be. A negative index stands for the thread's current device.
+// A negative index stands for the thread's current device. Fails if there is no such device.
+c10::DeviceIndex resolve(c10::DeviceIndex index);
+// Likewise, but this opens the plugin if need be.
 execute::Device& device_at(c10::DeviceIndex index);
+inline execute::Device& owner_of(const at::Tensor& tensor) {
+  return device_at(tensor.device().index());
+}
 
 inline Memos& memos() { return execute::Runtime::get().memos(); }
 

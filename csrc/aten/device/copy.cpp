@@ -19,8 +19,6 @@ namespace {
 // Up to this size it is cheaper to fetch a whole storage than to compile a program for a part.
 constexpr int64_t kSmallStorageBytes = 256 << 10;
 
-execute::Device& owner_of(const at::Tensor& tensor) { return device_at(tensor.device().index()); }
-
 // Whether two dense tensors hold equal values exactly when they hold equal bytes.
 bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
   return a.scalar_type() == b.scalar_type() && a.is_conj() == b.is_conj() &&

@@ -58,12 +58,6 @@ class Generator final : public c10::GeneratorImpl {
   State state_;
 };
 
-c10::DeviceIndex resolve(c10::DeviceIndex index) {
-  if (index < 0) index = current_device_index();
-  execute::check_device_index(index);
-  return index;
-}
-
 // The number of devices can grow until the plugin is opened, as when a process becomes a rank.
 class DefaultGenerators {
  public:

@@ -28,12 +28,6 @@ struct Event {
   }
 };
 
-c10::DeviceIndex resolve(c10::Device device) {
-  const c10::DeviceIndex index = device.has_index() ? device.index() : current_device_index();
-  execute::check_device_index(index);
-  return index;
-}
-
 c10::StreamId& current_stream(c10::DeviceIndex index) {
   thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max() + 1>
       streams{};
@@ -54,12 +48,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return static_cast<c10::DeviceIndex>(execute::Runtime::device_count());
   }
   c10::Device getDevice() const override { return {kTpu, current_device_index()}; }
-  void setDevice(c10::Device device) const override { current_device_index() = resolve(device); }
+  void setDevice(c10::Device device) const override {
+    current_device_index() = resolve(device.index());
+  }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index()) current_device_index() = device.index();
   }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {kTpu, std::exchange(current_device_index(), resolve(device))};
+    return {kTpu, std::exchange(current_device_index(), resolve(device.index()))};
   }
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
     c10::DeviceCapability capability;
@@ -70,7 +66,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return capability;
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    const c10::DeviceIndex resolved = resolve({kTpu, index});
+    const c10::DeviceIndex resolved = resolve(index);
     if (idle()) return;
     RECORD_FUNCTION("tpu: synchronize", c10::ArrayRef<const c10::IValue>());
     for (const auto& write : pending_writes(resolved)) write->deliver();
@@ -78,20 +74,20 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   c10::Stream getStream(c10::Device device) const override {
-    return stream(resolve(device), current_stream(resolve(device)));
+    return stream(resolve(device.index()), current_stream(resolve(device.index())));
   }
   c10::Stream getDefaultStream(c10::Device device) const override {
-    return stream(resolve(device), 0);
+    return stream(resolve(device.index()), 0);
   }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
     static std::atomic<c10::StreamId> last = 0;
-    return stream(resolve(device), ++last);
+    return stream(resolve(device.index()), ++last);
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     return getNewStream(device, 0);
   }
   c10::Stream exchangeStream(c10::Stream next) const override {
-    const c10::DeviceIndex index = resolve(next.device());
+    const c10::DeviceIndex index = resolve(next.device_index());
     return stream(index, std::exchange(current_stream(index), next.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {

@@ -16,7 +16,7 @@ void recover_from_lack_of_memory() {
   if (runtime == nullptr) return;
   for (const auto& device : runtime->devices()) {
     DeviceLock lock(*device);
-    if (lock.failures().excuses_memory(context.thread)) with_torch_errors([&] { lock.recover(); });
+    if (lock.failures().excuses_memory(context.thread)) lock.recover();
   }
 }
 
@@ -42,7 +42,7 @@ OpScope::OpScope() : outermost_(!context.inside_op) {
   if (!outermost_) return;
   context.thread = users_thread();
   if (execute::FailureLog::any_excuse() && context.capture == nullptr)
-    recover_from_lack_of_memory();
+    with_torch_errors(recover_from_lack_of_memory);
   notify(&Listener::op_started);
   trace::load_settings(context.thread);
   context.inside_op = true;

@@ -38,13 +38,12 @@ void raise_if_failed(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (!has_allocation(tensor)) continue;
     Allocation& allocation = Place(tensor).allocation;
-    trace::ArrayPtr array;
-    {
-      const DeviceLock lock(*allocation.device);
+    with_torch_errors([&] {
+      DeviceLock lock(*allocation.device);
       recover_running_state(lock, allocation);
-      array = allocation.array;
-    }
-    if (array) with_torch_errors([&] { allocation.device->raise_if_failed(array); });
+      // A copy, since the storage may get another array during the wait.
+      if (const trace::ArrayPtr array = allocation.array) lock.wait_for(*array);
+    });
   }
 }
 

@@ -19,7 +19,7 @@ class Snapshot {
  public:
   using Phase = execute::Savepoint::Phase;
 
-  // `device` is vetted even if none of the tensors is on it.
+  // `device` is validated even if none of the tensors is on it.
   Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device = nullptr);
 
   // Raises if the step has failed, or one of the tensors or of `others` has.

@@ -129,7 +129,7 @@ Slot through_view(Recording& recording, Step step, const at::Tensor& tensor, con
   c10::SmallVector<Slot, 2> operands;
   for (int used : built->arrays)
     operands.push_back(used == 0 ? recording.tape().use(place.allocation.array) : value);
-  // A window as large as the storage has no use for its offset.
+  // A view as large as the storage has no use for its offset.
   words.resize(built->fragment->word_count);
   const Slot result = recording.record(op_of(step), built->fragment, operands, words);
   if (operands.size() == (step == Step::write ? 2 : 1))
@@ -142,6 +142,14 @@ const void* address_of(const at::Tensor& tensor) {
   TORCH_CHECK(address != nullptr, "a tensor of sizes ", tensor.sizes(),
               " has a storage of 0 bytes: it was resized or freed");
   return address;
+}
+
+trace::ArrayPtr spent_array(hlo::TypePtr type, const std::string& name) {
+  const Error error(ErrorKind::runtime, concat("this needs a tensor that was donated to ", name,
+                                               ". Use the op's result, or pass it a clone()"));
+  auto array = std::make_shared<trace::Array>(std::move(type));
+  array->errors = trace::failed_with(std::make_shared<trace::Failure>(error));
+  return array;
 }
 
 }  // namespace
@@ -211,6 +219,35 @@ Slot cast(Recording& recording, Slot value, const at::Tensor& from, DType dtype)
   if (storage_dtype(from.scalar_type()) == dtype) return value;
   return transform(recording, Step::cast, value, logical_type(from), static_cast<int64_t>(dtype),
                    [&](const hlo::Value& x) { return x.to(dtype); });
+}
+
+void run_donating(const std::string& name, const std::vector<at::Tensor>& donated,
+                  const std::function<std::vector<at::Tensor>()>& op) {
+  // Strict must not cut until the tensors have let go of their arrays.
+  const OpScope scope;
+  // The caller holds them too, so none is freed under the lock.
+  std::vector<at::Tensor> results = op();
+  if (results.empty()) return;
+  execute::Device& device = owner_of(results[0]);
+  std::erase_if(results, [](const at::Tensor& successor) { return successor.numel() == 0; });
+  for (const at::Tensor& tensor : donated) {
+    if (!on_tpu(tensor) || tensor.numel() == 0) continue;
+    const Recording recording(device);
+    const Place place(tensor);
+    trace::ArrayPtr& array = place.allocation.array;
+    if (!place.whole || !array) continue;
+    const auto successor = std::ranges::find_if(results, [&](const at::Tensor& result) {
+      return *Place(result).allocation.array->type == *array->type;
+    });
+    if (successor != results.end()) {
+      const trace::ArrayPtr& result = Place(*successor).allocation.array;
+      // The op is no longer on the tape if that was cut meanwhile.
+      if (result->tape == array->tape) recording.tape().overwrite(*array, result->slot);
+      results.erase(successor);
+    }
+    array = spent_array(array->type, name);
+  }
+  scope.finish(device);
 }
 
 void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound) {

@@ -33,6 +33,12 @@ trace::Slot read(Recording& recording, const at::Tensor& tensor);
 void write(Recording& recording, const at::Tensor& tensor, trace::Slot value);
 trace::Slot cast(Recording& recording, trace::Slot value, const at::Tensor& from, DType dtype);
 
+// Runs `op` as one op whose results may take over the memory of `donated`. Those tensors then
+// raise when they are used, until they are overwritten. One that is only a part of its storage
+// is left as it is.
+void run_donating(const std::string& name, const std::vector<at::Tensor>& donated,
+                  const std::function<std::vector<at::Tensor>()>& op);
+
 // Says that a dimension will vary, up to `bound` if that is not 0.
 void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound);
 

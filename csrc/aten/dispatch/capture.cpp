@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "aten/device/generator.h"
-#include "aten/device/op_scope.h"
 #include "aten/dispatch/warnings.h"
 #include "compile/program.h"
 #include "hlo/inlining.h"

@@ -22,4 +22,9 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
 // Counts work that the CPU did, and warns or raises as TORCH_TPU_FALLBACK says.
 void report_fallback(const std::string& op, const std::string& reason);
 
+// PyTorch's CPU kernels for `convolution_overrideable` and its backward only raise "not
+// implemented". With real ones, a convolution that we refuse falls back, or raises the CPU's own
+// error, like any other op.
+void register_cpu_convolutions();
+
 }  // namespace systole::aten

@@ -68,8 +68,8 @@ at::Tensor empty_on(c10::Device device, const at::Tensor& like) {
 }
 
 // What the op returns, if one of its results is large and can be told from the shapes alone.
-std::optional<Stack> hollow_results(const c10::OperatorHandle& op,
-                                    c10::ArrayRef<c10::IValue> arguments) {
+std::optional<Stack> placeholder_results(const c10::OperatorHandle& op,
+                                         c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema& schema = op.schema();
   const bool floats = any_of(arguments, is_large_float);
   Stack results;
@@ -106,7 +106,7 @@ void skip_if_large(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   const size_t count = op.schema().arguments().size();
   if (keys == c10::DispatchKeySet(c10::DispatchKey::CPU)) {
-    if (std::optional<Stack> results = hollow_results(op, torch::jit::last(*stack, count))) {
+    if (std::optional<Stack> results = placeholder_results(op, torch::jit::last(*stack, count))) {
       torch::jit::drop(*stack, count);
       std::ranges::move(*results, std::back_inserter(*stack));
       ++skipped;

@@ -3,13 +3,11 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "aten/device/generator.h"
-#include "aten/device/op_scope.h"
 #include "aten/device/running_state.h"
 #include "aten/device/storage.h"
 #include "aten/dispatch/debug.h"
 #include "aten/dispatch/fallback.h"
 #include "aten/dispatch/plan.h"
-#include "aten/dispatch/warnings.h"
 #include "aten/host_ops/indices.h"
 #include "trace/capture.h"
 
@@ -144,6 +142,7 @@ void push_results(const Signature& signature, Outputs& outputs, torch::jit::Stac
 
 Kernel::Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowering)
     : signature_(*new Signature(schema, lowering)),
+      warning_rule_(warning_rule(schema)),
       fills_(schema.name() == "aten::fill_" || schema.name() == "aten::zero_") {
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     if (schema.arguments()[i].name().starts_with("running_"))
@@ -157,10 +156,7 @@ Kernel::Kernel(const c10::FunctionSchema& schema, const lowering::Lowering& lowe
 void Kernel::check_overlap(const Call& call) const {
   if (fills_) return;
   const auto is_one_of = [&](std::initializer_list<std::string_view> names) {
-    std::string_view name = signature_.op.name;
-    name = name.substr(0, name.find('.')).substr(name.rfind(':') + 1);
-    if (name.ends_with('_')) name.remove_suffix(1);
-    return std::ranges::find(names, name) != names.end();
+    return std::ranges::find(names, base_name(signature_.op.name)) != names.end();
   };
   // `x[mask] = value` is a masked_fill_ too.
   const auto fills_by_mask = [&] {
@@ -197,6 +193,8 @@ void Kernel::check_overlap(const Call& call) const {
 
 void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                         torch::jit::Stack* stack) const {
+  if (warning_rule_ != nullptr)
+    warning_rule_(op.schema(), torch::jit::last(*stack, signature_.argument_count));
   const OpScope scope;
   const std::span arguments(stack->end() - static_cast<ptrdiff_t>(signature_.argument_count),
                             stack->end());

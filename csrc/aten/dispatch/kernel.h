@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "aten/dispatch/signature.h"
+#include "aten/dispatch/warnings.h"
 
 namespace systole::aten {
 
@@ -18,6 +19,7 @@ class Kernel final : public c10::OperatorKernel {
 
   // Tapes point to its name, and may outlive the kernel at exit.
   const Signature& signature_;
+  WarningRule warning_rule_;
   bool fills_;
   // The arguments that are a model's running state, and the most bytes that each may then have.
   std::vector<std::pair<size_t, int64_t>> running_state_;

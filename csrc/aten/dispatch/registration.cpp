@@ -5,7 +5,6 @@
 
 #include "aten/dispatch/foreach.h"
 #include "aten/dispatch/kernel.h"
-#include "aten/dispatch/warnings.h"
 
 namespace systole::aten {
 namespace {
@@ -49,8 +48,6 @@ torch::CppFunction kernel_for(const c10::FunctionSchema& schema,
   const bool is_optimizer = schema.name().starts_with("aten::_fused_") && schema.returns().empty();
   if (is_optimizer)
     return CppFunction::makeFromBoxedFunctor(std::make_unique<TensorByTensor>(schema, lowering));
-  if (warning_rule(schema) != nullptr)
-    return CppFunction::makeFromBoxedFunctor(std::make_unique<WarningKernel>(schema, lowering));
   return CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, lowering));
 }
 

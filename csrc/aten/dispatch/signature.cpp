@@ -39,6 +39,11 @@ bool is_written_tensor(const c10::Argument& argument) {
 
 }  // namespace
 
+std::string_view base_name(std::string_view name) {
+  name = name.substr(0, name.find('.')).substr(name.rfind(':') + 1);
+  return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+}
+
 bool is_implicit(const c10::Argument& argument) {
   const TypeKind kind = kind_of(argument);
   return kind == TypeKind::GeneratorType || kind == TypeKind::DeviceObjType ||

@@ -31,6 +31,9 @@ struct Signature {
   std::optional<size_t> device_position, generator_position, indices_position;
 };
 
+// "put" for "aten::put_" and "aten::put.out".
+std::string_view base_name(std::string_view name);
+
 // Whether lowerings never see this argument.
 bool is_implicit(const c10::Argument& argument);
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 
+#include "aten/dispatch/signature.h"
 #include "trace/capture.h"
 
 namespace systole::aten {
@@ -14,12 +15,6 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 using c10::FunctionSchema;
-
-// "put" for "aten::put_" and "aten::put.out".
-std::string_view base_name(std::string_view name) {
-  name = name.substr(0, name.find('.')).substr(name.rfind(':') + 1);
-  return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
-}
 
 void too_few_samples(const FunctionSchema& schema, Arguments arguments) {
   const at::Tensor& self = arguments[0].toTensor();
@@ -122,12 +117,6 @@ WarningRule warning_rule(const FunctionSchema& schema) {
       {"index_reduce", beta_index_reduce}};
   const auto rule = rules.find(base_name(schema.name()));
   return rule == rules.end() ? nullptr : rule->second;
-}
-
-void WarningKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               torch::jit::Stack* stack) const {
-  rule_(op.schema(), torch::jit::last(*stack, op.schema().arguments().size()));
-  kernel_(op, keys, stack);
 }
 
 void resize_out(std::string_view op, const at::Tensor& out, c10::IntArrayRef sizes) {
