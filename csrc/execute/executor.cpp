@@ -31,8 +31,13 @@ void Executor::check_options(const pjrt::Options& options) const {
   notify(&observe::Listener::compiled, observe::Compiled{});
 }
 
-void Executor::compile(compile::ProgramPtr program, const Tape& /*tape*/, compile::Source source,
+void Executor::compile(compile::ProgramPtr program, const Tape& tape, compile::Source source,
                        pjrt::Options options) {
+  // With no peers, the program runs on this chip alone, with stand-ins for its collectives.
+  if (tape.rendezvous() && tape.rendezvous()->replicas->absent) {
+    source = compile::source_of(tape, program->scalars, tape.rendezvous()->stand_ins);
+    options.erase(pjrt::kReplicaChips);
+  }
   compiler_.start(std::move(program), std::move(source), std::move(options));
 }
 

@@ -43,8 +43,6 @@ class DryExecutor final : public execute::Executor {
   void compile(compile::ProgramPtr program, const Tape& tape, compile::Source source,
                pjrt::Options /*options*/) override {
     if (!computes()) return program->compiled.set();
-    if (tape.rendezvous())
-      source = compile::source_of(tape, program->scalars, tape.rendezvous()->stand_ins);
     Executor::compile(std::move(program), tape, std::move(source), dry_run_.local_options);
   }
 
