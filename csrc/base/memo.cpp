@@ -41,11 +41,6 @@ void Memo::clear() {
   young_ = old_ = {};
 }
 
-int64_t Memo::bytes() {
-  const std::lock_guard lock(mutex_);
-  return young_.bytes + old_.bytes;
-}
-
 Memos::Memos() {
   for (int64_t budget : declared_budgets()) memos_.push_back(std::make_unique<Memo>(budget));
 }

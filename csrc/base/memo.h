@@ -9,7 +9,8 @@
 namespace systole {
 
 // A thread-safe cache with a budget in bytes. It keeps two generations of entries, so a hit costs
-// no bookkeeping, and what went unused for a whole generation is dropped.
+// no bookkeeping, and what went unused for a whole generation is dropped. It exceeds the budget
+// only for an entry that alone takes half of it.
 class Memo {
  public:
   // Each entry counts for this much beside its value, for its many small allocations.
@@ -21,8 +22,6 @@ class Memo {
   std::shared_ptr<const void> find(KeyView key);
   void add(KeyView key, std::shared_ptr<const void> value, int64_t value_bytes);
   void clear();
-  // Over the budget only if an entry alone is over half of it.
-  int64_t bytes();
 
  private:
   struct Entry {

@@ -132,7 +132,6 @@ class TapePadder {
   double replace_nodes(const padding::Bounds& bounds) {
     std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
     replacements_.assign(closed_.size(), nullptr);
-    const bool poisons = tape_.settings().dynamic_shapes == DynamicShapes::check;
     double bytes = 0;
     for (size_t i = 0; i < closed_.size(); ++i) {
       const padding::Variation* variation = family_.variation(i);
@@ -140,7 +139,9 @@ class TapePadder {
       const hlo::Fragment& fragment = *tape_.nodes()[i].fragment;
       // Fragments that vary alike may still differ in what their checks say.
       auto& padded = fragment.checks.empty() ? known[variation] : replacements_[i];
-      if (!padded) padded = padding::padded(fragment, *variation, bounds, poisons, memos_);
+      if (!padded)
+        padded =
+            padding::padded(fragment, *variation, bounds, tape_.settings().check_padding, memos_);
       replacements_[i] = padded;
       bytes += padded->bytes;
     }
@@ -242,7 +243,7 @@ void Bounder::mark(Array& array, const SizeMark& mark) {
 
 Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   std::vector<SizeMark> marks = std::exchange(marks_, {});
-  if (cut == Cut::op || tape.rendezvous() || tape.settings().dynamic_shapes == DynamicShapes::off)
+  if (cut == Cut::op || tape.rendezvous() || !tape.settings().dynamic_shapes)
     return at_exact_size(tape, division_of(tape, cut, memos_));
 
   // These two cuts divide a tape in their own ways.

@@ -1,5 +1,7 @@
 #include "preflight/notes.h"
 
+#include "hlo/attributes.h"
+
 namespace systole::preflight {
 namespace {
 
@@ -133,6 +135,39 @@ class NoteTaker final : public observe::Listener {
 NoteTaker* taker = nullptr;
 
 }  // namespace
+
+std::vector<Product> products_of(const Notes::OpCall& call) {
+  constexpr std::array kPassesByPrecision{1, 3, 6};
+  const hlo::Function& function = call.fragment->function;
+  std::vector<Product> products;
+  for_each_instruction(function.body, [&](const hlo::Instruction& instruction) {
+    const hlo::PrecisionConfig* config = precision_of(instruction);
+    if (config == nullptr) return;
+    const Type &right = function.types[instruction.operands[1]],
+               &result = function.types[instruction.results[0]];
+    const auto* dot = std::get_if<hlo::attr::Dot>(instruction.attributes.get());
+    // A convolution's kernel has its output features last.
+    const int64_t depth =
+        product(pick(right.dims, dot ? dot->contraction.right : range(std::ssize(right.dims) - 1)));
+    const int64_t batch = dot ? product(pick(right.dims, dot->contraction.right_batch)) : 1;
+    if (right.numel() == 0) return;
+    const int64_t columns = right.numel() / (batch * depth);
+    const bool is_split = config->matters && is_float(right.dtype) && right.dtype != bf16;
+    const auto precision = static_cast<size_t>(config->chosen.value_or(call.precision));
+    products.emplace_back(dot != nullptr, result.numel() / (batch * columns), depth, columns,
+                          2.0 * static_cast<double>(depth) * static_cast<double>(result.numel()),
+                          is_split ? kPassesByPrecision[precision] : 1);
+  });
+  return products;
+}
+
+bool has_loop(const Notes::OpCall& call) {
+  bool found = false;
+  for_each_instruction(call.fragment->function.body, [&](const hlo::Instruction& instruction) {
+    found = found || instruction.opcode == hlo::Opcode::while_loop;
+  });
+  return found;
+}
 
 void take_notes(const DryRun& dry_run) { add_listener(*(taker = new NoteTaker(dry_run))); }
 

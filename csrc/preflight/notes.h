@@ -41,6 +41,12 @@ struct Notes {
   std::vector<MemoryAtLaunch> launches;
 };
 
+// A dot, or a convolution seen as one: whether it is a dot, its rows, depth and columns, its FLOPs,
+// and how many products of bfloat16 it takes.
+using Product = std::tuple<bool, int64_t, int64_t, int64_t, double, int>;
+std::vector<Product> products_of(const Notes::OpCall& call);
+bool has_loop(const Notes::OpCall& call);
+
 // Starts to listen. The other two need that.
 void take_notes(const DryRun& dry_run);
 Notes notes();

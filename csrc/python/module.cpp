@@ -101,7 +101,7 @@ void bind_targets(py::module_& module) {
 }
 
 void bind_settings(py::module_& module) {
-  using trace::DynamicShapes, trace::FallbackPolicy, trace::Mode, trace::Settings;
+  using trace::FallbackPolicy, trace::Mode, trace::Settings;
   py::enum_<Mode>(module, "Mode", py::module_local())
       .value("debug", Mode::debug)
       .value("strict", Mode::strict)
@@ -114,19 +114,17 @@ void bind_settings(py::module_& module) {
       .value("DEFAULT", hlo::Precision::fastest)
       .value("HIGH", hlo::Precision::high)
       .value("HIGHEST", hlo::Precision::highest);
-  py::enum_<DynamicShapes>(module, "DynamicShapes", py::module_local())
-      .value("off", DynamicShapes::off)
-      .value("on", DynamicShapes::on)
-      .value("check", DynamicShapes::check);
   py::class_<Settings>(module, "Settings", py::module_local())
       .def(py::init([](Mode mode, bool check_nan, FallbackPolicy fallback,
-                       std::optional<hlo::Precision> precision, DynamicShapes dynamic_shapes,
-                       const target::Target& lowered_for, const pjrt::Options& options) {
-        return Settings{mode,
-                        check_nan,
-                        fallback,
-                        precision,
-                        {trace::CompileSettings::of(lowered_for, options), dynamic_shapes}};
+                       std::optional<hlo::Precision> precision, bool dynamic_shapes,
+                       bool check_padding, const target::Target& lowered_for,
+                       const pjrt::Options& options) {
+        return Settings{
+            mode,
+            check_nan,
+            fallback,
+            precision,
+            {trace::CompileSettings::of(lowered_for, options), dynamic_shapes, check_padding}};
       }));
   module.def("publish_settings",
              [](const Settings& for_all, const std::map<int64_t, Settings>& by_number) {

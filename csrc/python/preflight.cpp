@@ -40,7 +40,8 @@ py::dict dry_run_notes(const target::Target& lowered_for) {
     for (const hlo::TypePtr& type : call.fragment->results) results.append(concat(*type));
     calls.append(py::make_tuple(
         call.op, call.line.value, call.captured, results,
-        compile::standalone_text(*call.fragment, call.words, call.precision, lowered_for)));
+        compile::standalone_text(*call.fragment, call.words, call.precision, lowered_for),
+        preflight::has_loop(call), preflight::products_of(call)));
   }
   for (const auto& [id, program] : notes.programs) {
     programs[py::int_(id.value)] =

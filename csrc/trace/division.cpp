@@ -1,6 +1,5 @@
 #include "trace/division.h"
 
-#include <algorithm>
 #include <numeric>
 #include <set>
 

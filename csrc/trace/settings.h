@@ -23,17 +23,12 @@ struct CompileSettings {
   pjrt::Options options;
 };
 
-enum class DynamicShapes : uint8_t {
-  off,
-  on,
-  // Padding holds NaNs and extreme integers, so that any result that depended on it would show.
-  check
-};
-
 // The settings that all of a tape's ops share.
 struct TapeSettings {
   const CompileSettings* compile = nullptr;
-  DynamicShapes dynamic_shapes = DynamicShapes::on;
+  bool dynamic_shapes = true;
+  // Padding holds NaNs and extreme integers, so that any result that depended on it would show.
+  bool check_padding = false;
 
   bool operator==(const TapeSettings&) const = default;
 };

@@ -18,11 +18,6 @@ class FallbackPolicy(enum.Enum):
     error = 1
     silent = 2
 
-class DynamicShapes(enum.Enum):
-    off = 0
-    on = 1
-    check = 2
-
 class Tuning:
     fewest_rows: int
     most_tokens_per_pass: int
@@ -54,7 +49,8 @@ class Settings:
         check_nan: bool,
         fallback: FallbackPolicy,
         precision: Precision | None,
-        dynamic_shapes: DynamicShapes,
+        dynamic_shapes: bool,
+        check_padding: bool,
         lowered_for: Target,
         options: Mapping[str, bool | int | float | str],
     ) -> None: ...

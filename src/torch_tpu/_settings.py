@@ -43,13 +43,13 @@ class Settings:
 
     @functools.cached_property
     def native(self) -> _C.Settings:
-        shapes = _C.DynamicShapes.check if self.check_padding else _C.DynamicShapes.on
         return _C.Settings(
             self.mode,
             self.check_nan,
             self.fallback,
             self.precision,
-            shapes if self.dynamic_shapes else _C.DynamicShapes.off,
+            self.dynamic_shapes,
+            self.check_padding,
             self.lowered_for,
             self.xla_options,
         )

@@ -3,7 +3,7 @@
 import sys
 
 from tests.preflight.support import script
-from torch_tpu._preflight import command
+from torch_tpu._preflight import command, tiles
 from torch_tpu._preflight.targets import Slice
 from torch_tpu._preflight.trace import Job
 
@@ -30,3 +30,29 @@ def test_sizes_are_bounded_alike_with_and_without_values(tmp_path, monkeypatch, 
         assert ("f32[256, 512]", 256 * 512 * 4) in [(row.type, row.bytes) for row in last.arrays]
         texts.append([program.text for program in programs])
     assert texts[0] == texts[1]
+
+
+PRODUCTS = """
+    import torch, torch.nn.functional as F
+    a, b = torch.ones(2, 3000, 10).to("tpu"), torch.ones(2, 10, 500).to("tpu")
+    for precision in torch.tpu.Precision:
+        with torch.tpu.precision(precision):
+            (a @ b).cpu()
+    (a.bfloat16() @ b.bfloat16()).cpu()
+    F.conv1d(a.mT, b.mT[0, :, :, None].repeat(1, 1, 3)).cpu()
+    torch.searchsorted(torch.ones(5000).to("tpu"), a).cpu()
+"""
+
+
+def test_products_and_loops_are_noted(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
+    (scratch := tmp_path / "scratch").mkdir()
+    chip = Slice.named("v6e-1"), [(0, [0, 0, 0])], "TPU v6 lite", 1 << 30
+    job = Job(str(script(tmp_path, PRODUCTS)), [], *chip, True, None, scratch)
+    calls = [program.calls for program in command._dry_run(job, sys.stdout).programs.values()]
+    assert [tiles.mean_passes(own) for own in calls] == [1, 3, 6, 1, 6, 1]
+    assert [any(call.has_loop for call in own) for own in calls] == [False] * 5 + [True]
+    (dot,), (convolution,) = ([p for call in calls[i] for p in call.products] for i in (0, 4))
+    assert dot[:5] == (True, 3000, 10, 500, 2 * 2 * 3000 * 10 * 500)
+    assert convolution[:5] == (False, 2 * 2998, 30, 500, 2 * 2 * 2998 * 30 * 500)
+    assert "[3000, 10] @ [10, 500]" in [row["shape"] for row in tiles.wasteful(calls[0], 256)]

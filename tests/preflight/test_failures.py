@@ -158,10 +158,3 @@ def test_the_model_of_tiles_agrees_with_libtpu(shape):
     type = f"tensor<{'x'.join(map(str, shape))}xbf16>"
     padded = targets.analyse(f"func.func @main(%x: {type}) -> {type} {{ return %x : {type} }}")
     assert tiles.fill(shape) == pytest.approx(tiles.bytes_of(f"bf16{shape}") / padded.arguments)
-
-
-def test_precision_counts_in_the_roofline(program_of):
-    x = torch.ones(8, 8).to("tpu")
-    for precision, passes in zip(torch.tpu.Precision.__members__.values(), (1, 3, 6), strict=True):
-        with torch.tpu.precision(precision):
-            assert tiles.mean_passes(program_of(lambda: x @ x)) == passes

@@ -15,10 +15,11 @@ TEST_CASE("a memo stays within its budget, and keeps what is used") {
   Memo memo(kBudget);
   const auto hot = CacheKey::of(-1);
   memo.add(hot.view(), std::make_shared<int>(), kEntryBytes);
+  const auto value = std::make_shared<int>();
   for (int i = 0; i < 100; ++i) {
-    memo.add(CacheKey::of(i).view(), std::make_shared<int>(), kEntryBytes);
+    memo.add(CacheKey::of(i).view(), value, kEntryBytes);
     REQUIRE(memo.find(hot.view()));
-    REQUIRE(memo.bytes() <= kBudget);
+    REQUIRE(value.use_count() * kEntryBytes <= kBudget);
   }
   CHECK(memo.find(CacheKey::of(99).view()));
   CHECK_FALSE(memo.find(CacheKey::of(0).view()));

@@ -39,7 +39,7 @@ TEST_CASE_FIXTURE(OnFakePlugin, "ops under other options never share a program")
 TEST_CASE_FIXTURE(OnFakePlugin, "a size that varies is padded, and then needs no new program") {
   const auto run = [&](int64_t size) {
     const ArrayPtr x = upload(std::vector<float>(size, 1));
-    const auto settings = settings_with({}, DynamicShapes::on);
+    const auto settings = settings_with({}, /*dynamic_shapes=*/true);
     CHECK(std::ssize(download(call(fragment_of(*x->type, negated), x, false, settings))) == size);
     CHECK(download(x) == std::vector<float>(size, 1));
   };
@@ -132,7 +132,7 @@ TEST_CASE_FIXTURE(OnFakePlugin, "threads share a device, and each gets its own f
   constexpr int kRounds = 100;
   const auto failures_of = [&](int64_t thread) {
     context.thread = {thread};
-    const auto settings = settings_with({{"thread", thread % 2}}, DynamicShapes::on);
+    const auto settings = settings_with({{"thread", thread % 2}}, /*dynamic_shapes=*/true);
     int failures = 0;
     for (int i = 0; i < kRounds; ++i) {
       ArrayPtr x = upload(std::vector<float>(2 + i % 5));

@@ -16,9 +16,8 @@ inline const Op& some_op() {
   return op;
 }
 
-inline TapeSettings settings_with(const pjrt::Options& options = {},
-                                  DynamicShapes shapes = DynamicShapes::off) {
-  return {CompileSettings::of(target::named("tpu"), options), shapes};
+inline TapeSettings settings_with(const pjrt::Options& options = {}, bool dynamic_shapes = false) {
+  return {CompileSettings::of(target::named("tpu"), options), dynamic_shapes};
 }
 
 // A formula of one array.

@@ -132,4 +132,4 @@ def run(options: argparse.Namespace) -> bool:
     if options.html:
         with _replacing(options.html) as file:
             file.write(page.render(found).encode(errors="replace"))
-    return found["passed"]
+    return bool(found["passed"])

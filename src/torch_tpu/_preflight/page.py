@@ -3,8 +3,7 @@
 from html import escape
 
 from . import wording
-from .report import size
-from .schema import Report
+from .report import Report, size
 
 _STYLE = """
 :root { color-scheme: light dark; --hbm: #3b7dd8; --live: #d9822b; --bad: #d33f3f; --good: #1e8e4e;

@@ -4,21 +4,15 @@ import bisect
 import collections
 import itertools
 import shlex
+from typing import Any
 
 from . import tiles
 from .compiling import Outcome
-from .schema import (
-    VERSION,
-    Memory,
-    Point,
-    ProgramRow,
-    Recompile,
-    Report,
-    StepEstimate,
-    TensorRow,
-)
 from .trace import Call, Job, Program, Trace
 
+# Users store and parse the report, so any change but a new key needs a new version.
+VERSION = 1
+Report = dict[str, Any]
 # Compiles are expected in two steps: the first makes the optimizer's state, the second uses it.
 WARM_UP_STEPS = 2
 _MOST_POINTS, _MOST_TENSORS = 1000, 10
@@ -44,9 +38,9 @@ def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
     return max(everything - others, outcome.bytes_wanted)
 
 
-def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Point]:
+def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
     own: dict[int, int] = {}
-    points: list[Point] = []
+    points: list[Report] = []
     code = 0
     for index, launch in enumerate(trace.launches):
         if launch.program not in own:
@@ -66,7 +60,7 @@ def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Point]:
     return points
 
 
-def _largest_tensors(program: Program, names: dict[str, str]) -> list[TensorRow]:
+def _largest_tensors(program: Program, names: dict[str, str]) -> list[Report]:
     counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
     for arrays in program.arrays:
         counts[arrays.type, arrays.line, arrays.bytes] += arrays.number
@@ -92,15 +86,15 @@ def _largest_tensors(program: Program, names: dict[str, str]) -> list[TensorRow]
     ]
 
 
-def _fullest(points: list[Point]) -> Point:
+def _fullest(points: list[Report]) -> Report:
     return max(points, key=lambda point: point["hbm_bytes"])
 
 
-def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Memory:
+def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
     points = _timeline(trace, outcomes)
     tensors = max([trace.most_tensor_bytes, *(launch.tensors for launch in trace.launches)])
     stride = -(-len(points) // _MOST_POINTS) or 1
-    memory: Memory = {
+    memory: Report = {
         "capacity_bytes": job.capacity,
         "tensor_peak_bytes": tensors,
         "peak_bytes": tensors,
@@ -119,9 +113,9 @@ def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Memory:
     return memory
 
 
-def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: int) -> ProgramRow:
+def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: int) -> Report:
     program, facts = trace.programs[number], job.target.facts
-    row: ProgramRow = {
+    row: Report = {
         "number": number,
         "line": program.line,
         "ops": len(program.calls),
@@ -140,7 +134,7 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         if _is_collective(call)
         for type in call.results
     )
-    compute = analysis.flops * tiles.mean_passes(program.text) / facts.bf16_flops_per_second
+    compute = analysis.flops * tiles.mean_passes(program.calls) / facts.bf16_flops_per_second
     traffic = analysis.bytes_accessed / facts.hbm_bytes_per_second
     return row | {
         "argument_bytes": analysis.arguments,
@@ -153,11 +147,11 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         "compute_seconds": compute,
         "memory_seconds": traffic,
         "roofline_seconds": max(compute, traffic),
-        "has_loop": "stablehlo.while" in program.text,
+        "has_loop": any(call.has_loop for call in program.calls),
     }
 
 
-def _step_estimate(trace: Trace, programs: dict[int, ProgramRow]) -> StepEstimate | None:
+def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
     """Of the last step of training, the costliest step of another loop, or else the whole run."""
     if not programs or any(row["error"] for row in programs.values()):
         return None
@@ -168,20 +162,16 @@ def _step_estimate(trace: Trace, programs: dict[int, ProgramRow]) -> StepEstimat
     costs = [sum(row["roofline_seconds"] for row in rows) for rows in steps]
     index = len(steps) - 1 if trace.has_optimizer else costs.index(max(costs))
     rows = steps[index]
-    return {
-        "flops": sum(row["flops"] for row in rows),
-        "bytes_moved": sum(row["bytes_moved"] for row in rows),
-        "collective_bytes": sum(row["collective_bytes"] for row in rows),
-        "compute_seconds": sum(row["compute_seconds"] for row in rows),
-        "memory_seconds": sum(row["memory_seconds"] for row in rows),
-        "roofline_seconds": costs[index],
+    totals = ("flops", "bytes_moved", "collective_bytes")
+    times = ("compute_seconds", "memory_seconds", "roofline_seconds")
+    return {name: sum(row[name] for row in rows) for name in totals + times} | {
         "step": index + 1 if trace.step_ends else None,
         "launches": len(rows),
         "has_loop": any(row["has_loop"] for row in rows),
     }
 
 
-def _recompiles(trace: Trace) -> list[Recompile]:
+def _recompiles(trace: Trace) -> list[Report]:
     steps: dict[int, int] = {}
     trained = len(trace.step_ends) if trace.has_optimizer else 0
     for index, launch in enumerate(trace.launches):
@@ -193,7 +183,7 @@ def _recompiles(trace: Trace) -> list[Recompile]:
     ]
 
 
-def _problems(job: Job, trace: Trace, memory: Memory, programs: list[ProgramRow]) -> list[str]:
+def _problems(job: Job, trace: Trace, memory: Report, programs: list[Report]) -> list[str]:
     problems, hbm = [], f"{size(job.capacity)} of HBM"
     if trace.error:
         problems.append(f"The script {trace.error}")

@@ -3,19 +3,14 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from .schema import WastefulShape
 from .trace import Call
 
 LANES, SUBLANES = 128, 8
 _LEAST_BYTES, _LEAST_FLOPS = 256 << 10, 1e7
 _WORST_FILL = 0.7
-_PRODUCT = re.compile(
-    r'"stablehlo\.(dot_general|convolution)"(.*) : '
-    r"\(tensor<(.*?)>, tensor<(.*?)>\) -> \(tensor<(.*)>"
-)
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -41,46 +36,14 @@ def fill(shape: list[int]) -> float:
     return max(itertools.starmap(of_pair, itertools.permutations(shape, 2)), default=1)
 
 
-class _Product(NamedTuple):
-    attributes: str
-    dtype: str
-    left: list[int]
-    right: list[int]
-    result: list[int]
-
-    def left_size(self, role: str) -> int:
-        listed = re.search(rf"lhs_{role}_dimensions = \[(.*?)\]", self.attributes)
-        return math.prod(self.left[int(d)] for d in re.findall(r"\d+", listed[1] if listed else ""))
-
-    @property
-    def flops(self) -> int:
-        # A convolution's kernel has its output features last.
-        dot = "lhs_contracting" in self.attributes
-        depth = self.left_size("contracting") if dot else math.prod(self.right[:-1])
-        return 2 * depth * math.prod(self.result)
-
-    @property
-    def passes(self) -> int:
-        """How many products of bfloat16 it takes."""
-        if self.dtype == "bf16" or not self.dtype.startswith("f"):
-            return 1
-        return 6 if "HIGHEST" in self.attributes else 3 if "HIGH" in self.attributes else 1
-
-
-def _products(text: str) -> Iterator[_Product]:
-    for _, attributes, *types in _PRODUCT.findall(text):
-        shapes = ([int(size) for size in re.findall(r"(\d+)x", type)] for type in types)
-        yield _Product(attributes, re.sub(r"^(\d+x)*", "", types[0]), *shapes)
-
-
-def mean_passes(text: str) -> float:
+def mean_passes(calls: Iterable[Call]) -> float:
     """What a program's FLOPs cost, in FLOPs of bfloat16. libtpu's count ignores precision."""
-    products = list(_products(text))
+    products = [product for call in calls for product in call.products]
     total = sum(product.flops for product in products)
     return sum(product.flops * product.passes for product in products) / total if total else 1
 
 
-def wasteful(calls: Iterable[Call], matrix_unit: int) -> list[WastefulShape]:
+def wasteful(calls: Iterable[Call], matrix_unit: int) -> list[dict[str, Any]]:
     """Arrays and then products that are mostly padding, the costliest of each first."""
     arrays: dict[str, tuple[float, float, Call]] = {}
     products: dict[str, tuple[float, float, Call]] = {}
@@ -89,12 +52,8 @@ def wasteful(calls: Iterable[Call], matrix_unit: int) -> list[WastefulShape]:
         for type in call.results if call.op != "view" else ():
             if bytes_of(type) and (part := fill(shape_of(type))) < _WORST_FILL:
                 arrays.setdefault(type, (bytes_of(type) / part / _LEAST_BYTES, part, call))
-        for product in _products(call.text):
-            if "lhs_contracting" not in product.attributes:
-                continue
-            depth, batch = product.left_size("contracting"), product.left_size("batching")
-            rows = math.prod(product.left) // (depth * batch)
-            columns = math.prod(product.right) // (depth * batch)
+        for product in (product for product in call.products if product.is_dot):
+            rows, depth, columns = product.rows, product.depth, product.columns
             down, *across = (n / _round_up(n, matrix_unit) for n in (depth, rows, columns))
             if (part := down * max(across)) < _WORST_FILL:
                 name = f"[{rows}, {depth}] @ [{depth}, {columns}]"

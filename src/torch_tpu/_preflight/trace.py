@@ -31,6 +31,18 @@ class Job:
         return self.scratch / "trace"
 
 
+class Product(NamedTuple):
+    """A dot, or a convolution seen as one."""
+
+    is_dot: bool
+    rows: int
+    depth: int
+    columns: int
+    flops: float
+    # How many products of bfloat16 it takes.
+    passes: int
+
+
 class Call(NamedTuple):
     """An op with certain types and arguments, and the first line that called it so."""
 
@@ -39,6 +51,8 @@ class Call(NamedTuple):
     in_compiled_graph: bool
     results: list[str]
     text: str
+    has_loop: bool
+    products: list[Product]
 
 
 class Arrays(NamedTuple):

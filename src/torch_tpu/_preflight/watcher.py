@@ -14,7 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _C, _explain, _settings
-from .trace import Arrays, Call, Launch, Program, Trace
+from .trace import Arrays, Call, Launch, Product, Program, Trace
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -156,7 +156,10 @@ class Watcher:
     def trace(self) -> Trace:
         log = _C.dry_run_notes(_settings.current().lowered_for)
         lines = [sys.intern(str(line)) for line in self.sites]
-        calls = [Call(op, lines[site], *rest) for op, site, *rest in log["calls"]]
+        calls = [
+            Call._make((op, lines[site], *rest, list(map(Product._make, products))))
+            for op, site, *rest, products in log["calls"]
+        ]
         trace = Trace(
             launches=[Launch(*launch) for launch in log["launches"]],
             compiled_calls=[call for call in calls if call.in_compiled_graph],

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .report import size
-from .schema import ProgramRow, Report
+from .report import Report, size
 
 DISCLAIMER = "libtpu compiled the programs, and no TPU ran them. Times and costs are estimates."
 _MOST_ROWS = 8
@@ -108,7 +107,7 @@ def findings(report: Report) -> list[Table]:
 
 
 def programs(report: Report) -> Table:
-    def row_of(row: ProgramRow) -> tuple[str, ...]:
+    def row_of(row: Report) -> tuple[str, ...]:
         costs = ["does not compile", "", "", ""]
         if not row["error"]:
             costs = [size(row["scratch_bytes"]), flops(row["flops"]), size(row["bytes_moved"])]
