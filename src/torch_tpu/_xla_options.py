@@ -38,7 +38,8 @@ def _parsed(options: Mapping[str, Option]) -> dict[str, Option]:
     return {name: _value(text) for name, text in options.items()}
 
 
-def _checked(changes: Mapping[str, Option]) -> dict[str, Option]:
+def checked(changes: Mapping[str, Option]) -> dict[str, Option]:
+    """The thread's options with these changes, if XLA accepts them."""
     options = {**_settings.current().xla_options, **_parsed(changes)}
     _C.open()
     try:
@@ -48,12 +49,8 @@ def _checked(changes: Mapping[str, Option]) -> dict[str, Option]:
     return options
 
 
-def change(changes: Mapping[str, Option]) -> None:
-    _settings.assign(xla_options=_checked(changes))
-
-
 @contextlib.contextmanager
 def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
     """Compiles this thread's ops inside with these XLA options, on top of those outside."""
-    with _settings.within(xla_options=_checked(options)):
+    with _settings.within(xla_options=checked(options)):
         yield

@@ -9,6 +9,7 @@
 #include "aten/device/generator.h"
 #include "aten/dispatch/warnings.h"
 #include "compile/program.h"
+#include "hlo/elementwise.h"
 #include "hlo/inlining.h"
 
 namespace systole::aten {

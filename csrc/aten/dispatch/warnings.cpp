@@ -4,7 +4,6 @@
 #include <ATen/WrapDimUtils.h>
 #include <ATen/native/Resize.h>
 
-#include <cmath>
 #include <map>
 
 #include "aten/dispatch/signature.h"

@@ -95,7 +95,8 @@ class _Module(_types.ModuleType):
 
     @allow_excess_precision.setter
     def allow_excess_precision(self, allowed: bool) -> None:
-        _xla_options.change({"xla_allow_excess_precision": bool(allowed)})
+        options = _xla_options.checked({"xla_allow_excess_precision": bool(allowed)})
+        _settings.assign(xla_options=options)
 
     @property
     def default_generators(self) -> tuple[_torch.Generator, ...]:
