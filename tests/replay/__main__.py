@@ -18,6 +18,14 @@ PROJECT = Path(__file__).resolve().parents[2]
 WORKLOADS = ["opinfos", "examples", "dynamic_shapes", "compiled_graphs", "collectives", "serving"]
 TARGETS = ["cpu", "tpu"]
 MOST_LINES_SHOWN = 40
+# An editable install has a finder that comes before the path, and would give both sides one tree.
+RECORD_IN_THIS_TREE = """
+import importlib.util, pathlib, runpy, sys
+sys.meta_path[:] = [f for f in sys.meta_path if not type(f).__name__.startswith("ScikitBuild")]
+found = importlib.util.find_spec("torch_tpu").origin
+assert pathlib.Path(found).parents[2] == pathlib.Path.cwd(), f"{found} is of another tree"
+runpy.run_module("tests.replay.workloads", run_name="__main__")
+"""
 
 
 def run(*command, **options):
@@ -66,8 +74,9 @@ def record(tree, workload, target, path):
         "TORCH_TPU_PLATFORM": "cpu",
         "TORCH_TPU_CACHE_DIR": "none",
     }
-    module = "tests.replay.workloads"
-    run(sys.executable, "-m", module, workload, target, path, cwd=tree, env=environment)
+    run(
+        sys.executable, "-c", RECORD_IN_THIS_TREE, workload, target, path, cwd=tree, env=environment
+    )
 
 
 def differences(theirs, ours):
