@@ -32,8 +32,8 @@ void Memo::add(KeyView key, std::shared_ptr<const void> value, int64_t value_byt
 void Memo::add_young(KeyView key, Entry entry) {
   const int64_t bytes = entry.bytes;
   if (young_.bytes + bytes > budget_ / 2) old_ = std::exchange(young_, {});
-  if (young_.entries.try_emplace({key.begin(), key.end()}, std::move(entry)).second)
-    young_.bytes += bytes;
+  std::vector<int64_t> owned(key.begin(), key.end());
+  if (young_.entries.emplace(std::move(owned), std::move(entry)).second) young_.bytes += bytes;
 }
 
 void Memo::clear() {

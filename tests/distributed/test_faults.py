@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def traces(x):
 
     from torch_tpu._compile import backend
 
-    backend.Runner = slow
+    mock.patch.object(backend, "GraphRunner", slow).start()
     torch.compile(torch.sin, backend="tpu")(x)
 
 

@@ -130,12 +130,14 @@ void download(PJRT_Buffer_ToHostBuffer_Args& args) {
 }
 
 // Sets a function that cannot fail. The statement sees its arguments as `args`.
+// NOLINTBEGIN(bugprone-macro-parentheses): it takes a name and a statement.
 #define PROVIDE(name, statement)                                     \
   api.PJRT_##name = [](PJRT_##name##_Args* pointer) -> PJRT_Error* { \
     [[maybe_unused]] auto& args = *pointer;                          \
     statement;                                                       \
     return nullptr;                                                  \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 PJRT_Api make_api() {
   static const std::array<PJRT_Device*, 1> devices{};
