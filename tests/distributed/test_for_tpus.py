@@ -114,6 +114,17 @@ def test_the_programs_of_the_strategies(with_libtpu):
     assert any("all_reduce" in text and "dot_general" in text for text in texts)
 
 
+def sum_among_absent_peers():
+    groups.stand_in_for_world([(chip, [chip]) for chip in range(4)], rank=1)
+    dist.init_process_group("tpu_dist")
+    dist.all_reduce(x := torch.ones(2, device="tpu"))
+    return x.tolist()
+
+
+def test_absent_peers_need_no_dry_run():
+    assert alone(sum_among_absent_peers) == [4, 4]
+
+
 def launches_of_two_collectives(rank, store):
     dist.init_process_group("tpu_dist", store=store, rank=rank, world_size=2, timeout=seconds(60))
     x = torch.ones(4, device="tpu")
