@@ -51,7 +51,30 @@ endfunction()
 
 systole_layer(runtime -O2 base pjrt padding trace dynamic observe compile execute preflight)
 # These run once for each new signature, so they are built for size and for a short build.
-systole_layer(lowering -Os hlo lowering target)
+if(SYSTOLE_SANITIZE)
+  # The unit tests reach only the formulas that the targets use.
+  systole_layer(lowering -Os hlo lowering/core target)
+  set(formulas index/scatter index/sort linalg/matmul nn/spatial pointwise/floats random/random)
+  list(TRANSFORM formulas REPLACE "(.+)" "csrc/lowering/\\1.cpp")
+  target_sources(lowering PRIVATE ${formulas})
+  # This saves a third of the build. The other builds go through clang-tidy, which cannot read it.
+  set(headers algorithm atomic chrono condition_variable deque filesystem functional map memory
+              mutex optional ranges set span sstream string thread unordered_map variant vector)
+  list(TRANSFORM headers REPLACE "(.+)" "<\\1>")
+  target_precompile_headers(runtime PRIVATE ${headers})
+  target_precompile_headers(lowering PRIVATE ${headers})
+else()
+  systole_layer(lowering -Os hlo lowering target)
+endif()
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/target/cpu/kernels/*.cpp)
+set_property(SOURCE ${kernel_sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+set_property(SOURCE ${kernel_sources} PROPERTY COMPILE_OPTIONS
+             $<$<NOT:$<CONFIG:Debug>>:-O2> -ffp-contract=fast -Wno-psabi)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set_property(SOURCE csrc/target/cpu/kernels/avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx2 -mfma)
+  set_property(SOURCE csrc/target/cpu/kernels/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS
+               -mavx512bw -mavx512vl -mfma)
+endif()
 systole_layer(backend -O2 aten distributed python)
 target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
 set_source_files_properties(
@@ -67,14 +90,23 @@ endforeach()
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 
+# The simulated TPU is a PJRT plugin like any other. With its name, it is no module to Python.
+file(GLOB simulator_sources CONFIGURE_DEPENDS csrc/simulator/*.cpp)
+add_library(simulator MODULE ${simulator_sources} csrc/base/error.cpp csrc/base/type.cpp)
+target_compile_options(simulator PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_link_libraries(simulator PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(simulator PROPERTIES PREFIX "" SUFFIX .pjrt.so)
+add_dependencies(_C simulator)
+
 file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
-install(TARGETS _C DESTINATION torch_tpu)
+install(TARGETS _C simulator DESTINATION torch_tpu)
 install(FILES ${PROJECT_BINARY_DIR}/_built_for.py DESTINATION torch_tpu)
 
 if(SYSTOLE_UNIT_TESTS)
   find_package(doctest REQUIRED)
   file(GLOB tests CONFIGURE_DEPENDS tests/unit/*.cpp)
   add_executable(unit_tests ${tests})
+  set_property(SOURCE tests/unit/kernels_test.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
   # It is its own PJRT plugin.
   set_target_properties(unit_tests PROPERTIES ENABLE_EXPORTS ON)
   target_link_libraries(unit_tests PRIVATE runtime lowering doctest::doctest ${CMAKE_DL_LIBS})

@@ -4,6 +4,7 @@ VENV ?= .venv
 BUILD ?= build
 TORCH ?= torch==2.13.0
 LIBTPU ?= libtpu==0.0.42.1
+TIMM ?= timm==1.0.32 torchvision==0.28.0
 TARGET ?= v6e-1
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
@@ -12,8 +13,8 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 LOCK = requirements-dev.lock
 CPP = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
-# The accelerators' plugins take the whole device, so only the CPU plugin runs tests in parallel.
-WORKERS = $(if $(filter-out cpu,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
+# The accelerators' plugins take the whole device, so tests on them do not run in parallel.
+WORKERS = $(if $(filter-out cpu simulated simulated:%,$(TORCH_TPU_PLATFORM)),0,$(JOBS))
 export PATH := $(BIN):$(PATH)
 # With the sources' paths made relative, ccache serves one checkout's objects to another.
 export CCACHE_BASEDIR ?= $(CURDIR)/csrc
@@ -32,8 +33,8 @@ NO_DOCTEST = The C++ unit tests need doctest, which Debian and Ubuntu call docte
 unless_it_holds = $(shell test "$$(cat $(1) 2> /dev/null)" = '$(2)' || echo FORCE)
 
 .PHONY: setup setup-libtpu lock build debug demo test test-unit sanitize test-full replay bench
-.PHONY: golden kernels titan lint lint-quick format has-doctest FORCE
-.PHONY: setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
+.PHONY: test-simulated golden kernels titan lint lint-quick format has-doctest FORCE
+.PHONY: setup-bench setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
 
 setup: build $(VENV)/.libtpu $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
 
@@ -60,11 +61,24 @@ $(VENV)/.cuda: $(VENV)/.installed
 	$(PIP) -c $(LOCK) $(EDITABLE) '.[cuda]'
 	touch $@
 
+setup-bench: setup $(VENV)/.bench $(VENV)/.timm
+
+$(VENV)/.bench: $(VENV)/.installed requirements-bench.txt
+	$(PIP) -c $(LOCK) -r requirements-bench.txt
+	touch $@
+
+# Off Python's path, since PyPI's torchvision breaks transformers beside a CPU-only torch.
+$(VENV)/.timm: $(call unless_it_holds,$(VENV)/.timm,$(TIMM)) | $(VENV)/.installed
+	rm -rf $(VENV)/timm
+	$(PIP) --no-deps --target $(VENV)/timm $(TIMM)
+	echo '$(TIMM)' > $@
+
 # The lock leaves out torch and its CUDA packages, which `TORCH=` chooses.
 lock:
 	$(PYTHON) -m venv --clear $(BUILD)/lock
-	$(BUILD)/lock/bin/pip install --quiet '$(TORCH)' -r requirements-dev.txt
-	$(BUILD)/lock/bin/pip install --quiet $(EDITABLE) '.[pallas]'
+	$(BUILD)/lock/bin/pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt \
+	  -r requirements-bench.txt
+	$(BUILD)/lock/bin/pip install --quiet --no-compile $(EDITABLE) '.[pallas]'
 	$(BUILD)/lock/bin/pip freeze --exclude-editable > $(BUILD)/lock/frozen.txt
 	echo '# The exact versions of the development environment. `make lock` renews them.' > $(LOCK)
 	grep -viE '^(torch|triton|(nvidia|cuda)[-_].*)==' $(BUILD)/lock/frozen.txt >> $(LOCK)
@@ -89,6 +103,18 @@ test: setup $(if $(HAS_DOCTEST),test-unit)
 	$(if $(HAS_DOCTEST),,@echo 'WARNING: $(NO_DOCTEST) They are skipped.' >&2)
 	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not engine' $(ARGS)
 
+# Of the other folders, only the quick tests run a second time.
+PYTEST_SIMULATED = TORCH_TPU_PLATFORM=simulated $(BIN)/pytest -q -n $(JOBS)
+define run_simulated
+	$(PYTEST_SIMULATED) tests/simulated $(1)
+	$(PYTEST_SIMULATED) -m 'not slow' tests/conformance/test_slice.py \
+	  tests/runtime/test_dynamic_shapes.py tests/integrations/test_growing_lengths.py \
+	  tests/integrations/test_examples.py $(1)
+endef
+
+test-simulated: setup
+	$(call run_simulated,$(ARGS))
+
 has-doctest:
 	@$(if $(HAS_DOCTEST),,echo '$(NO_DOCTEST)' >&2; false)
 
@@ -100,13 +126,13 @@ ADDRESS_AND_UNDEFINED = address,undefined
 define run_sanitized
 	$(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Debug -DSYSTOLE_UNIT_TESTS=ON -DSYSTOLE_SANITIZE=$(2)
 	$(BIN)/cmake --build $(1) -j $(JOBS) --target unit_tests
-	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(1)/unit_tests
+	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(1)/unit_tests $(3)
 endef
 
-# One program cannot have both the address and the thread sanitizer.
+# One program cannot have both the address and the thread sanitizer. The kernels' test has one thread.
 sanitize: has-doctest $(VENV)/.installed
 	$(call run_sanitized,$(BUILD)/asan,$(ADDRESS_AND_UNDEFINED))
-	$(call run_sanitized,$(BUILD)/tsan,thread)
+	$(call run_sanitized,$(BUILD)/tsan,thread,--source-file-exclude='*kernels_test*')
 
 # TorchTitan's pins clash with the other libraries', so it gets an environment on top of ours.
 titan: setup $(BUILD)/titan/.installed
@@ -159,8 +185,9 @@ test-serving: setup-vllm setup-sglang
 bench-serving: setup-vllm setup-sglang
 	$(BIN)/python -m benchmarks serving_speed serving_step $(ARGS)
 
-test-full: setup test-unit titan setup-vllm setup-sglang
+test-full: setup-bench test-unit titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
+	$(call run_simulated)
 	$(BIN)/python -m tests.conformance --jobs $(if $(filter 0,$(WORKERS)),1,$(WORKERS)) \
 	  --output $(BUILD)/conformance.jsonl $(ARGS)
 
@@ -170,7 +197,7 @@ replay: setup
 golden: setup
 	$(BIN)/pytest -q tests/ir/test_golden.py --update-golden
 
-bench: setup
+bench: setup-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 kernels: setup

@@ -3,11 +3,16 @@ import subprocess
 import sys
 import textwrap
 
-from tests.environment import CHEAP_COMPILES, HAS_LIBTPU
+from tests.environment import CHEAP_COMPILES, HAS_LIBTPU, IS_SIMULATED
 
 os.environ.setdefault("TORCH_TPU_COMPILER_OPTIONS", CHEAP_COMPILES)
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+# Some tests need a second device.
+if os.environ.get("TORCH_TPU_PLATFORM") == "simulated":
+    os.environ["TORCH_TPU_PLATFORM"] = "simulated:v6e-4"
 os.environ["TORCH_TPU_CACHE_DIR"] = "none"
+# TRL's trainers would otherwise report each use to the Hugging Face Hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # So no test passes on the CPU unawares.
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 
@@ -108,13 +113,14 @@ def program_of(tmp_path):
 def python():
     """Runs source text or a command line in a new interpreter, and returns what it printed.
 
-    It gets the CPU plugin, since this process may hold the only accelerator. A variable that is
-    given as None is unset.
+    It gets the simulated TPU if this process is on that, and else the CPU plugin, since this
+    process may hold the only accelerator. A variable that is given as None is unset.
     """
+    platform = os.environ["TORCH_TPU_PLATFORM"] if IS_SIMULATED else "cpu"
 
     def run(program, status=0, **variables):
         arguments = ["-c", textwrap.dedent(program)] if isinstance(program, str) else program
-        settings = {"TORCH_TPU_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"} | variables
+        settings = {"TORCH_TPU_PLATFORM": platform, "GLOO_SOCKET_IFNAME": "lo"} | variables
         environment = {k: v for k, v in (os.environ | settings).items() if v is not None}
         child = subprocess.run(
             [sys.executable, *map(str, arguments)],

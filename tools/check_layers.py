@@ -12,8 +12,8 @@ from pathlib import Path
 
 # The folders of csrc. Each may include only itself and those before it.
 LAYERS = [
-    *("base", "hlo", "pjrt", "padding", "lowering", "target", "trace", "dynamic", "observe"),
-    *("compile", "execute", "preflight", "aten", "distributed", "python"),
+    *("base", "simulator", "hlo", "pjrt", "padding", "lowering", "target", "trace", "dynamic"),
+    *("observe", "compile", "execute", "preflight", "aten", "distributed", "python"),
 ]
 FIRST_WITH_TORCH = "aten"
 TORCH_HEADERS = ("ATen", "c10", "torch", "pybind11", "Python.h")
@@ -30,6 +30,8 @@ def include_problem(layer: str, header: str, is_quoted: bool) -> str | None:
         return "it does not begin with a listed folder of csrc" if is_quoted else None
     if folder == "preflight" and layer not in MAY_INCLUDE_PREFLIGHT:
         return f"only {' and '.join(MAY_INCLUDE_PREFLIGHT)} may know of preflight"
+    if folder == "simulator" != layer:
+        return "the simulator is a plugin, which only PJRT reaches"
     return f"{folder} comes after {layer}" if LAYERS.index(folder) > LAYERS.index(layer) else None
 
 

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/preflight.md. Each takes many minutes."""
+"""Prints the tables of docs/preflight.md. With libtpu, each takes many minutes."""
 
 from __future__ import annotations
 
@@ -31,8 +31,11 @@ def preflight(target: str, *arguments: str) -> dict[str, Any]:
         assert child.stdout
         report: dict[str, Any] = json.load(child.stdout)
         usage = os.wait4(child.pid, 0)[2]
-    times = [round(program["compile_cpu_seconds"]) for program in report["programs"]]
-    print(f"{target}: compiles took {times} s.", *report["problems"], file=sys.stderr)
+    if not report["no_compile"]:
+        times = [round(program["compile_cpu_seconds"]) for program in report["programs"]]
+        print(f"{target}: compiles took {times} s.", file=sys.stderr)
+    for problem in report["problems"]:
+        print(f"{target}: {problem}", file=sys.stderr)
     return report | {"cpu": usage.ru_utime + usage.ru_stime, "host": usage.ru_maxrss * 1024}
 
 
@@ -44,30 +47,33 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
 
 
-def examples(names: list[str]) -> None:
+def examples(names: list[str], flags: list[str]) -> None:
     row("Example", *(f"{generation}-1" for generation in GENERATIONS))
     row(*["---"] * (1 + len(GENERATIONS)))
     for name in names or EXAMPLES:
         script = f"examples/{name}/train.py", *SMALL, *EXAMPLES[name]
-        reports = (preflight(f"{g}-1", "--shapes-only", *script) for g in GENERATIONS)
+        reports = (preflight(f"{g}-1", *flags, *script) for g in GENERATIONS)
         row(name, *(f"{'pass' if r['passed'] else 'FAIL'}, {r['cpu']:.0f} s" for r in reports))
 
 
-def llama(targets: list[str]) -> None:
-    costs = "Step: work", "From collectives", "Roofline", "Check: CPU time", "Host memory"
+def llama(targets: list[str], flags: list[str]) -> None:
+    work, time = "flops", "roofline_seconds"
+    if "--no-compile" in flags:
+        work, time = "product_flops", "product_seconds"
+    costs = "Step: work", "From collectives", "Time bound", "Check: CPU time", "Host memory"
     row("Target", "Result", "Peak HBM", "Fullest launch", *costs)
     row(*["---"] * 9)
     for target in targets or ["v6e-8", "v6e-64", "v6e-256"]:
-        report = preflight(target, "--shapes-only", "--steps", "2", "tools/llama_fsdp.py")
+        report = preflight(target, *flags, "--steps", "2", "tools/llama_fsdp.py")
         memory, step = report["memory"], report["step_estimate"]
         row(
             target,
             "pass" if report["passed"] else "fail",
             f"{memory['peak_bytes'] / 2**30:.1f} of {gib(memory['capacity_bytes'])}",
             gib(memory["fullest_launch"]["hbm_bytes"]),
-            step and f"{step['flops'] / 1e12:.0f} TFLOP",
+            step and f"{step[work] / 1e12:.0f} TFLOP",
             step and gib(step["collective_bytes"]),
-            step and f"{step['roofline_seconds']:.2f} s",
+            step and f"{step[time]:.2f} s",
             f"{report['cpu']:.0f} s",
             gib(report["host"]),
         )
@@ -78,8 +84,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=list(tables))
     parser.add_argument("rows", nargs="*", help="examples or targets; default: those of the docs")
+    parser.add_argument("--no-compile", action="store_true", help="as preflight's flag")
     options = parser.parse_args()
-    tables[options.table](options.rows)
+    tables[options.table](options.rows, ["--shapes-only", *["--no-compile"] * options.no_compile])
 
 
 if __name__ == "__main__":

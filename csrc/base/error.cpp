@@ -16,4 +16,13 @@ std::string format_bytes(double bytes) {
   return concat(std::fixed, std::setprecision(2), bytes, " ", unit);
 }
 
+// Batch size finders know the error by its words: accelerate's by " out of memory.", and
+// Lightning's by "CUDA" and "out of memory".
+Error out_of_memory(const std::string& details) {
+  return {ErrorKind::out_of_memory,
+          concat("TPU out of memory. ", details,
+                 " As when CUDA is out of memory, use a smaller batch or free some tensors. "
+                 "torch.tpu.memory_summary() lists the largest.")};
+}
+
 }  // namespace systole

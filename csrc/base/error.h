@@ -46,5 +46,7 @@ void require(bool condition, const Parts&... parts) {
 
 // "1.50 GiB", as PyTorch's out-of-memory messages write sizes.
 std::string format_bytes(double bytes);
+// `details` is one or more whole sentences.
+Error out_of_memory(const std::string& details);
 
 }  // namespace systole

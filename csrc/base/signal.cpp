@@ -1,5 +1,7 @@
 #include "base/signal.h"
 
+#include <utility>
+
 namespace systole {
 namespace {
 
@@ -10,11 +12,12 @@ std::atomic<Waiter> current_waiter = +[](const std::function<bool()>& poll) {
 }  // namespace
 
 void Signal::set() {
-  {
-    const std::lock_guard lock(mutex_);
-    set_.store(true, std::memory_order_release);
-  }
+  Lock lock(mutex_);
+  const auto callbacks = std::move(callbacks_);
+  set_.store(true, std::memory_order_release);
+  lock.unlock();
   changed_.notify_all();
+  for (const auto& callback : callbacks) callback();
 }
 
 void Signal::wait() {
@@ -25,10 +28,19 @@ void Signal::wait() {
   });
 }
 
-void Signal::wait_without(Lock& lock) {
-  lock.unlock();
-  wait();
-  lock.lock();
+void Signal::on_set(std::function<void()> callback) {
+  if (const Lock lock(mutex_); !is_set()) return callbacks_.push_back(std::move(callback));
+  callback();
+}
+
+void Doorbell::ring() {
+  if (const Lock lock(mutex_); std::exchange(has_rung_, true)) return;
+  changed_.notify_one();
+}
+
+void Doorbell::wait() {
+  Lock lock(mutex_);
+  changed_.wait(lock, [this] { return std::exchange(has_rung_, false); });
 }
 
 void set_waiter(Waiter waiter) { current_waiter = waiter; }

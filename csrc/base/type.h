@@ -10,6 +10,8 @@ namespace systole {
 
 using Dims = std::vector<int64_t>;
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 int64_t product(const Dims& dims);
 // 0, 1, ..., end - 1, or from `begin`.
 Dims range(int64_t end);

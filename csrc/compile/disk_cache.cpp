@@ -61,13 +61,15 @@ bool set_lock(int file, short type, off_t start, off_t length) {
 }  // namespace
 
 // A claim is a lock on one byte of a shared file, which the kernel lifts if its process is killed.
-DiskCache::Claim::Claim(DiskCache& cache, const std::string& key) {
+DiskCache::Claim::Claim(DiskCache& cache, const std::string& key, bool waits) {
   if (!cache.usable()) return;
   file_ = open((cache.folder_ / concat(kPrefix, "claims")).c_str(),
                O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (file_ >= 0 && !set_lock(file_, F_WRLCK, static_cast<off_t>(hash_of(key) >> 34), 1) &&
          (errno == EAGAIN || errno == EACCES) && std::chrono::steady_clock::now() < deadline) {
+    is_anothers_ = !waits;
+    if (is_anothers_) return;
     std::this_thread::sleep_for(10ms);
   }
 }

@@ -19,13 +19,16 @@ class DiskCache {
   // While one process has the claim on a key, others wait for what it will store.
   class Claim {
    public:
-    Claim(DiskCache& cache, const std::string& key);
+    Claim(DiskCache& cache, const std::string& key, bool waits);
     ~Claim();
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
 
+    bool is_anothers() const { return is_anothers_; }
+
    private:
     int file_ = -1;
+    bool is_anothers_ = false;
   };
 
   bool usable();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 
 #include "hlo/inlining.h"
 #include "hlo/movement.h"
@@ -13,6 +14,9 @@ namespace {
 
 using hlo::Ids;
 using Names = std::vector<std::string>;
+
+// Fewer ops of one kind may well have equal scalars by chance.
+constexpr int64_t kLeastRounds = 8;
 
 std::string joined(const Names& names) {
   std::string text;
@@ -66,6 +70,10 @@ ScalarPlan::ScalarPlan(const Tape& tape, const ScalarPlan* earlier)
       values_(tape.words()) {
   // By call, op and place in the node: the word that the others are compared with.
   std::map<std::tuple<ListCallId, const Op*, size_t, DType>, size_t> leaders;
+  // Likewise for the rounds of a loop, by what the node computes, the place and the word.
+  std::map<std::tuple<int64_t, size_t, int32_t>, size_t> leading_rounds;
+  std::unordered_map<int64_t, int64_t> rounds;
+  for (const Node& node : tape.nodes()) ++rounds[node.fragment->digest[0]];
   for (const Node& node : tape.nodes()) {
     // A node's scalars, such as the coordinates of a slice, tend to change together.
     bool steady = true;
@@ -77,15 +85,20 @@ ScalarPlan::ScalarPlan(const Tape& tape, const ScalarPlan* earlier)
       const size_t first = folded_.size();
       const bool wanted = earlier != nullptr
                               ? steady && earlier->folded_[first]
-                              : slot.folding == hlo::Folding::always ||
+                              : (slot.folding == hlo::Folding::always && !tape.is_irregular()) ||
                                     (slot.folding == hlo::Folding::if_round &&
                                      hlo::is_round(std::span(values_).subspan(first), slot.dtype));
       const bool folded = wanted && !tape.rendezvous();
       const auto value = std::span(values_).subspan(first, hlo::word_count(slot.dtype));
       size_t leader = first;
-      if (may_share_ && !folded && node.list_call && slot.folding != hlo::Folding::always) {
+      const bool may_share = may_share_ && !folded && slot.folding != hlo::Folding::always;
+      const int64_t digest = node.fragment->digest[0];
+      if (may_share && node.list_call) {
         const std::tuple place(node.list_call, node.op, first - node.first_word, slot.dtype);
         leader = leaders.try_emplace(place, first).first->second;
+      } else if (may_share && rounds[digest] >= kLeastRounds) {
+        const std::tuple place(digest, first - node.first_word, value.back());
+        leader = leading_rounds.try_emplace(place, first).first->second;
       }
       const bool shared =
           leader != first && std::equal(value.begin(), value.end(), &values_[leader]);
@@ -111,8 +124,7 @@ bool ScalarPlan::shares_fit(const Tape& tape) const {
 Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
-  for (const ArrayPtr& input : tape.inputs())
-    inputs.push_back(add_parameter(program, input->stored()));
+  for (const Type* type : tape.input_types()) inputs.push_back(add_parameter(program, *type));
   if (!scalars.passed().empty())
     passed = {add_parameter(program, {i32, {std::ssize(scalars.passed())}})};
 
@@ -159,7 +171,9 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   }
   program.body.results = inline_call(program, function, arguments, precision);
   program.body.results.resize(fragment.results.size());
-  return module_text(std::move(program), lowered_for).with_definitions();
+  const std::string& other = lowered_for.exports_for;
+  return module_text(std::move(program), other.empty() ? lowered_for : target::named(other))
+      .with_definitions();
 }
 
 }  // namespace systole::compile

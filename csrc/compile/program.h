@@ -16,8 +16,9 @@ using Source = hlo::library::ModuleText;
 class ScalarPlan {
  public:
   // Folds in what the fragments allow, but nothing that has changed since the `earlier` plan. Where
-  // the nodes of one call on lists have equal scalars, such as an optimizer's learning rate, they
-  // share a word, unless such scalars have differed since.
+  // the nodes of one call on lists or the rounds of a loop have equal scalars, such as a learning
+  // rate, they share a word, unless such scalars have differed since. XLA then compiles their loops
+  // once.
   ScalarPlan(const Tape& tape, const ScalarPlan* earlier);
 
   // Whether the tape's scalars equal the folded ones, and each other where they share a word.
@@ -37,8 +38,8 @@ class ScalarPlan {
   std::vector<uint32_t> passed_, constant_, shared_, positions_;
 };
 
-// The program takes the tape's inputs and then, if any are passed, the words. It returns the
-// tape's outputs and then, if there are checks, their results.
+// Of a sealed tape, or of its outline. The program takes the tape's inputs and then, if any are
+// passed, the words. It returns the tape's outputs and then, if there are checks, their results.
 Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins = {});
 
 // A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
@@ -50,8 +51,8 @@ struct Program {
 
   const ProgramId id;
   const ScalarPlan scalars;
-  // Its number, its ops and the user's line, for a launch that fails. Set before it compiles.
-  std::string description;
+  // These two are set before it compiles. The description has its number, its ops and that line.
+  std::string users_line, description;
   // A plugin may refuse a program only when it runs it, so a first launch can still fail.
   std::atomic<bool> has_run = false;
   // The members below are final once this is set.
@@ -59,6 +60,8 @@ struct Program {
   std::optional<Error> error;
   pjrt::LoadedExecutable executable;
   pjrt::Footprint footprint;
+  // Takes its code off the compiler's count when it goes.
+  std::shared_ptr<void> code_receipt;
 };
 
 using ProgramPtr = std::shared_ptr<Program>;

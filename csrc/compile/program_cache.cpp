@@ -5,7 +5,7 @@
 namespace systole::compile {
 namespace {
 
-// The host memory that a loaded program takes is not reported, so it is estimated from the text.
+// The host memory that a loaded program takes is not reported, so it is estimated from its length.
 constexpr int64_t kBytesPerProgram = 128 << 10;
 constexpr int64_t kBytesPerLine = 4 << 10;
 // This also keeps the CPU plugin's code under half of Linux's limit of 65,530 memory mappings.
@@ -23,6 +23,27 @@ std::string ops_of(const Tape& tape) {
     text.append(text.empty() ? "" : ", ").append(node.op->name);
   }
   return text;
+}
+
+// About as many as its text will have.
+int64_t lines_of(const Tape& tape) {
+  int64_t lines = 0;
+  Source library;
+  for (const Node& node : tape.nodes()) {
+    const hlo::Function& function = node.fragment->function;
+    lines += std::ssize(function.types) - std::ssize(function.body.parameters);
+    library.callees.merge(hlo::library::callees(function));
+  }
+  return lines + std::ranges::count(library.with_definitions(), '\n');
+}
+
+// Each change folds or shares less than the plan before it, so this ends.
+ScalarPlan plan_for_all(ScalarPlan plan, const Tape& first, std::span<const Tape* const> alike) {
+  for (;;) {
+    const auto misfit = std::ranges::find_if(alike, [&](auto* tape) { return !plan.fits(*tape); });
+    if (misfit == alike.end() && plan.fits(first)) return plan;
+    plan = ScalarPlan(misfit == alike.end() ? first : **misfit, &plan);
+  }
 }
 
 }  // namespace
@@ -43,31 +64,34 @@ ProgramPtr ProgramCache::find(const Tape& tape) {
   return program && program->scalars.fits(tape) ? program : nullptr;
 }
 
+ProgramId ProgramCache::new_id() {
+  const std::lock_guard lock(mutex_);
+  return ++last_id_;
+}
+
 observe::Miss ProgramCache::describe_miss(const Tape& tape, Cut cut) {
   const std::lock_guard lock(mutex_);
   return {tape, cut, ++last_id_, by_key_.contains(tape.key().view())};
 }
 
-ProgramPtr ProgramCache::create(const Tape& tape, ProgramId id, const std::string& users_line,
-                                const StartCompiling& start) {
+ProgramPtr ProgramCache::create(const Tape& tape, std::span<const Tape* const> alike, ProgramId id,
+                                const std::string& users_line,
+                                const std::function<void(ProgramPtr)>& start) {
   const std::lock_guard lock(mutex_);
   ProgramPtr earlier = touch(tape);
   if (earlier && earlier->scalars.fits(tape)) return earlier;
   if (earlier) remove(kept_.begin());
-  auto program =
-      std::make_shared<Program>(id, ScalarPlan(tape, earlier ? &earlier->scalars : nullptr));
+  auto program = std::make_shared<Program>(
+      id, plan_for_all(ScalarPlan(tape, earlier ? &earlier->scalars : nullptr), tape, alike));
   program->description = concat("program ", id, ", made for ", users_line, ", of ", ops_of(tape));
-  Source source = source_of(tape, program->scalars);
-  pjrt::Options options = tape.settings().compile->options;
-  if (tape.rendezvous()) options[pjrt::kReplicaChips] = tape.rendezvous()->replicas->chips;
-  const std::string text = source.with_definitions();
-  add(tape, program, std::ranges::count(text, '\n'));
-  notify(&observe::Listener::compiling, id, text, options);
-  start(program, tape, std::move(source), std::move(options));
+  program->users_line = users_line;
+  add(tape, program);
+  start(program);
   return program;
 }
 
-void ProgramCache::add(const Tape& tape, ProgramPtr program, int64_t lines) {
+void ProgramCache::add(const Tape& tape, ProgramPtr program) {
+  const int64_t lines = lines_of(tape);
   const int64_t bytes = kBytesPerProgram + kBytesPerLine * lines;
   const auto end_oldest_probation = [&] {
     if (dropped_.size() >= kMostDropped) dropped_.clear();
@@ -94,6 +118,23 @@ void ProgramCache::remove(Entries::iterator entry) {
   bytes_ -= entry->bytes;
   by_key_.erase(entry->key.view());
   list_of(*entry).erase(entry);
+}
+
+std::vector<ProgramPtr> ProgramCache::programs() {
+  const std::lock_guard lock(mutex_);
+  std::vector<ProgramPtr> compiled;
+  for (const auto& [key, entry] : by_key_) {
+    if (entry->program->compiled.is_set()) compiled.push_back(entry->program);
+  }
+  return compiled;
+}
+
+void ProgramCache::forget_failures() {
+  const std::lock_guard lock(mutex_);
+  for (auto next = by_key_.begin(); next != by_key_.end();) {
+    const Entries::iterator entry = (next++)->second;
+    if (entry->program->compiled.is_set() && entry->program->error) remove(entry);
+  }
 }
 
 void ProgramCache::clear() {

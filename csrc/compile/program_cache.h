@@ -12,15 +12,18 @@ namespace systole::compile {
 // Keeps the programs that were used most recently. All of a client's devices share it.
 class ProgramCache {
  public:
-  using StartCompiling = std::function<void(ProgramPtr, const Tape&, Source, pjrt::Options)>;
-
   // The program for a sealed tape, if there is one. It may still be compiling.
   ProgramPtr find(const Tape& tape);
-  // This also gives out the id for the tape's new program.
+  ProgramId new_id();
   observe::Miss describe_miss(const Tape& tape, Cut cut);
-  // Starts to compile it, unless another device just has.
-  ProgramPtr create(const Tape& tape, ProgramId id, const std::string& users_line,
-                    const StartCompiling& start);
+  // Calls `start` to have it compiled, unless another thread just has. It will also serve the
+  // `alike` tapes, which have the same key.
+  ProgramPtr create(const Tape& tape, std::span<const Tape* const> alike, ProgramId id,
+                    const std::string& users_line, const std::function<void(ProgramPtr)>& start);
+  // Of those that are compiled.
+  std::vector<ProgramPtr> programs();
+  // So that they are tried again: the cause may have passed.
+  void forget_failures();
   void clear();
 
  private:
@@ -33,7 +36,7 @@ class ProgramCache {
   using Entries = std::list<Entry>;
 
   ProgramPtr touch(const Tape& tape);
-  void add(const Tape& tape, ProgramPtr program, int64_t lines);
+  void add(const Tape& tape, ProgramPtr program);
   Entries& list_of(const Entry& entry) { return entry.on_probation ? on_probation_ : kept_; }
   void remove(Entries::iterator entry);
 

@@ -163,8 +163,7 @@ trace::Failures failures_of(const at::Tensor& tensor) {
     return aten::array_of(recording, tensor);
   }();
   aten::DeviceLock lock(device);
-  if (array->is_pending()) lock.flush(trace::Cut::collective);
-  lock.launches().wait(lock, array->launch);
+  lock.wait_for_elements(*array, trace::Cut::collective);
   if (!lock.failures().has_failed(*array)) return {};
   return array->errors->failures_in(aten::view_span_of(tensor, place, *array->type));
 }

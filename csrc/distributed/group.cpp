@@ -282,10 +282,7 @@ OperationPtr Group::barrier(Duration timeout) {
   raise_if_broken();
   deliver_previous();
   // As on CUDA, the rank arrives once its device is idle.
-  if (execute::Runtime::if_open() != nullptr) {
-    execute::Device& device = aten::device_at(-1);
-    device.wait(device.flush(trace::Cut::collective));
-  }
+  if (execute::Runtime::if_open() != nullptr) aten::device_at(-1).finish(trace::Cut::collective);
   const CollectiveCallPtr call = next_call(all_, "barrier", timeout);
   membership_.ranks.size() == 1 ? call->done.set() : transport_->barrier(call);
   return std::make_shared<Operation>(call, at::Tensor(), at::kCPU, Destination());

@@ -20,7 +20,7 @@ void end(CollectiveCall& call, const std::optional<Error>& error) {
 }
 
 void give_up(execute::Device& device, const Error& error) {
-  execute::DeviceLock(device).launches().give_up(error);
+  execute::DeviceLock(device).waits().give_up(error);
 }
 
 }  // namespace

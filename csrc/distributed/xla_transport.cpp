@@ -30,6 +30,14 @@ Dims with_rest_of_slice(const Dims& ids, int64_t world_size) {
   return highest < count || highest >= replicas ? ids : join(ids, drop(range(replicas), ids));
 }
 
+// On a thread, because failing a group takes the device's lock.
+void fail_group(const std::shared_ptr<Watchdog>& watchdog, const std::string& group,
+                const Error& cause) {
+  std::thread([watchdog, group, message = std::string(cause.what())] {
+    watchdog->fail(group, message);
+  }).detach();
+}
+
 // The chips of one channel.
 struct ChipSet : trace::ReplicaGroup {
   using ReplicaGroup::ReplicaGroup;
@@ -73,9 +81,11 @@ class CollectiveLaunch final : public trace::Rendezvous,
     watchdog_->roll_call(rendezvous, /*is_rendezvous=*/true);
   }
 
-  void launched(const pjrt::Event& done) override {
+  void launched(const pjrt::CompletionPtr& done) override {
     for (const CollectiveCallPtr& call : calls) watchdog_->watch(call, device_);
-    done.on_ready([watchdog = watchdog_, calls = calls] {
+    done->on_set([done, watchdog = watchdog_, calls = calls] {
+      // The other ranks may still be waiting in it.
+      if (done->error) return fail_group(watchdog, calls.front()->channel->group, *done->error);
       for (const CollectiveCallPtr& call : calls) watchdog->finish(call);
     });
   }
@@ -90,10 +100,7 @@ class CollectiveLaunch final : public trace::Rendezvous,
       for (const CollectiveCallPtr& call : calls) call->done.set();
       return;
     }
-    // Failing a group takes the device's lock.
-    std::thread([watchdog = watchdog_, group, message = std::string(cause.what())] {
-      watchdog->fail(group, message);
-    }).detach();
+    fail_group(watchdog_, group, cause);
     for (const CollectiveCallPtr& call : calls) {
       call->error = cause;
       call->done.set();

@@ -1,11 +1,14 @@
 #include "dynamic/bounder.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "base/invariant.h"
 #include "dynamic/bound_choice.h"
+#include "dynamic/clues.h"
+#include "dynamic/known_sizes.h"
+#include "dynamic/list_lengths.h"
 #include "dynamic/thresholds.h"
+#include "hlo/products.h"
 
 namespace systole::dynamic {
 namespace {
@@ -21,39 +24,6 @@ std::vector<bool> closed_nodes(const Tape& tape, const Division* division) {
   return closed;
 }
 
-// The user's marks, and the bounds that came down from them.
-std::vector<SizeMark> marks_of(const Tape& tape, std::vector<SizeMark> marks, bool with_automatic) {
-  for (const ArrayPtr& input : tape.inputs()) {
-    marks.insert(marks.end(), input->marks.begin(), input->marks.end());
-    if (!input->layout) continue;
-    int64_t outer = 1;
-    for (const padding::Factor& factor : padding::flattened(input->layout->axes)) {
-      if (factor.varies && (factor.given || with_automatic))
-        marks.push_back({factor.size, factor.given ? factor.bound : 0, outer});
-      outer *= factor.size;
-    }
-  }
-  return marks;
-}
-
-// What probably varies along with the marked sizes: their neighbours, alone and times the batch.
-std::set<int64_t> likely_to_vary(const Tape& tape, const std::vector<SizeMark>& marks) {
-  std::set<int64_t> sizes;
-  for (const SizeMark& mark : marks) {
-    for (int64_t size : {mark.size - 1, mark.size, mark.size + 1})
-      sizes.insert({size, size * mark.outer});
-  }
-  for (const ArrayPtr& input : tape.inputs()) {
-    for (size_t dim = 0; dim < input->type->dims.size(); ++dim) {
-      if (!input->layout || !padding::varies(input->layout->axes[dim]))
-        sizes.erase(input->type->dims[dim]);
-    }
-  }
-  for (const SizeMark& mark : marks) sizes.insert(mark.size);
-  std::erase_if(sizes, [](int64_t size) { return size < 2; });
-  return sizes;
-}
-
 // Pads one tape of a family.
 class TapePadder {
  public:
@@ -64,14 +34,23 @@ class TapePadder {
         closed_(closed_nodes(tape, family.division().get())) {}
 
   // Returns false, with the tape unchanged, if the padding would not fit or would cost too much.
-  bool pad(const std::vector<SizeMark>& marks, int64_t spare_bytes) {
-    BoundChoice choice(tape_, family_, marks);
+  bool pad(BoundChoice& choice, int64_t spare_bytes) {
     // An array with several dimensions that vary multiplies their padding.
-    double bytes = cost_of(choice.bounds());
-    while (choice.is_wasteful(bytes, kUsualWaste) && choice.tighten())
-      bytes = cost_of(choice.bounds());
-    const Growth grown = growth();
-    return !choice.is_wasteful(bytes, kMostWaste) && grown.lasting + grown.passing <= spare_bytes;
+    while (true) {
+      const double work = replace_nodes(choice);
+      const Growth grown = growth();
+      // Reshapes and transposes count as no work, but the arrays that they take and give are
+      // stored.
+      const double bytes = std::max(
+          work, static_cast<double>(grown.lasting) - kMostWaste * static_cast<double>(grown.exact));
+      const bool fits = grown.lasting + grown.passing <= spare_bytes;
+      if ((fits && !choice.is_loose(bytes)) || !choice.tighten()) {
+        if (!fits || choice.is_wasteful(bytes)) return false;
+        check_agreement();
+        choice.commit();
+        return true;
+      }
+    }
   }
 
   Arrangement finish() {
@@ -85,7 +64,7 @@ class TapePadder {
         if (closed_[i] && slot < 0) {
           const ArrayPtr& input = tape_.inputs()[~slot];
           const bool is_repadded = lay_out(input, layout, arrangement.repaddings);
-          if (is_repadded && input->launch) copied += input->type->bytes();
+          if (is_repadded && input->is_computed) copied += input->type->bytes();
         }
         // What stays open sees its operands at their true sizes, like any later op.
         if (!closed_[i]) tape_.array(slot);
@@ -107,8 +86,7 @@ class TapePadder {
   static bool lay_out(const ArrayPtr& array, const LayoutPtr& layout,
                       std::vector<Repadding>& repaddings) {
     if (padding::are_alike(*array->type, array->layout, layout)) return false;
-    array->layout = layout;
-    repaddings.push_back({array, layout});
+    repaddings.push_back({array, std::exchange(array->layout, layout), layout});
     return true;
   }
 
@@ -120,32 +98,52 @@ class TapePadder {
     int64_t passing = 0;
   };
 
-  // Reshapes and transposes count as no work, but the arrays that they take and give are stored.
-  double cost_of(const padding::Bounds& bounds) {
-    const double work = replace_nodes(bounds);
-    const Growth grown = growth();
-    return std::max(
-        work, static_cast<double>(grown.lasting) - kMostWaste * static_cast<double>(grown.exact));
-  }
-
   // Returns the bytes of the padded work.
-  double replace_nodes(const padding::Bounds& bounds) {
-    std::unordered_map<const padding::Variation*, std::shared_ptr<const padding::Padded>> known;
+  double replace_nodes(const BoundChoice& choice) {
+    const VaryingSizes& sizes = family_.sizes();
+    Tape::Replacements by_kind(sizes.kinds().size());
     replacements_.assign(closed_.size(), nullptr);
     double bytes = 0;
-    for (size_t i = 0; i < closed_.size(); ++i) {
-      const padding::Variation* variation = family_.variation(i);
-      if (variation == nullptr || !closed_[i]) continue;
+    for (int64_t i = 0; i < std::ssize(closed_); ++i) {
+      const int64_t index = sizes.kind_of(i);
+      if (index == VaryingSizes::kNoKind || !closed_[i]) continue;
       const hlo::Fragment& fragment = *tape_.nodes()[i].fragment;
       // Fragments that vary alike may still differ in what their checks say.
-      auto& padded = fragment.checks.empty() ? known[variation] : replacements_[i];
-      if (!padded)
-        padded =
-            padding::padded(fragment, *variation, bounds, tape_.settings().check_padding, memos_);
+      auto& padded = fragment.checks.empty() ? by_kind[index] : replacements_[i];
+      if (!padded) {
+        const VaryingSizes::Kind& kind = sizes.kinds()[index];
+        padding::Axes axes;
+        for (padding::Symbol symbol : kind.symbols) axes.push_back(choice.axis(symbol));
+        padded = padding::padded(fragment, *kind.variation, axes, tape_.settings().check_padding,
+                                 memos_);
+      }
       replacements_[i] = padded;
       bytes += padded->bytes;
     }
     return bytes;
+  }
+
+  // All nodes must expect an array in the same layout, or they would compute on its padding.
+  void check_agreement() const {
+    std::vector<std::optional<const padding::Layout*>> inputs(tape_.inputs().size()),
+        results(tape_.slot_count());
+    const auto agree = [&](Slot slot, const padding::Layout* layout) {
+      auto& known = slot < 0 ? inputs[~slot] : results[slot];
+      const padding::Layout* other = known.value_or(layout);
+      expect(
+          other == layout || (other != nullptr && layout != nullptr && other->axes == layout->axes),
+          "an array is padded in two ways");
+      known = layout;
+    };
+    for (size_t i = 0; i < closed_.size(); ++i) {
+      if (!closed_[i]) continue;
+      const Node& node = tape_.nodes()[i];
+      const padding::Padded* padded = replacements_[i].get();
+      for (size_t k = 0; Slot slot : tape_.operands(node))
+        agree(slot, padded != nullptr ? padded->arrays[k++].get() : nullptr);
+      for (Slot k = 0; k < std::ssize(node.fragment->results); ++k)
+        agree(node.first_result + k, padded != nullptr ? padded->results[k].get() : nullptr);
+    }
   }
 
   Growth growth() const {
@@ -222,58 +220,132 @@ Arrangement at_exact_size(const Tape& tape, std::shared_ptr<const Division> divi
 
 }  // namespace
 
-Bounder::Bounder(Memos& memos) : memos_(memos), families_(kFamilyBudgetBytes) {}
+struct Bounder::State {
+  // It lives at least until the next call.
+  Family& family_with(const CacheKey& key, const Tape& tape, Memos& memos) {
+    if (const auto found = families.find(key.view()))
+      return *static_cast<Family*>(const_cast<void*>(found.get()));
+    const auto family = std::make_shared<Family>(memos);
+    families.add(key.view(), family,
+                 std::max(kLeastFamilyBytes, kFamilyBytesPerNode * std::ssize(tape.nodes())));
+    return *family;
+  }
 
-// It lives at least until the next call.
-Family& Bounder::family_of(const Tape& tape, Cut cut) {
-  const auto key = CacheKey::of(structure_of(tape), cut);
-  if (const auto found = families_.find(key.view()))
-    return *static_cast<Family*>(const_cast<void*>(found.get()));
-  const auto family = std::make_shared<Family>(memos_);
-  families_.add(key.view(), family,
-                std::max(kLeastFamilyBytes, kFamilyBytesPerNode * std::ssize(tape.nodes())));
-  return *family;
-}
+  // A loop over a model's weights runs the same ops at many sizes, but no tensor ever changes its
+  // own. So each of those sizes has a family to itself.
+  Family& family_of(const Tape& tape, Cut cut, Memos& memos) {
+    auto key = CacheKey::of(structure_of(tape), cut);
+    Family& family = family_with(key, tape, memos);
+    bool has_other_weights = false;
+    for (size_t i = 0; i < tape.inputs().size(); ++i) {
+      const Array& input = *tape.inputs()[i];
+      const Type* first = family.first_type(i);
+      if (first == nullptr || *first == *input.type || !known.may_be_weight(input)) continue;
+      key.add(i, *input.type);
+      has_other_weights = true;
+    }
+    return has_other_weights ? family_with(key, tape, memos) : family;
+  }
+
+  // A step of training has all the weights among its inputs, and elsewhere they are those that
+  // last.
+  void note_weights(const Tape& tape, Cut cut, const Family& family) {
+    const bool trains = cut == Cut::forward || cut == Cut::backward || cut == Cut::optimizer;
+    if (family.runs() != (trains ? 1 : 2)) return;
+    std::vector<const Type*> weights;
+    for (size_t i = 0; i < tape.inputs().size(); ++i) {
+      const Array& input = *tape.inputs()[i];
+      if (!input.layout && (trains || family.is_lasting(i))) weights.push_back(input.type.get());
+    }
+    if (!trains && std::ssize(weights) < kLeastWeights) return;
+    for (const Type* type : weights) known.note_weight(*type);
+  }
+
+  Memo families{kFamilyBudgetBytes};
+  KnownSizes known;
+  ListLengths lists;
+  // Whether an array that the open tape has yet to make is marked.
+  bool has_marked_results = false;
+};
+
+Bounder::Bounder(Memos& memos) : memos_(memos), state_(std::make_unique<State>()) {}
+
+Bounder::~Bounder() = default;
+
+void Bounder::forget() { state_ = std::make_unique<State>(); }
 
 void Bounder::mark(Array& array, const SizeMark& mark) {
-  if (array.is_pending()) marks_.push_back(mark);
-  std::erase_if(array.marks, [&](const SizeMark& old) { return old.size == mark.size; });
+  if (array.is_on_open_tape()) state_->has_marked_results = true;
+  std::erase_if(array.marks, [&](const SizeMark& old) {
+    return old.size == mark.size && old.outer == mark.outer;
+  });
   array.marks.push_back(mark);
 }
 
-Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
-  std::vector<SizeMark> marks = std::exchange(marks_, {});
-  if (cut == Cut::op || tape.rendezvous() || !tape.settings().dynamic_shapes)
-    return at_exact_size(tape, division_of(tape, cut, memos_));
+bool Bounder::observe_list(uint64_t kind, int64_t length) {
+  return state_->lists.observe(kind, length);
+}
 
-  // These two cuts divide a tape in their own ways.
-  const Cut kind = cut == Cut::full || cut == Cut::backward ? cut : Cut::read;
-  Family& family = family_of(tape, kind);
+Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
+  const bool has_marked_results = std::exchange(state_->has_marked_results, false);
+  if (cut != Cut::list) state_->lists.end_tape();
+  const auto exact = [&] { return at_exact_size(tape, division_of(tape, cut, memos_)); };
+  if (cut == Cut::op || tape.rendezvous() || !tape.settings().dynamic_shapes) return exact();
+
+  // These cuts divide a tape in their own ways.
+  const Cut kind =
+      cut == Cut::full || cut == Cut::forward || cut == Cut::backward ? cut : Cut::read;
+  KnownSizes& known = state_->known;
+  const std::vector<Place> places = input_places(tape);
+  Clues clues = known.observe(tape, places);
+  Family& family = state_->family_of(tape, kind, memos_);
   const bool is_new_size = family.observe(tape, kind);
+  // A loop that fills or loads a model's weights has new sizes too, but no products.
+  const auto has_product = [](const Node& node) {
+    return hlo::has_product(node.fragment->function);
+  };
+  if ((family.has_changed() || !clues.empty()) && std::ranges::any_of(tape.nodes(), has_product))
+    known.note_change();
+  state_->note_weights(tape, cut, family);
+
+  // New code starts from what varies elsewhere. Code that has its exact program keeps it.
+  const bool is_open_to_clues = !family.varies() && !family.has_restarted() &&
+                                (family.runs() == 1 || family.started_padded());
+  if (!is_open_to_clues) clues.clear();
   const bool has_padding = std::ranges::any_of(tape.inputs(), [](const ArrayPtr& input) {
     return input->layout && input->layout->stored != *input->type;
   });
   // A padded input may be left over from a loop that has ended, and is then unpadded once. If such
   // inputs keep coming, that would cost a copy at every step, so the tape takes over their bounds.
   int& padded_runs = family.history.padded_runs;
-  padded_runs = has_padding ? std::min(padded_runs + 1, kRunsToAdapt) : 0;
-  marks = marks_of(tape, std::move(marks), padded_runs == kRunsToAdapt);
-
-  if (is_new_size || !marks.empty() || (family.varies() && has_padding)) {
-    if (!family.varies()) family.assume(tape, likely_to_vary(tape, marks));
-    TapePadder padder(tape, family, memos_);
-    try {
-      if (padder.pad(marks, spare_bytes)) return padder.finish();
-    } catch (const BrokenInvariant& error) {
-      Arrangement exact = at_exact_size(tape, division_of(tape, cut, memos_));
-      // What varies may only have been guessed from the user's marks, and a guess can contradict
-      // itself. The rules are at fault only if the sizes were really seen to vary.
-      if (family.varies()) exact.bug = internal_error("padding", error.what());
-      return exact;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
-    }
+  // What a guess has padded itself does not count.
+  const bool follows_guess = family.started_padded() && family.runs() == 2;
+  padded_runs = has_padding ? std::min(follows_guess ? 1 : padded_runs + 1, kRunsToAdapt) : 0;
+  if (has_marked_results) add_marks_on_results(tape, clues);
+  for (size_t i = 0; i < places.size(); ++i) {
+    const Array& input = *tape.inputs()[i];
+    add_marks(input, places[i], clues);
+    const bool is_telling = padded_runs == kRunsToAdapt ||
+                            (is_open_to_clues && known.is_unsettled() && !family.is_lasting(i));
+    add_padded_sizes(input, places[i], is_telling, clues);
   }
-  return at_exact_size(tape, division_of(tape, cut, memos_));
+  if (!is_new_size && clues.empty() && !(family.varies() && has_padding)) return exact();
+
+  try {
+    if (!family.varies()) family.assume(tape, clues);
+    // What backward takes from forward is far too much to copy even once.
+    BoundChoice choice(tape, places, family, clues,
+                       cut == Cut::backward || family.history.copying_runs >= kRunsToAdapt);
+    TapePadder padder(tape, family, memos_);
+    if (padder.pad(choice, spare_bytes)) return padder.finish();
+  } catch (const BrokenInvariant& error) {
+    Arrangement arrangement = exact();
+    // A guess can contradict itself. The rules are at fault only if all that varies was seen to.
+    if (!family.has_guesses()) arrangement.bug = internal_error("padding", error.what());
+    return arrangement;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
+  }
+  return exact();
 }
 
 }  // namespace systole::dynamic

@@ -1,13 +1,15 @@
 #pragma once
 
-#include "dynamic/family.h"
+#include "trace/division.h"
 
 namespace systole::dynamic {
+
+using namespace trace;
 
 // An array that needs other padding before a tape can run.
 struct Repadding {
   ArrayPtr array;
-  padding::LayoutPtr layout;
+  padding::LayoutPtr from, to;
 };
 
 // How an open tape is to run.
@@ -25,19 +27,23 @@ struct Arrangement {
 class Bounder {
  public:
   explicit Bounder(Memos& memos);
+  ~Bounder();
+  Bounder(const Bounder&) = delete;
+  Bounder& operator=(const Bounder&) = delete;
 
   // Sets the layouts of the tape's inputs and results. Padding takes no more than `spare_bytes`.
   Arrangement arrange(Tape& tape, Cut cut, int64_t spare_bytes);
   void mark(Array& array, const SizeMark& mark);
-  void forget() { families_.clear(); }
+  // Notes a list of tensors that is about to be joined, and returns whether lists in its place keep
+  // changing their length. `kind` is a hash of what stays the same.
+  bool observe_list(uint64_t kind, int64_t length);
+  void forget();
 
  private:
-  Family& family_of(const Tape& tape, Cut cut);
+  struct State;
 
   Memos& memos_;
-  Memo families_;
-  // Of arrays that the open tape has yet to make.
-  std::vector<SizeMark> marks_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace systole::dynamic

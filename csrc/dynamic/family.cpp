@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dynamic/guess.h"
 #include "dynamic/thresholds.h"
 
 namespace systole::dynamic {
@@ -33,12 +34,15 @@ uint64_t structure_of(const Tape& tape) {
 
 void Family::start(const Tape& tape, Cut cut) {
   std::vector<Input> inputs = std::move(inputs_);
+  const bool has_started = !skeletons_.empty();
   *this = Family(*memos_);
+  has_restarted_ = has_started;
   inputs_ = std::move(inputs);
   for (const Node& node : tape.nodes()) {
-    members_.push_back({node.fragment->skeleton});
+    skeletons_.push_back(node.fragment->skeleton);
     first_words_.push_back(node.first_word);
   }
+  for (const ArrayPtr& input : tape.inputs()) first_types_.push_back(input->type);
   words_ = tape.words();
   division_ = division_of(tape, cut, *memos_);
   first_ = last_ = sizes_of(tape);
@@ -83,46 +87,85 @@ Dims Family::changed_scalars(const Tape& tape, const Node& node) const {
   return changed;
 }
 
+// Among several sizes that vary, one may well be the same twice.
+bool Family::keeps_guesses(const Tape& tape) {
+  std::erase_if(open_clues_, [&](const Clue& clue) {
+    return runs_ > kRunsToConfirm || !clue.place || number_at(tape, *clue.place) != clue.size;
+  });
+  return !open_clues_.empty();
+}
+
+void Family::compare(const Tape& tape) {
+  const bool keeps = keeps_guesses(tape);
+  VaryingSizes now(std::ssize(skeletons_), runs_);
+  std::unordered_map<Dims, int64_t, KeyHash> kinds;
+  Dims key;
+  for (int64_t i = 0; i < std::ssize(skeletons_); ++i) {
+    const hlo::Fragment& fragment = *tape.nodes()[i].fragment;
+    const hlo::Skeleton& first = *skeletons_[i];
+    const int64_t earlier = sizes_.kind_of(i);
+    const Dims changed = changed_scalars(tape, tape.nodes()[i]);
+    if (earlier == VaryingSizes::kNoKind && changed.empty() &&
+        fragment.skeleton->hash == first.hash)
+      continue;
+    key = {earlier, static_cast<int64_t>(first.hash), fragment.digest[0], fragment.digest[1]};
+    key.insert(key.end(), changed.begin(), changed.end());
+    const auto [kind, is_new] = kinds.try_emplace(key);
+    if (is_new) {
+      const padding::Variation* before =
+          earlier == VaryingSizes::kNoKind ? nullptr : sizes_.kinds()[earlier].variation.get();
+      kind->second =
+          now.add_kind(padding::compare(fragment, first, before, keeps, changed, *memos_), first,
+                       sizes_, earlier);
+    }
+    now.set_kind(i, kind->second);
+  }
+  now.finish(sizes_);
+  sizes_ = std::move(now);
+  history.renumber(sizes_);
+}
+
 bool Family::observe(const Tape& tape, Cut cut) {
   const uint64_t sizes = sizes_of(tape);
   repeats_ = sizes == std::exchange(last_, sizes) ? repeats_ + 1 : 0;
   // Tapes are told apart by a hash, so another length is unlikely but possible.
-  if (is_another_model(tape) || members_.size() != tape.nodes().size() ||
-      (varies_ && repeats_ >= kSettledRuns)) {
+  if (is_another_model(tape) || skeletons_.size() != tape.nodes().size() ||
+      ((varies_ || assumed_ != 0) && repeats_ >= kSettledRuns)) {
     start(tape, cut);
     return false;
   }
+  ++runs_;
+  if (sizes == first_) ++runs_at_first_;
   if (!varies_ && sizes == first_) return false;
-  if (std::exchange(assumed_, false)) {
-    for (Member& member : members_) member.now = nullptr;
-  }
-  for (size_t i = 0; i < members_.size(); ++i) {
-    Member& member = members_[i];
-    const Node& node = tape.nodes()[i];
-    const Dims changed = changed_scalars(tape, node);
-    if (!member.now && changed.empty() && node.fragment->skeleton->hash == member.first->hash)
-      continue;
-    member.now =
-        padding::compare(*node.fragment, *member.first, member.now.get(), changed, *memos_);
-    varies_ = varies_ || !member.now->sizes.empty();
-  }
-  return varies_ && sizes != first_;
+  varies_ = true;
+  compare(tape);
+  return sizes != first_ || started_padded_ || runs_ > kMostRunsPerExactRun * runs_at_first_;
 }
 
-void Family::assume(const Tape& tape, const std::set<int64_t>& sizes) {
-  assumed_ = true;
-  for (size_t i = 0; i < members_.size(); ++i) {
-    const Node& node = tape.nodes()[i];
-    // An offset such as that of the last position.
-    Dims offsets;
-    auto word = tape.words().begin() + node.first_word;
-    for (int64_t slot = 0; const hlo::ScalarSlot& scalar : node.fragment->scalars) {
-      if (scalar.folding == hlo::Folding::always && sizes.contains(*word)) offsets.push_back(slot);
-      word += hlo::word_count(scalar.dtype);
-      ++slot;
-    }
-    members_[i].now = padding::guess(*node.fragment, sizes, offsets, *memos_);
+void Family::assume(const Tape& tape, const Clues& clues) {
+  uint64_t hash = 1;
+  for (const Clue& clue : clues) {
+    const Place place = clue.place.value_or(Place());
+    hash = mixed(mixed(mixed(hash, place.node), place.offset), clue.size);
   }
+  if (std::exchange(assumed_, hash) == hash) return;
+  started_padded_ = started_padded_ || runs_ == 1;
+  open_clues_ = clues;
+  const VaryingSizes none;
+  sizes_ = VaryingSizes(std::ssize(skeletons_), runs_);
+  std::unordered_map<const padding::Variation*, int64_t> kinds;
+  for (int64_t i = 0;
+       const padding::VariationPtr& variation : guess_variations(tape, clues, *memos_)) {
+    if (variation) {
+      const auto [kind, is_new] = kinds.try_emplace(variation.get());
+      if (is_new)
+        kind->second = sizes_.add_kind(variation, *skeletons_[i], none, VaryingSizes::kNoKind);
+      sizes_.set_kind(i, kind->second);
+    }
+    ++i;
+  }
+  sizes_.finish(none);
+  history.renumber(sizes_);
 }
 
 }  // namespace systole::dynamic

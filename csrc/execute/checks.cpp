@@ -68,20 +68,34 @@ ErrorStatePtr Checks::add_state(ErrorStatePtr a, ErrorStatePtr b, ViewSpan view)
       ErrorState{.parents = {std::move(a), std::move(b)}, .view = std::move(view)}));
 }
 
-void Checks::fetch(pjrt::Buffer status) {
-  status_ = std::move(status);
-  results_.assign(pending_.size(), hlo::kPassed);
-  fetched_ = status_.download({i64, {std::ssize(results_)}}, results_.data());
+Status::Status(pjrt::BufferPtr buffer, const Tape& tape) : buffer(std::move(buffer)) {
+  for (const Node& node : tape.nodes())
+    results.insert(results.end(), node.fragment->checks.size(), hlo::kPassed);
+  try {
+    fetched = this->buffer->download({i64, {std::ssize(results)}}, results.data()).follow();
+  } catch (const Error& error) {
+    fetched = pjrt::failed(error);
+  }
 }
 
-void Checks::settle(FailureLog& log) {
-  for (size_t i = 0; i < results_.size(); ++i) {
-    if (results_[i] == hlo::kPassed) continue;
+void Checks::settle(const Status* status, const ErrorStatePtr& of_launch, FailureLog& log) {
+  // A check whose result never came has not passed.
+  FailurePtr lost = of_launch ? of_launch->failures[0] : nullptr;
+  if (!lost && status != nullptr && status->fetched->error) {
+    const Error& error = *status->fetched->error;
+    lost = log.add(
+        {error.kind(), concat(error.what(), " (on tpu, in the copy of a program's checks)")},
+        pending_[0].thread);
+  }
+  for (size_t i = 0; i < pending_.size(); ++i) {
     const Pending& pending = pending_[i];
+    const int64_t result = status != nullptr ? status->results[i] : hlo::kPassed;
+    if (!lost && result == hlo::kPassed) continue;
     pending.errors->failures.push_back(
-        is_relay(*pending.check)
-            ? log.receive(static_cast<FailureCode>(results_[i]), pending.op->name, pending.thread)
-            : log.add(describe(*pending.op, *pending.check, results_[i]), pending.thread));
+        lost ? lost
+        : is_relay(*pending.check)
+            ? log.receive(static_cast<FailureCode>(result), pending.op->name, pending.thread)
+            : log.add(describe(*pending.op, *pending.check, result), pending.thread));
   }
   for (const ErrorStatePtr& errors : states_) {
     errors->settle();

@@ -5,6 +5,16 @@
 
 namespace systole::execute {
 
+// The results of a launch's checks, on their way to the host.
+struct Status {
+  // Call with no lock held. A failure shows in `fetched`.
+  Status(pjrt::BufferPtr buffer, const Tape& tape);
+
+  pjrt::BufferPtr buffer;
+  std::vector<int64_t> results;
+  pjrt::CompletionPtr fetched;
+};
+
 // The checks of one launch, and the error states that wait for them.
 class Checks {
  public:
@@ -12,13 +22,9 @@ class Checks {
   // null where there is nothing to wait for.
   static std::unique_ptr<Checks> trace(const Tape& tape);
 
-  // Starts to fetch the checks' results.
-  void fetch(pjrt::Buffer status);
-  // Empty if the launch only inherits error states.
-  const pjrt::Event& fetched() const { return fetched_; }
   // Settles the error states, after those of earlier launches. The checks that failed go to the
-  // log.
-  void settle(FailureLog& log);
+  // log. With no status, all pass, unless the whole launch has failed.
+  void settle(const Status* status, const ErrorStatePtr& of_launch, FailureLog& log);
   // Once they are settled: whether a value has a failure, of its own or inherited.
   bool spoiled_any() const { return spoiled_any_; }
 
@@ -35,9 +41,6 @@ class Checks {
 
   std::vector<ErrorStatePtr> states_;  // Parents come first.
   std::vector<Pending> pending_;
-  std::vector<int64_t> results_;
-  pjrt::Buffer status_;
-  pjrt::Event fetched_;
   bool spoiled_any_ = false;
 };
 

@@ -4,9 +4,9 @@
 
 namespace systole::execute {
 
-// One chip. Its ops go from the recorder through the scheduler to the launch queue, in one order
-// for all threads. One lock guards those parts, the failure log, and the device's arrays and
-// storages. Call the methods without it: they take it as needed, and release it while they wait.
+// One chip. Its ops go from the recorder through the job queue and the launcher to the launch
+// queue, in one order for all threads. One lock guards its parts, and its arrays and storages. Call
+// the methods without it: they take it as needed, and release it whenever they may block.
 class Device {
  public:
   Device(int index, PJRT_Device* handle, Executor& executor, compile::ProgramCache& programs,
@@ -18,25 +18,41 @@ class Device {
   const Executor& executor() const { return resources_.executor; }
   MemoryLedger& memory() { return resources_.memory; }
 
-  ArrayPtr upload(hlo::TypePtr type, const void* data);
+  MemoryReport memory_report();
+
+  // As pjrt::Client::upload.
+  ArrayPtr upload(hlo::TypePtr type, const void* data,
+                  const std::shared_ptr<const void>& lender = nullptr);
   // These raise the failures that the array depends on. A download fetches all of it, but only the
-  // part that is `needed` has to be sound.
-  void download(const ArrayPtr& array, void* destination, const ViewSpan& needed = {});
+  // part that is `needed` has to be sound. As on CUDA, the thread's earlier copies then have ended.
+  void download(const ArrayPtr& array, HostMemory destination, const ViewSpan& needed = {});
   ArrayPtr copy_to(const ArrayPtr& array, Device& other);
+  // Returns at once. Whatever waits for the copy raises its failure.
+  void start_download(const ArrayPtr& array, HostMemory destination);
+  // Waits for the copies that write this memory of the host's, or with `will_write`, that use it.
+  void finish_copies_of(std::span<const std::byte> host, bool will_write);
 
   // Whether the open tape has reached its bound.
   bool is_full() const { return recorder_.is_full(); }
-  // Launches all that is recorded, and returns the latest launch.
-  LaunchId flush(Cut cut);
+  // Sends all that is recorded on its way.
+  void flush(Cut cut);
   // Launches all that is recorded, and then a collective as a program of its own.
   ArrayPtr run_alone(const Op& op, hlo::FragmentPtr fragment, const ArrayPtr& input,
                      std::span<const int32_t> words, RendezvousPtr rendezvous,
                      const TapeSettings& settings);
-  bool finished(LaunchId launch);
-  void wait(LaunchId launch);
+
+  // These are for events, and cover launches and copies alike.
+  Milestone milestone();
+  bool has_passed(const Milestone& milestone);
+  void wait_for(const Milestone& milestone);
+  // Calls back, on any thread, once all that is recorded has finished.
+  void when_idle(std::function<void()> callback);
+
+  // Finishes all launches.
+  void finish(Cut cut);
   // Finishes all work, and raises a failure of this thread's that nobody has read yet.
   void synchronize();
-  // Drops what is not launched yet, and waits for the rest.
+  // Waits for what is under way. What is still queued runs only if something needs it.
   void shut_down();
 
  private:
@@ -44,10 +60,16 @@ class Device {
 
   DeviceResources resources_;
   std::mutex mutex_;
+  Waits waits_;
   FailureLog failures_;
+  JobQueue queue_;
   LaunchQueue launches_;
-  Scheduler scheduler_;
+  Launcher launcher_;
+  Transfers transfers_;
+  Repadder repadder_;
   Recorder recorder_;
+  // Last, so that its thread ends first.
+  Scheduler scheduler_;
 };
 
 // Holds a device's lock, and is the only way to its parts.
@@ -57,6 +79,9 @@ class DeviceLock : public Lock {
 
   Device& device() const { return device_; }
   Recorder& recorder() const { return device_.recorder_; }
+  JobQueue& queue() const { return device_.queue_; }
+  Launcher& launcher() const { return device_.launcher_; }
+  Waits& waits() const { return device_.waits_; }
   Scheduler& scheduler() const { return device_.scheduler_; }
   LaunchQueue& launches() const { return device_.launches_; }
   FailureLog& failures() const { return device_.failures_; }
@@ -66,10 +91,18 @@ class DeviceLock : public Lock {
     return !failures().has_failed(array) && array.buffer && !launches().is_in_flight(array.launch);
   }
 
+  // A new array with these elements, which are uploaded at their turn.
+  ArrayPtr queue_upload(hlo::TypePtr type, std::vector<std::byte> elements) const;
+
   // These release the lock while they wait.
   void flush(Cut cut);
-  // Raises its failures. Returns whether the open tape had to be cut for it.
-  bool wait_for(Array& array, const ViewSpan& needed = {});
+  void finish(Cut cut);
+  // Until it has its buffer, and until its elements are there, or it is known that they never will
+  // be. The first returns whether the open tape had to be cut.
+  bool wait_for_buffer(Array& array, Cut cut);
+  void wait_for_elements(Array& array, Cut cut);
+  // As the second, and then raises its failures.
+  void wait_for(Array& array, const ViewSpan& needed = {});
   // For a thread that has had an error: finishes all work, so that no more come of that batch.
   void recover();
 

@@ -22,23 +22,14 @@ int64_t host_memory_bytes() {
 }  // namespace
 
 int64_t Executor::capacity(PJRT_Device* device) const {
-  return client.memory_limit(device).value_or(host_memory_bytes());
+  const std::optional<pjrt::MemoryStats> stats = client.memory_stats(device);
+  return stats ? stats->limit : host_memory_bytes();
 }
 
 void Executor::check_options(const pjrt::Options& options) const {
   client.compile("func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }",
                  options);
   notify(&observe::Listener::compiled, observe::Compiled{});
-}
-
-void Executor::compile(compile::ProgramPtr program, const Tape& tape, compile::Source source,
-                       pjrt::Options options) {
-  // With no peers, the program runs on this chip alone, with stand-ins for its collectives.
-  if (tape.rendezvous() && tape.rendezvous()->replicas->absent) {
-    source = compile::source_of(tape, program->scalars, tape.rendezvous()->stand_ins);
-    options.erase(pjrt::kReplicaChips);
-  }
-  compiler_.start(std::move(program), std::move(source), std::move(options));
 }
 
 pjrt::Event Executor::launch(const compile::Program& program, const Tape& tape, PJRT_Device* device,

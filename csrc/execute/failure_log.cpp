@@ -63,31 +63,51 @@ void FailureLog::excuse_memory(ThreadId thread, bool excused) {
 
 void FailureLog::note_failed_launch(LaunchId launch, LaunchId latest, const Error& error,
                                     const std::string& program, ThreadId thread) {
-  if (launch <= last_follower_ && last_message_ == error.what()) {
-    failed_launches_.emplace(launch, failed_launches_.rbegin()->second);
-  } else {
-    failed_launches_[launch] = failed_with(
-        add({error.kind(), concat(error.what(), " (on tpu, in ", program, ")")}, thread));
-    last_message_ = error.what();
-    last_follower_ = latest;
-  }
+  if (launch <= last_follower_ && last_message_ == error.what())
+    return note_failed_launch(launch, failed_launches_.rbegin()->second);
+  const Error named(error.kind(), concat(error.what(), " (on tpu, in ", program, ")"));
+  note_failed_launch(launch, failed_with(add(named, thread)));
+  last_message_ = error.what();
+  last_follower_ = latest;
+}
+
+void FailureLog::note_failed_launch(LaunchId launch, ErrorStatePtr inherited) {
+  failed_launches_[launch] = std::move(inherited);
   if (failed_launches_.size() > kMostFailedLaunches)
     failed_launches_.erase(failed_launches_.begin());
 }
 
-void FailureLog::apply_failed_launch(Array& array) const {
-  if (const auto found = failed_launches_.find(array.launch); found != failed_launches_.end()) {
-    array.buffer = {};
-    array.errors = found->second;
+ErrorStatePtr FailureLog::errors_of(LaunchId launch) const {
+  const auto found = failed_launches_.find(launch);
+  return found == failed_launches_.end() ? nullptr : found->second;
+}
+
+ErrorStatePtr FailureLog::errors_of(Arrival& arrival) {
+  if (!arrival.errors && arrival.done->has_failed()) {
+    const Error& error = *arrival.done->error;
+    arrival.errors =
+        failed_with(add({error.kind(), concat(error.what(), " (on tpu, in a copy to the device)")},
+                        arrival.thread));
+  }
+  return arrival.errors;
+}
+
+void FailureLog::apply_to(Array& array) {
+  if (array.arrival && array.arrival->done->is_set() && !array.arrival->done->error)
+    array.arrival = nullptr;
+  if (!array.arrival && failed_launches_.empty()) return;
+  if (ErrorStatePtr errors = array.arrival ? errors_of(*array.arrival) : errors_of(array.launch)) {
+    array.buffer = nullptr;
+    array.errors = std::move(errors);
   }
 }
 
-bool FailureLog::has_failed(Array& array) const {
-  apply_failed_launch(array);
+bool FailureLog::has_failed(Array& array) {
+  apply_to(array);
   return array.errors && array.errors->failed();
 }
 
-bool FailureLog::has_failed_input(const Tape& tape) const {
+bool FailureLog::has_failed_input(const Tape& tape) {
   return std::ranges::any_of(tape.inputs(),
                              [&](const ArrayPtr& input) { return has_failed(*input); });
 }

@@ -33,11 +33,16 @@ class FailureLog {
   // For a launch that the plugin took and then failed. `latest` is the last one made so far.
   void note_failed_launch(LaunchId launch, LaunchId latest, const Error& error,
                           const std::string& program, ThreadId thread);
-  // Gives an array the failure of its launch, if that had one.
-  void apply_failed_launch(Array& array) const;
+  // For one that fails because an input has.
+  void note_failed_launch(LaunchId launch, ErrorStatePtr inherited);
+  // Null unless it is known to have failed.
+  ErrorStatePtr errors_of(LaunchId launch) const;
+  ErrorStatePtr errors_of(Arrival& arrival);
+  // Gives an array the failure of the launch or the copy that made it, if that had one.
+  void apply_to(Array& array);
   // As far as is known by now.
-  bool has_failed(Array& array) const;
-  bool has_failed_input(const Tape& tape) const;
+  bool has_failed(Array& array);
+  bool has_failed_input(const Tape& tape);
 
  private:
   static inline std::atomic<size_t> excuse_count_ = 0;

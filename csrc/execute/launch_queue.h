@@ -3,78 +3,95 @@
 #include <deque>
 
 #include "execute/checks.h"
-#include "execute/executor.h"
-#include "trace/cut.h"
+#include "execute/job_queue.h"
+#include "execute/scalar_buffers.h"
+#include "execute/waits.h"
 
 namespace systole::execute {
 
-// A device's launches that may still be running, oldest first. It keeps the host from running too
-// far ahead of them. The device's lock guards it, and each method that takes a Lock may release it.
+// A device's launches that may still be running, oldest first. The device's lock guards it, and
+// each method that takes a Lock may release it.
 class LaunchQueue {
  public:
-  LaunchQueue(DeviceResources& device, FailureLog& failures)
-      : device_(device), failures_(failures) {}
+  LaunchQueue(DeviceResources& device, FailureLog& failures, Waits& waits)
+      : device_(device), failures_(failures), waits_(waits), scalars_(device) {}
 
-  // Gives the tape's outputs their buffers. With `donors_may_be_held`, a donor that something else
-  // still holds is copied.
-  void launch(const Tape& tape, const compile::ProgramPtr& program, Cut cut,
-              bool donors_may_be_held);
+  // Gives the tape's outputs their buffers. The donors at the positions `kept` are copied. If the
+  // plugin refuses, this throws and nothing has changed. One thread at a time calls it.
+  void launch(Lock& lock, const Job& job, const Dims& kept);
+  // Starts the upload of the scalars that the launch will take.
+  pjrt::CompletionPtr send_scalars(Lock& lock, const Job& job);
   // Takes in the outcome of the launches that have finished.
   void retire_finished();
 
   LaunchId latest() const { return latest_; }
   LaunchId oldest() const { return in_flight_.front().id; }
-  // As of the last `retire_finished`.
+  // These are all as of the last `retire_finished`.
   bool is_in_flight(LaunchId id) const { return !in_flight_.empty() && oldest() <= id; }
   // A plugin may refuse a program only when it runs it, so such a launch can still fail as a whole.
   bool is_first_run_in_flight(LaunchId id) const { return is_in_flight(id) && at(id).is_first_run; }
+  // The last one in flight for that job or an earlier one, if any.
+  LaunchId last_up_to(JobId job) const;
+  // The last in which a failure may yet come to light, if any.
+  LaunchId last_in_doubt() const;
+  // What has to end before there is room for the job, if anything.
+  SignalPtr in_the_way_of(const Job& job) const;
 
+  // Something that a launch in flight, or one before it, has yet to do. Null if they have all
+  // finished meanwhile.
+  SignalPtr unfinished(LaunchId id) const;
   // For that launch and all before it.
   void wait(Lock& lock, LaunchId id);
-  // These return whether they did wait.
-  bool wait_for_room(Lock& lock);
-  // Until no failure can come to light in what has been launched.
-  bool wait_for_checks(Lock& lock);
-  // Calls back, on any thread, once what has been launched is finished.
-  void when_idle(std::function<void()> callback) const;
-
-  // For a launch that will never finish: from now on this error ends every launch and every wait.
-  void give_up(const Error& error);
-  bool has_given_up() const { return given_up_.has_value(); }
+  // Keeps `token` until what has been launched is finished.
+  void hold_until_idle(const std::shared_ptr<void>& token) const;
 
  private:
   struct Launch {
-    // The event still to wait for, if any.
-    const pjrt::Event* unfinished() const;
+    SignalPtr unfinished() const;
 
-    LaunchId id;
-    pjrt::Event done;
-    std::unique_ptr<Checks> checks;
-    // Of the memory that it holds until it finishes.
-    int64_t bytes;
+    JobId job;
     compile::ProgramPtr program;
     ThreadId thread;
     bool is_first_run;
+    // Of the memory that it holds until it finishes.
+    int64_t bytes;
+    LaunchId id = {};
+    pjrt::CompletionPtr done = nullptr;
+    std::unique_ptr<Status> status = nullptr;
+    std::unique_ptr<Checks> checks = nullptr;
+    // What was still making its inputs. It fails with any of them, whatever the plugin says.
+    std::vector<LaunchId> producers = {};
+    std::vector<std::shared_ptr<Arrival>> arrivals = {};
     // Destroying one of these would block until the launch is finished.
-    std::vector<pjrt::Buffer> donated = {};
+    std::vector<pjrt::BufferPtr> donated = {};
   };
 
   const Launch& at(LaunchId id) const { return in_flight_[id.value - oldest().value]; }
-  pjrt::Buffer upload_scalars(const Tape& tape, const compile::ScalarPlan& plan);
+  int64_t running_count() const { return latest_.value - last_done_.value; }
+  const Launch& running(int64_t position) const { return at({last_done_.value + 1 + position}); }
+  void gather_words(const Tape& tape, const compile::Program& program);
+  void gather_arguments(const Tape& tape, Launch& launch);
+  void call_plugin(const Tape& tape, const Dims& kept, Launch& launch);
+  void retire(const Launch& launch);
+  void update_ledger();
 
   DeviceResources& device_;
   FailureLog& failures_;
+  Waits& waits_;
   std::deque<Launch> in_flight_;
-  int64_t bytes_in_flight_ = 0;
   LaunchId latest_;
+  // The last that has left the chip, though its status may not have arrived, and the bytes of the
+  // later ones.
+  LaunchId last_done_;
+  int64_t running_bytes_ = 0;
   // The last launch that may have a new failure, and the last that may have inherited a known one.
   LaunchId last_checked_, last_tainted_;
-  std::optional<Error> given_up_;
-  std::vector<std::weak_ptr<Signal>> sleepers_;
-  // Kept between launches for their capacity.
+
+  // These belong to the thread that is launching, and are kept between launches for their capacity.
+  ScalarBuffers scalars_;
+  std::vector<pjrt::BufferPtr> inputs_, outputs_;
   std::vector<PJRT_Buffer*> arguments_, results_;
   std::vector<int32_t> words_;
-  Type words_type_{i32, {0}};
 };
 
 }  // namespace systole::execute

@@ -1,6 +1,20 @@
 #include "execute/recorder.h"
 
 namespace systole::execute {
+namespace {
+
+// A step that is skipped gives each weight the buffer that its program would have overwritten. A
+// piece that writes a weight without reading it has none. Ops on lists are never cut that finely.
+bool is_update_by_hand(const JobQueue& queue, const Tape& tape) {
+  const auto is_optimizers = [](const StepPtr& step) {
+    return step->phase == Step::Phase::optimizer;
+  };
+  return std::ranges::any_of(queue.open_steps(), is_optimizers) &&
+         std::ranges::any_of(tape.nodes(), [](const Node& node) { return !node.list_call; }) &&
+         std::ranges::count(tape.overwritten_inputs(), true) > 0;
+}
+
+}  // namespace
 
 void Recorder::use_settings(const TapeSettings& settings) {
   if (tape_->settings() == settings) return;
@@ -8,31 +22,66 @@ void Recorder::use_settings(const TapeSettings& settings) {
   tape_->set_settings(settings);
 }
 
-void Recorder::count_node(const Op& op, int64_t weight) {
+void Recorder::count_node(const Op& op, const hlo::Fragment& fragment, int64_t weight) {
+  if (context.inside_op && context.settings.mode == Mode::fused)
+    context.departures |= departures_.observe(op.hash, fragment.digest[0]);
   // Adding up the tape's uploads takes a walk over its inputs, so it is done only now and then.
-  if (recently_uploaded_bytes_.load(std::memory_order_relaxed) > CutPolicy::kFullBytes / 16) {
+  if (recently_uploaded_bytes_ > CutPolicy::kFullBytes / 16) {
     recently_uploaded_bytes_ = 0;
     policy_.set_held_bytes(tape_->orphaned_upload_bytes());
   }
+  has_compiled_graph_ = has_compiled_graph_ || weight > 1;
   // A cut among an optimizer's ops would keep each tensor's from fusing, so they count for little.
   const bool counts = !context.list_call || tape_->nodes().size() % 8 == 0;
   if (counts && policy_.observe(op.hash, weight)) is_full_.store(true, std::memory_order_relaxed);
 }
 
+void Recorder::note_upload(int64_t bytes) {
+  uploaded_bytes_ += bytes;
+  recently_uploaded_bytes_ += bytes;
+}
+
+Milestone Recorder::milestone() {
+  if (tape_->empty()) return std::make_shared<std::optional<JobId>>(queue_.latest());
+  if (!open_milestone_) open_milestone_ = std::make_shared<std::optional<JobId>>();
+  return open_milestone_;
+}
+
+// A model's layers are programs of their own in any case, so the device may as well run them while
+// backward is recorded.
+bool Recorder::has_layers_to_send() const {
+  const auto division = division_of(*tape_, Cut::forward, memos_);
+  return division && division->unfinished;
+}
+
 void Recorder::cut(Cut cut) {
   require(context.capture == nullptr, "the host needs a value of the graph");
-  tape_->drop_unused_inputs();
-  if (tape_->empty()) return;
+  tape_->order_inputs();
+  if (cut == Cut::forward && !has_layers_to_send()) return;
+  const std::optional<Error> bug = tape_->empty() ? std::nullopt : queue_parts(cut);
+  if (open_milestone_ && tape_->empty()) *std::exchange(open_milestone_, nullptr) = queue_.latest();
+  // Only now, so that the tape still runs.
+  if (bug) throw Error(*bug);
+}
+
+std::optional<Error> Recorder::queue_parts(Cut cut) {
   notify(&observe::Listener::cut, cut);
   policy_ = {};
+  arranger_.start_cut();
+  const Departures departures = departures_.cut();
   is_full_.store(false, std::memory_order_relaxed);
-  recently_uploaded_bytes_.store(0, std::memory_order_relaxed);
+  recently_uploaded_bytes_ = 0;
+  const TapeSettings settings = tape_->settings();
   auto [division, replacements, repaddings, bug] =
       bounder_.arrange(*tape_, cut, device_.memory.available());
+  if (!repaddings.empty()) repadder_.queue(std::exchange(repaddings, {}), settings, cut);
+
+  const bool is_single_op = !std::exchange(has_compiled_graph_, false) && cut == Cut::op;
   if (replacements.empty() && (!division || division->changes_nothing())) {
-    std::unique_ptr<Tape> next = scheduler_.blank_tape();
-    next->set_settings(tape_->settings());
-    scheduler_.add(std::exchange(tape_, std::move(next)), cut, std::move(repaddings));
+    std::unique_ptr<Tape> whole = std::exchange(tape_, queue_.blank_tape());
+    tape_->set_settings(settings);
+    if (is_single_op) whole->set_settings({settings.compile->for_single_ops});
+    queue_arranged(std::move(whole), cut, departures);
   } else {
     std::vector<std::unique_ptr<Tape>> parts = tape_->divide(division->parts, replacements);
     if (division->unfinished) {
@@ -40,11 +89,23 @@ void Recorder::cut(Cut cut) {
       parts.pop_back();
       for (const Node& node : tape_->nodes()) policy_.observe(node.op->hash, 1);
     }
-    for (std::unique_ptr<Tape>& part : parts)
-      scheduler_.add(std::move(part), cut, std::exchange(repaddings, {}));
+    for (std::unique_ptr<Tape>& part : parts) queue_arranged(std::move(part), cut, departures);
+    // Arranging gave the arrays that those share with the open tape places on other tapes.
+    if (!tape_->empty())
+      tape_ = std::move(tape_->divide(std::array{range(std::ssize(tape_->nodes()))})[0]);
   }
-  // Only now, so that the tape still runs at the next cut.
-  if (bug) throw Error(*bug);
+  queue_.end_cut(cut, std::exchange(uploaded_bytes_, 0));
+  return bug;
+}
+
+void Recorder::queue_arranged(std::unique_ptr<Tape> tape, Cut cut, Departures departures) {
+  const bool stays_whole = cut == Cut::op || tape->rendezvous() || is_update_by_hand(queue_, *tape);
+  const auto parts = stays_whole ? std::vector<Tape::Part>() : arranger_.parts_of(*tape);
+  if (parts.empty()) return queue_.add(std::move(tape), cut, departures);
+  for (std::unique_ptr<Tape>& piece : tape->divide(parts)) {
+    if (arranger_.was_irregular()) piece->set_irregular();
+    queue_.add(std::move(piece), cut, departures);
+  }
 }
 
 }  // namespace systole::execute

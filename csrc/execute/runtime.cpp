@@ -63,8 +63,8 @@ Runtime::Runtime(const Platform& platform, const MakeExecutor& make_executor)
     : library_(platform.library),
       client_(open(platform)),
       compiler_(client_, target::of_client(client_), platform.library, platform.cache_directory,
-                platform.cache_limit),
-      executor_(std::make_unique<Executor>(client_, target::of_client(client_), compiler_)) {
+                platform.cache_limit, platform.compile_threads),
+      executor_(std::make_unique<Executor>(client_, library_, compiler_)) {
   if (make_executor) executor_ = make_executor(*executor_);
   const std::span chips = client_.devices();
   const int64_t count = platform.one_chip
@@ -80,7 +80,7 @@ void Runtime::flush(Cut cut) {
 }
 
 void Runtime::forget_sizes() {
-  for (const auto& device : devices_) DeviceLock(*device).recorder().bounder().forget();
+  for (const auto& device : devices_) DeviceLock(*device).recorder().forget_sizes();
 }
 
 void Runtime::clear_caches() {
@@ -91,7 +91,7 @@ void Runtime::clear_caches() {
 
 void Runtime::shut_down() {
   for (const auto& device : devices_) device->shut_down();
-  compiler_.wait();
+  compiler_.pause();
 }
 
 Device& Runtime::device(int index) {

@@ -13,6 +13,7 @@ struct Platform {
   pjrt::Options client_options;
   std::string cache_directory;
   int64_t cache_limit = 0;
+  int compile_threads = 1;
   // Why the device cannot be used, if that is known already.
   std::string error;
   // What to try if the library fails to open.
@@ -44,9 +45,10 @@ class Runtime {
   const pjrt::Client& client() const { return client_; }
   const Executor& executor() const { return *executor_; }
   compile::Compiler& compiler() { return compiler_; }
+  compile::ProgramCache& programs() { return programs_; }
   Memos& memos() { return memos_; }
 
-  // Launches what any device has recorded.
+  // Sends what any device has recorded on its way.
   void flush(Cut cut);
   // After these, every size is new again; and so is every program and every plan.
   void forget_sizes();

@@ -3,8 +3,6 @@
 namespace systole::execute {
 namespace {
 
-using Stage = Job::Stage;
-
 // Products and foreign code are what a plugin may compile and then refuse to run.
 bool may_fail_at_first_launch(const Tape& tape) {
   return std::ranges::any_of(tape.nodes(), [](const Node& node) {
@@ -12,125 +10,125 @@ bool may_fail_at_first_launch(const Tape& tape) {
   });
 }
 
+bool may_fail_a_check(const DeviceLock& lock, const Tape& tape) {
+  return tape.has_new_checks() || lock.failures().has_failed_input(tape);
+}
+
 }  // namespace
 
 Savepoint::Savepoint(Device& device, Phase phase, const std::vector<ArrayPtr>& arrays)
-    : device_(device), saved_{phase, context.thread} {
-  saved_.arrays.reserve(arrays.size());
-  for (const ArrayPtr& array : arrays) saved_.arrays.emplace(array.get(), array);
+    : device_(device), step_(std::make_shared<Step>(phase, context.thread)) {
+  step_->saved.reserve(arrays.size());
+  for (const ArrayPtr& array : arrays) step_->saved.emplace(array.get(), array);
   DeviceLock lock(device_);
-  // In one program with the update, a check would come too late to decide on donation.
+  // In one program with the update, a check would make that run on copies.
   if (phase == Phase::optimizer && lock.recorder().tape().has_new_checks())
     lock.flush(Cut::optimizer);
-  if (!arrays.empty()) lock.scheduler().keep(saved_);
+  last_job_before_ = lock.queue().latest();
+  lock.queue().open(step_);
 }
 
 Savepoint::~Savepoint() {
-  if (!pjrt::in_forked_child()) release(DeviceLock(device_));
-}
-
-void Savepoint::release(const DeviceLock& lock) {
-  lock.scheduler().stop_keeping(saved_);
-  saved_.arrays.clear();
+  if (pjrt::in_forked_child()) return;
+  const DeviceLock lock(device_);
+  if (!step_->is_open) return;
+  lock.queue().close(step_);
+  lock.scheduler().reconsider();
 }
 
 void Savepoint::validate() {
-  const bool is_optimizer = saved_.phase == Phase::optimizer;
   DeviceLock lock(device_);
-  if (is_optimizer) lock.recorder().cut(Cut::optimizer);
-  lock.launches().wait_for_checks(lock);
-  raise_failures(lock.failures().pending(saved_.thread));
-  const bool is_prepared = !is_optimizer || prepare_jobs(lock);
-  // Another thread may have launched some of it meanwhile.
-  lock.launches().wait_for_checks(lock);
-  if (!is_prepared || has_doubtful_work(lock)) {
-    // Only running it can tell. Its results get buffers of their own.
-    lock.flush(is_optimizer ? Cut::optimizer : Cut::backward);
-    lock.launches().wait_for_checks(lock);
+  const bool is_optimizer = step_->phase == Phase::optimizer;
+  if (is_optimizer) lock.flush(Cut::optimizer);
+  settle(lock, is_optimizer ? last_job_before_ : lock.queue().latest());
+  if (is_optimizer) {
+    fit_programs(lock);
+  } else if (may_fail_a_check(lock, lock.recorder().tape())) {
+    lock.flush(Cut::backward);
+  } else {
+    return;
   }
-  raise_failures(lock.failures().pending(saved_.thread));
+  settle(lock, lock.queue().latest());
 }
 
-bool Savepoint::has_doubtful_work(const DeviceLock& lock) const {
-  const auto is_doubtful = [&](const Tape& tape) {
-    return tape.has_new_checks() || lock.failures().has_failed_input(tape);
-  };
-  return (saved_.phase == Phase::backward && is_doubtful(lock.recorder().tape())) ||
-         std::ranges::any_of(lock.scheduler().jobs(),
-                             [&](const Job& job) { return is_doubtful(*job.tape); });
+// Whether only running it can tell.
+bool Savepoint::is_in_doubt(const DeviceLock& lock, const Job& job) const {
+  if (!job.tape) return false;
+  if (!job.program || !job.program->compiled.is_set() || job.tape->rendezvous() ||
+      may_fail_a_check(lock, *job.tape) || lock.launcher().obstacle_to(job))
+    return true;
+  // An update that ran for no better reason than that it is new would need copies of the weights.
+  const bool is_update = step_->phase == Phase::optimizer && job.id > last_job_before_;
+  return !job.program->has_run && (!is_update || may_fail_at_first_launch(*job.tape));
 }
 
-// Gives each job the program that it will run once the arrays are given up. Returns false if one of
-// them may still fail.
-bool Savepoint::prepare_jobs(DeviceLock& lock) {
-  Scheduler& scheduler = lock.scheduler();
-  // How many references to each array will have gone when the tape is launched.
-  std::unordered_map<const Array*, int> gone;
-  const auto leaving = [&](const Array& array) {
-    const auto found = gone.find(&array);
-    return (found != gone.end() ? found->second : 0) + (saved_.has(array) ? 1 : 0);
-  };
-  bool is_proven = true;
-  for (size_t position = 0; position < scheduler.jobs().size();) {
-    Job& job = scheduler.jobs()[position];
-    Tape& tape = *job.tape;
-    if (job.stage == Stage::repadding && position == 0) {
-      scheduler.repad_oldest(lock);
-      continue;
+// Waits until the jobs up to `last` have no failure left to bring to light, and raises any.
+void Savepoint::settle(DeviceLock& lock, JobId last) {
+  for (;;) {
+    lock.launches().retire_finished();
+    JobId doubtful;
+    for (const Job& job : lock.queue().jobs()) {
+      if (job.id <= last && is_in_doubt(lock, job)) doubtful = job.id;
     }
-    if (job.stage == Stage::repadding || tape.rendezvous() || tape.has_new_checks() ||
-        lock.failures().has_failed_input(tape))
-      return false;
-    if (job.stage == Stage::unsealed) {
-      tape.seal(leaving);
-      job.stage = Stage::sealed;
-      job.counts_on = &saved_;
+    if (doubtful) {
+      lock.scheduler().wait_for(lock, doubtful);
+    } else if (!lock.launches().last_in_doubt()) {
+      return raise_failures(lock.failures().pending(step_->thread));
     }
-    try {
-      if (tape.has_work() && !scheduler.make_ready(lock, job)) {
-        // The lock was released, so the jobs may have changed.
-        gone.clear();
-        position = 0;
-        continue;
-      }
-    } catch (const Error& error) {
-      if (tape.nodes().size() == 1) return false;
-      scheduler.split(position, error);
-      continue;
-    }
-    if (job.program && !job.program->has_run && may_fail_at_first_launch(tape)) is_proven = false;
-    for (const ArrayPtr& input : tape.inputs()) ++gone[input.get()];
-    for (const Tape::Output& output : tape.outputs()) ++gone[tape.result(output).get()];
-    ++position;
+    lock.launches().wait(lock, lock.launches().last_in_doubt());
   }
-  return is_proven;
+}
+
+// Waits for the step's programs, and halves those that cannot run while the weights are still safe.
+void Savepoint::fit_programs(DeviceLock& lock) {
+  JobQueue::Jobs& jobs = lock.queue().jobs();
+  const JobId last = lock.queue().latest();
+  for (auto job = jobs.begin(); job != jobs.end() && job->id <= last;) {
+    const compile::ProgramPtr program = job->id > last_job_before_ ? job->program : nullptr;
+    if (program && !program->compiled.is_set()) {
+      lock.waits().wait(lock, program->compiled);
+      job = jobs.begin();
+      continue;
+    }
+    const std::optional<Error> obstacle =
+        program ? lock.launcher().obstacle_to(*job) : std::nullopt;
+    if (obstacle && job->tape->nodes().size() > 1 && !job->tape->rendezvous() &&
+        &*job != lock.scheduler().current()) {
+      lock.launcher().split(job, obstacle);
+      lock.scheduler().reconsider();
+      job = jobs.begin();
+    } else {
+      ++job;
+    }
+  }
 }
 
 void Savepoint::commit() {
   DeviceLock lock(device_);
-  for (Job& job : lock.scheduler().jobs()) {
-    if (job.counts_on == &saved_) job.counts_on = nullptr;
-  }
-  release(lock);
-  if (saved_.phase == Phase::optimizer) lock.flush(Cut::optimizer);
+  step_->committed_at = lock.queue().latest();
+  lock.queue().close(step_);
+  lock.scheduler().hand_over(lock);
 }
 
 ArrayPtr Savepoint::saved(const Array* array) const {
-  const auto found = saved_.arrays.find(array);
-  return found == saved_.arrays.end() || found->second->was_donated ? nullptr : found->second;
+  const auto found = step_->saved.find(array);
+  return found == step_->saved.end() || found->second->was_donated ? nullptr : found->second;
 }
 
 void Savepoint::abandon() {
   const DeviceLock lock(device_);
-  release(lock);
-  if (saved_.phase == Phase::backward || context.capture != nullptr) return;
-  if (lock.recorder().tape().is_dead()) lock.recorder().tape().clear();
-  // From the back, since a tape keeps the results of those before it wanted.
-  std::deque<Job>& jobs = lock.scheduler().jobs();
-  for (size_t i = jobs.size(); i-- > 0;) {
-    if (jobs[i].stage != Stage::repadding && jobs[i].tape->is_dead())
-      jobs.erase(jobs.begin() + static_cast<ptrdiff_t>(i));
+  lock.queue().close(step_);
+  if (step_->phase == Phase::optimizer && context.capture == nullptr) {
+    if (lock.recorder().tape().is_dead()) lock.recorder().tape().clear();
+    // From the back, since a tape keeps the results of those before it wanted.
+    JobQueue::Jobs& jobs = lock.queue().jobs();
+    for (auto job = jobs.end(); job != jobs.begin();) {
+      --job;
+      if (job->tape && job->tape->is_dead() && &*job != lock.scheduler().current())
+        job = lock.queue().remove(job);
+    }
   }
+  lock.scheduler().reconsider();
 }
 
 }  // namespace systole::execute

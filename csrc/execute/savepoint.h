@@ -5,13 +5,13 @@
 namespace systole::execute {
 
 // Keeps the arrays that a training step overwrites, until it is clear that the step does not fail.
-// Keeping an array stops its buffer from being donated, so the step's launches wait for that
-// moment, and then run the same programs, in the same memory, as with no savepoint.
+// An array that is kept cannot give up its buffer, so the step's launches wait for that moment, and
+// then run the same programs, in the same memory, as with no savepoint.
 //
 // None of its methods is called under the device's lock, unless it says so.
 class Savepoint {
  public:
-  using Phase = SavedArrays::Phase;
+  using Phase = Step::Phase;
 
   Savepoint(Device& device, Phase phase, const std::vector<ArrayPtr>& arrays);
   ~Savepoint();
@@ -29,12 +29,13 @@ class Savepoint {
   void abandon();
 
  private:
-  bool prepare_jobs(DeviceLock& lock);
-  bool has_doubtful_work(const DeviceLock& lock) const;
-  void release(const DeviceLock& lock);
+  bool is_in_doubt(const DeviceLock& lock, const Job& job) const;
+  void settle(DeviceLock& lock, JobId last);
+  void fit_programs(DeviceLock& lock);
 
   Device& device_;
-  SavedArrays saved_;
+  const StepPtr step_;
+  JobId last_job_before_;
 };
 
 }  // namespace systole::execute

@@ -112,8 +112,8 @@ class Hider : public Rebuilder {
  private:
   Values copy_with_regions(const Instruction& instruction, const Values& operands) {
     if (instruction.regions.empty()) return copy(instruction, operands);
-    // XLA lets a loop use a value from outside, but not a reducer or a comparison.
-    in_combiner_ = instruction.opcode != Opcode::while_loop;
+    // A reducer or a comparison cannot reach the zero.
+    in_combiner_ = !is_control_flow(instruction.opcode);
     Values results = copy(instruction, operands);
     in_combiner_ = false;
     return results;

@@ -92,6 +92,13 @@ class AttributePrinter {
     put("fft_type = #stablehlo<fft_type ", kFftKinds[static_cast<size_t>(a.kind)],
         ">, fft_length = array<i64: ", a.length, ">");
   }
+  void operator()(const attr::ForeignCall& a) {
+    put("call_target_name = \"", a.target, "\", api_version = 4 : i32");
+    put(", backend_config = {numbers = ", Array{a.numbers}, "}");
+    if (!a.is_in_place) return;
+    put(", output_operand_aliases = [#stablehlo.output_operand_alias<output_tuple_indices = [], "
+        "operand_index = 0, operand_tuple_indices = []>]");
+  }
   void operator()(const attr::Gather& a) {
     const Addressing& addressing = a.indexing.addressing;
     put("dimension_numbers = #stablehlo.gather<offset_dims = ", List{a.indexing.window_dims});
@@ -128,6 +135,7 @@ class AttributePrinter {
     put(", scatter_indices_batching_dims = ", List{addressing.index_batch});
     put(", scatter_dims_to_operand_dims = ", List{addressing.indexed});
     put(", index_vector_dim = ", a.indexing.index_vector_dim, ">");
+    if (addressing.is_unique) put(", unique_indices = true");
   }
   void operator()(const attr::Slice& a) {
     put("start_indices = ", Array{a.starts}, ", limit_indices = ", Array{a.limits},

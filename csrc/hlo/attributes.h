@@ -51,6 +51,8 @@ struct CustomCall { std::string target, config; };
 struct Dot { Contraction contraction; PrecisionConfig precision; };
 struct DynamicSlice { Dims sizes; };
 struct Fft { FftKind kind; int64_t length; };
+// Through XLA's foreign function interface. In place, the first operand's buffer is the result's.
+struct ForeignCall { std::string target; Dims numbers; bool is_in_place; };
 struct Gather { Indexing indexing; Dims slice_sizes; };
 struct Iota { int64_t dim; };
 struct Pad { Dims low, high, interior; };
@@ -69,8 +71,8 @@ struct TriangularSolve { bool lower; };
 using Any =
     std::variant<AllGather, AllReduce, AllToAll, Broadcast, Call, Cholesky, CollectivePermute,
                  Compare, Concatenate, Constant, Convolution, CustomCall, Dot, DynamicSlice, Fft,
-                 Gather, Iota, Pad, Reduce, ReduceScatter, ReduceWindow, Reverse, Scatter, Slice,
-                 Sort, TopK, Transpose, TriangularSolve>;
+                 ForeignCall, Gather, Iota, Pad, Reduce, ReduceScatter, ReduceWindow, Reverse,
+                 Scatter, Slice, Sort, TopK, Transpose, TriangularSolve>;
 
 }  // namespace attr
 

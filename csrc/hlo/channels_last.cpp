@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "hlo/attributes.h"
@@ -10,6 +11,8 @@
 
 namespace systole::hlo {
 namespace {
+
+constexpr int64_t kLeastFollowed = 16 << 10;
 
 // An order lists an array's dimensions as they are stored, outermost first.
 
@@ -94,18 +97,11 @@ std::optional<Dims> adapt(Instruction& instruction, const Dims& before, const Di
 
 class Follower {
  public:
-  explicit Follower(Function& function) : function_(function) {}
-
-  void add(Instruction instruction) {
-    const auto leader =
-        std::ranges::find_if(instruction.operands, [&](Id id) { return stored_.contains(id); });
-    if (traits(instruction.opcode).order == OrderRule::convolution) {
-      const Id result = instruction.results[0];
-      stored_[result] = {result, range(rank(result))};
-    } else if (leader != instruction.operands.end() && follow(instruction, *leader)) {
-      return;
-    }
-    function_.body.instructions.push_back(std::move(instruction));
+  // An order ends at the edge of a loop or a branch, whose regions start their own.
+  static void rewrite(Function& function, Block& block, bool follows_transposes) {
+    Follower follower(function, block, follows_transposes);
+    for (Instruction& instruction : std::exchange(block.instructions, {}))
+      follower.add(std::move(instruction));
   }
 
  private:
@@ -113,7 +109,62 @@ class Follower {
   struct Stored {
     Id id;
     Dims order;
+    bool is_from_convolution;
   };
+
+  Follower(Function& function, Block& block, bool follows_transposes)
+      : function_(function), block_(block), follows_transposes_(follows_transposes) {}
+
+  void add(Instruction instruction) {
+    if (is_control_flow(instruction.opcode)) {
+      for (Block& region : instruction.regions) rewrite(function_, region, follows_transposes_);
+    }
+    const Id result = instruction.results[0];
+    if (traits(instruction.opcode).order == OrderRule::convolution) {
+      stored_[result] = {result, range(rank(result)), true};
+    } else if (const std::optional<Id> leader = leader_of(instruction)) {
+      if (follow(instruction, *leader)) return;
+    } else if (instruction.opcode == Opcode::transpose && follows_transposes_ && is_large(result)) {
+      const Dims& permutation = attributes_of<attr::Transpose>(instruction).permutation;
+      if (permutation.back() != rank(result) - 1)
+        stored_[result] = {instruction.operands[0], inverse_permutation(permutation), false};
+    }
+    const bool is_elementwise = traits(instruction.opcode).order == OrderRule::elementwise;
+    if (instruction.opcode == Opcode::iota || instruction.opcode == Opcode::broadcast_in_dim ||
+        (is_elementwise &&
+         std::ranges::all_of(instruction.operands, [&](Id id) { return has_any_order(id); })))
+      in_any_order_.insert(result);
+    block_.instructions.push_back(std::move(instruction));
+  }
+
+  bool is_large(Id id) const { return function_.types[id].numel() >= kLeastFollowed; }
+  bool has_any_order(Id id) const { return !is_large(id) || in_any_order_.contains(id); }
+
+  // The operand whose order the instruction should take: one from a convolution, or else the order
+  // that most of them have.
+  std::optional<Id> leader_of(const Instruction& instruction) const {
+    std::optional<Id> leader;
+    for (Id id : instruction.operands) {
+      const auto found = stored_.find(id);
+      if (found == stored_.end()) continue;
+      if (found->second.is_from_convolution) return id;
+      if (!leader) leader = id;
+    }
+    if (!leader) return leader;
+    const Dims& order = stored_.at(*leader).order;
+    // Steps along adjacent elements do not vectorise.
+    if (instruction.opcode == Opcode::slice &&
+        attributes_of<attr::Slice>(instruction).steps[order.back()] > 1)
+      return std::nullopt;
+    int votes = 0;
+    for (Id id : instruction.operands) {
+      const auto found = stored_.find(id);
+      votes += found != stored_.end() && found->second.order == order ? 1
+               : has_any_order(id)                                    ? 0
+                                                                      : -1;
+    }
+    return votes > 0 ? leader : std::nullopt;
+  }
 
   int64_t rank(Id id) const { return std::ssize(function_.types[id].dims); }
 
@@ -121,7 +172,8 @@ class Follower {
     const Stored& source = stored_.at(leader);
     if (traits(original.opcode).order == OrderRule::transpose) {
       const Dims places = inverse_permutation(attributes_of<attr::Transpose>(original).permutation);
-      store(original.results[0], {source.id, pick(places, source.order)});
+      store(original.results[0],
+            {source.id, pick(places, source.order), source.is_from_convolution});
       return true;
     }
     if (rank(leader) < 2 || original.results.empty()) return false;
@@ -131,8 +183,9 @@ class Follower {
     if (!order) return false;
     for (Id& id : moved.operands) id = rank(id) > 0 ? in_order(id, source.order) : id;
     for (Id& id : moved.results) id = define_in_order(id, *order);
-    const Ids results = function_.body.instructions.emplace_back(std::move(moved)).results;
-    for (size_t i = 0; i < results.size(); ++i) store(original.results[i], {results[i], *order});
+    const Ids results = block_.instructions.emplace_back(std::move(moved)).results;
+    for (size_t i = 0; i < results.size(); ++i)
+      store(original.results[i], {results[i], *order, source.is_from_convolution});
     return true;
   }
 
@@ -142,7 +195,7 @@ class Follower {
   }
 
   void transpose(Id from, const Dims& permutation, Id to) {
-    function_.body.instructions.push_back(
+    block_.instructions.push_back(
         {Opcode::transpose, {from}, {to}, share(attr::Transpose{permutation})});
   }
 
@@ -161,15 +214,24 @@ class Follower {
   }
 
   Function& function_;
+  Block& block_;
+  bool follows_transposes_;
   std::map<Id, Stored> stored_;
+  // Broadcasts, and formulas of them.
+  std::set<Id> in_any_order_;
 };
 
 }  // namespace
 
 Function with_channels_last(const Function& original) {
-  Function function{original.types, {original.body.parameters, {}, original.body.results}};
-  Follower follower(function);
-  for (const Instruction& instruction : original.body.instructions) follower.add(instruction);
+  Function function = original;
+  Follower::rewrite(function, function.body, false);
+  return function;
+}
+
+Function with_late_transposes(const Function& original) {
+  Function function = original;
+  Follower::rewrite(function, function.body, true);
   return function;
 }
 

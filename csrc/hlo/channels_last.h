@@ -9,4 +9,7 @@ namespace systole::hlo {
 // between two convolutions cancel. XLA would fuse them into those ops, as strided reads.
 Function with_channels_last(const Function& original);
 
+// The same, and any other large transpose is likewise put off for as long as the ops do not care.
+Function with_late_transposes(const Function& original);
+
 }  // namespace systole::hlo

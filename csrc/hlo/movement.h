@@ -41,6 +41,8 @@ struct Addressing {
   Dims indexed;
   Dims batch = {};
   Dims index_batch = {};
+  // A promise that no element is addressed twice, which lets a scatter write them all at once.
+  bool is_unique = false;
 };
 
 using Combiner = std::function<Value(const Value& old, const Value& update)>;

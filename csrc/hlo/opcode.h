@@ -23,6 +23,7 @@ enum class PaddingRule : uint8_t {
   dot,
   dynamic_slice,
   dynamic_update,
+  fft,
   gather,
   iota,
   pad,
@@ -134,6 +135,7 @@ enum class Cost : uint8_t { work, free };
   ROW(erfc, "chlo.erfc",                          as_data,        elementwise, function,    work)  \
   ROW(lgamma, "chlo.lgamma",                      as_data,        elementwise, function,    work)  \
   ROW(next_after, "chlo.next_after",              as_data,        elementwise, none,        work)  \
+  ROW(mask_bits, "systole.mask_bits",             as_data,        elementwise, none,        work)  \
   ROW(bitcast_convert, "bitcast_convert",         bitcast,        none,        none,        work)  \
   ROW(broadcast_in_dim, "broadcast_in_dim",       broadcast,      broadcast,   none,        free)  \
   ROW(concatenate, "concatenate",                 concatenate,    concatenate, none,        work)  \
@@ -143,6 +145,7 @@ enum class Cost : uint8_t { work, free };
   ROW(dynamic_slice, "dynamic_slice",             dynamic_slice,  none,        none,        work)  \
   ROW(dynamic_update_slice, "dynamic_update_slice",                                                \
                                                   dynamic_update, none,        none,        work)  \
+  ROW(fft, "fft",                                 fft,            none,        none,        work)  \
   ROW(gather, "gather",                           gather,         none,        none,        work)  \
   ROW(iota, "iota",                               iota,           none,        literal,     free)  \
   ROW(pad, "pad",                                 pad,            pad,         none,        work)  \
@@ -156,10 +159,10 @@ enum class Cost : uint8_t { work, free };
   ROW(top_k, "chlo.top_k",                        top_k,          none,        none,        work)  \
   ROW(transpose, "transpose",                     as_data,        transpose,   none,        free)  \
   ROW(while_loop, "while",                        as_data,        none,        unknown,     work)  \
+  ROW(branch, "case",                             as_data,        none,        unknown,     work)  \
   ROW(call, "func.call",                          none,           none,        unknown,     work)  \
   ROW(cholesky, "cholesky",                       none,           none,        none,        work)  \
   ROW(custom_call, "custom_call",                 none,           none,        none,        work)  \
-  ROW(fft, "fft",                                 none,           none,        none,        work)  \
   ROW(triangular_solve, "triangular_solve",       none,           none,        none,        work)  \
   ROW(all_gather, "all_gather",                   none,           none,        none,        work)  \
   ROW(all_reduce, "all_reduce",                   none,           none,        none,        work)  \
@@ -195,5 +198,11 @@ inline constexpr std::array kOpTraits{
 #undef SYSTOLE_OPCODES
 
 constexpr const OpTraits& traits(Opcode opcode) { return kOpTraits[static_cast<size_t>(opcode)]; }
+
+// Whether its regions hold whole computations, which may use values from outside. Those of a
+// reduction or a sort combine two elements, and may not.
+constexpr bool is_control_flow(Opcode opcode) {
+  return opcode == Opcode::while_loop || opcode == Opcode::branch;
+}
 
 }  // namespace systole::hlo

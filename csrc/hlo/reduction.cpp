@@ -157,17 +157,13 @@ Value convolve(const Value& x, const Value& kernel, Window window, Groups groups
               attr::Convolution{std::move(window), groups, {.matters = x.dtype() != bf16}});
 }
 
-Values sort(const Values& inputs, int64_t dim,
-            const std::function<Value(const Values&, const Values&)>& before) {
+Values sort(const Values& inputs, int64_t dim) {
   std::vector<Type> types = types_with(inputs, inputs[0].dims());
   if (inputs[0].numel() == 0) return inputs;
   std::vector<Type> pairs;
   for (const Value& input : inputs) pairs.insert(pairs.end(), 2, {input.dtype(), {}});
-  Block comparator = Builder::current().region(pairs, [&](const Values& interleaved) {
-    std::array<Values, 2> sides;
-    for (size_t i = 0; i < interleaved.size(); ++i) sides[i % 2].push_back(interleaved[i]);
-    return Values{before(sides[0], sides[1])};
-  });
+  Block comparator = Builder::current().region(
+      pairs, [](const Values& elements) { return Values{elements[0] < elements[1]}; });
   return emit_many(Opcode::sort, inputs, std::move(types), attr::Sort{dim},
                    {std::move(comparator)});
 }

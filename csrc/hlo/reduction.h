@@ -64,9 +64,8 @@ Dims around(int64_t first, const Dims& middle, int64_t last);
 // Such an image with the zeros that a resolved window puts around and between its elements.
 Value padded_for(const Window& window, const Value& image);
 
-// Stable. `before` gets one element of each input from either side, and may not use outer values.
-Values sort(const Values& inputs, int64_t dim,
-            const std::function<Value(const Values& left, const Values& right)>& before);
+// Stable, in the rising order of the first input, which has no NaN.
+Values sort(const Values& inputs, int64_t dim);
 
 // The `k` largest along the last dimension, in descending order, and their i32 indices. Floats are
 // ordered by their bits.

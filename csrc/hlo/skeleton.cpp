@@ -15,6 +15,7 @@ std::vector<std::span<Number>> size_fields_in(AnyAttributes* attributes) {
     return {std::span(&a->bits, 1)};
   if (auto* a = std::get_if<attr::Convolution>(attributes)) return {a->window.low, a->window.high};
   if (auto* a = std::get_if<attr::DynamicSlice>(attributes)) return {a->sizes};
+  if (auto* a = std::get_if<attr::Fft>(attributes)) return {std::span(&a->length, 1)};
   if (auto* a = std::get_if<attr::Gather>(attributes)) return {a->slice_sizes};
   if (auto* a = std::get_if<attr::Pad>(attributes)) return {a->low, a->high};
   if (auto* a = std::get_if<attr::ReduceWindow>(attributes))

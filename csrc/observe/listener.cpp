@@ -15,7 +15,7 @@ Miss::Miss(const Tape& tape, Cut cut, ProgramId program, bool number_changed)
     if (node.fragment->sizing == hlo::Sizing::refused) unbounded.push_back(node.op->name);
     digests.push_back(node.fragment->digest[0] + static_cast<int64_t>(node.precision));
   }
-  for (const ArrayPtr& input : tape.inputs()) input_types.push_back(concat(input->stored()));
+  for (const Type* type : tape.input_types()) input_types.push_back(concat(*type));
   for (const Tape::Output& output : tape.outputs()) results.push_back(output.slot);
 }
 

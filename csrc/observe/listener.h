@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "trace/cut.h"
+#include "trace/departures.h"
 #include "trace/tape.h"
 
 // How metrics, explain(), the profiler, dumps and preflight learn what the runtime does.
@@ -32,6 +33,8 @@ struct Miss {
   // Whether it has sizes that vary under bounds, and the ops that could not take such sizes.
   bool bounded = false;
   std::vector<std::string> unbounded;
+  // Of the tape that it was cut from. The listeners have heard where each was.
+  Departures departures = 0;
   // For a listener to fill in. If the launch fails, its error names this line.
   std::string users_line;
 };
@@ -48,8 +51,9 @@ struct Launched {
   ProgramId program;
   const Tape& tape;
   Cut cut;
+  // Only while a profiler is on.
   Time called;
-  const pjrt::Event& done;
+  const pjrt::CompletionPtr& done;
   // What the device's tensors take, computed yet or not.
   int64_t tensor_bytes;
 };
@@ -61,7 +65,8 @@ struct Transferred {
   int device;
   int64_t bytes;
   Time called;
-  // The new array, if it makes one. Its elements may still be on their way.
+  pjrt::CompletionPtr done;
+  // The new array, if it makes one.
   ArrayPtr array = nullptr;
   int64_t tensor_bytes = 0;
 };
@@ -73,6 +78,8 @@ class Listener {
   // These come on the user's thread with no lock held, so they may call Python, and may throw.
   virtual void op_started() {}
   virtual void op_finished() {}
+  // The op that has just finished made its tape unlike all recent ones.
+  virtual void departed(Departures /*ways*/) {}
   virtual void fell_back(const std::string& /*op*/, const std::string& /*reason*/,
                          bool /*is_allowed*/) {}
   // After a throw the tape stays where it is, to be tried again at the next cut.
@@ -84,6 +91,8 @@ class Listener {
   // The new node is the tape's last.
   virtual void recorded(const Tape& /*tape*/, int64_t /*tensor_bytes*/) {}
   virtual void cut(Cut /*cut*/) {}
+  // A part of what was cut, on the thread that cut it.
+  virtual void queued(const Tape& /*tape*/) {}
   virtual void compiling(ProgramId /*program*/, const std::string& /*text*/,
                          const pjrt::Options& /*options*/) {}
   virtual void compiled(const Compiled& /*event*/) {}

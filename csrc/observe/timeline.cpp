@@ -7,8 +7,22 @@ using ActivityPtr = std::shared_ptr<Activity>;
 
 int64_t nanoseconds(Time time) { return std::chrono::nanoseconds(time.time_since_epoch()).count(); }
 
-void finish_with(const pjrt::Event& event, const ActivityPtr& activity) {
-  event.on_ready([activity] { activity->finished = nanoseconds(now()); });
+void finish_with(pjrt::Completion& done, const ActivityPtr& activity) {
+  done.on_set([activity] { activity->finished = nanoseconds(now()); });
+}
+
+// The call that asked for work which another thread starts.
+struct Request {
+  Caller caller;
+  int64_t time;
+};
+
+template <class Key>
+void attribute(Activity& activity, std::map<Key, Request>& requests, Key key) {
+  const auto noted = requests.extract(key);
+  if (!noted) return;
+  activity.caller = noted.mapped().caller;
+  activity.called = activity.returned = noted.mapped().time;
 }
 
 class Timeline final : public Listener {
@@ -17,6 +31,8 @@ class Timeline final : public Listener {
     const std::lock_guard lock(mutex_);
     locate_ = locate;
     recorded_in_.clear();
+    cut_in_.clear();
+    missed_in_.clear();
     compiling_.clear();
     return std::exchange(activities_, {});
   }
@@ -29,8 +45,9 @@ class Timeline final : public Listener {
     const auto locate = locate_.load(std::memory_order_relaxed);
     if (locate == nullptr) return;
     const Caller caller = locate();
-    const auto activity = std::make_shared<Activity>(work, device.value_or(caller.device), caller,
-                                                     nanoseconds(called), nanoseconds(now()));
+    const auto activity =
+        std::make_shared<Activity>(work, device.value_or(caller.device), caller,
+                                   nanoseconds(called), nanoseconds(now()), nanoseconds(called));
     const std::lock_guard lock(mutex_);
     describe(activity);
     activities_.push_back(activity);
@@ -46,10 +63,24 @@ class Timeline final : public Listener {
     if (op != 0 && (ops.empty() || ops.back() != op)) ops.push_back(op);
   }
 
+  void queued(const Tape& tape) override { note_caller(cut_in_, &tape); }
+  void missed(Miss& miss) override { note_caller(missed_in_, miss.program); }
+
+  template <class Key>
+  void note_caller(std::map<Key, Request>& requests, Key key) {
+    const auto locate = locate_.load(std::memory_order_relaxed);
+    if (locate == nullptr) return;
+    const Caller caller = locate();
+    const std::lock_guard lock(mutex_);
+    requests[key] = {caller, nanoseconds(now())};
+  }
+
   void compiling(ProgramId program, const std::string& /*text*/,
                  const pjrt::Options& /*options*/) override {
     add(Work::compile, std::nullopt, now(), [&](const ActivityPtr& activity) {
       activity->program = program;
+      attribute(*activity, missed_in_, program);
+      activity->device = activity->caller.device;
       compiling_[program] = activity;
     });
   }
@@ -63,14 +94,17 @@ class Timeline final : public Listener {
   }
 
   void launched(const Launched& event) override {
-    add(Work::launch, event.device, event.called, [&](const ActivityPtr& activity) {
-      activity->program = event.program;
-      activity->cut = event.cut;
-      for (const Node& node : event.tape.nodes()) ++activity->ops[node.op->name];
-      if (auto noted = recorded_in_.extract(&event.tape))
-        activity->recorded_in = std::move(noted.mapped());
-      finish_with(event.done, activity);
-    });
+    // It has no time if the profiler started during the call.
+    add(Work::launch, event.device, event.called == Time() ? now() : event.called,
+        [&](const ActivityPtr& activity) {
+          activity->program = event.program;
+          activity->cut = event.cut;
+          for (const Node& node : event.tape.nodes()) ++activity->ops[node.op->name];
+          if (auto noted = recorded_in_.extract(&event.tape))
+            activity->recorded_in = std::move(noted.mapped());
+          attribute(*activity, cut_in_, &event.tape);
+          finish_with(*event.done, activity);
+        });
   }
 
   void transferred(const Transferred& event) override {
@@ -79,8 +113,7 @@ class Timeline final : public Listener {
                                                                : Work::copy;
     add(work, event.device, event.called, [&](const ActivityPtr& activity) {
       activity->bytes = event.bytes;
-      if (event.array) return finish_with(event.array->buffer.defined(), activity);
-      activity->finished = activity->returned;
+      finish_with(*event.done, activity);
     });
   }
 
@@ -89,6 +122,8 @@ class Timeline final : public Listener {
   std::mutex mutex_;
   Activities activities_;
   std::map<const Tape*, std::vector<uint64_t>> recorded_in_;
+  std::map<const Tape*, Request> cut_in_;
+  std::map<ProgramId, Request> missed_in_;
   std::map<ProgramId, ActivityPtr> compiling_;
 };
 

@@ -21,8 +21,9 @@ struct Activity {
   Work work;
   int device;
   Caller caller;
-  // In nanoseconds of the system clock. `finished` is 0 until then.
-  int64_t called, returned;
+  // In nanoseconds of the system clock. The work may start long after the call has returned, and
+  // `finished` is 0 until it ends.
+  int64_t called, returned, started;
   std::atomic<int64_t> finished = 0;
   int64_t bytes = 0;
   ProgramId program;

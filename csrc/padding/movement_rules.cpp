@@ -8,6 +8,11 @@ namespace {
 
 using namespace hlo;
 
+// A write for each part is slow to compile if there are many, and a gather is slow to run if the
+// result is long.
+constexpr size_t kMostPartsWritten = 8;
+constexpr int64_t kLongestGathered = 1 << 16;
+
 // The dimensions whose sizes or padding differ.
 Dims differing(const Axes& a, const Axes& b) {
   Dims dims = range(std::ssize(a));
@@ -50,6 +55,24 @@ Value written(Sizes& sizes, const Value& x, Value update, const Axes& axes, cons
   return dynamic_update_slice(x, update, starts);
 }
 
+// Joins the operands with their padding, and gathers the elements in use.
+Value joined_by_gather(PaddedOp& op, int64_t dim) {
+  Values ends, gaps;
+  for (int64_t end = 0; const size_t i : range(std::ssize(op.in))) {
+    op.make_contiguous(i, {dim});
+    const Axis& axis = op.in[i][dim];
+    end += size_of(axis);
+    if (!varies(axis)) continue;
+    ends.push_back(op.sizes.of({end, true}));
+    gaps.push_back(op.sizes.of({bound_of(axis) - size_of(axis), true}));
+  }
+  const int64_t length = bound_of(op.out[0][dim]);
+  const Value skipped =
+      select(iota({length, std::ssize(ends)}, 0) >= stack(ends, 0), stack(gaps, 0), 0);
+  const Value places = unsqueeze(iota({length}, 0) + sum(skipped, {1}), 1);
+  return move_dim(gather(concatenate(op.operands, dim), places, {{dim}}), 0, dim);
+}
+
 const Addressing& addressing_of(const PaddedOp& op, const Indexing& indexing) {
   require(!varies(op.in[1].back()), "the number of coordinates in an index may not vary");
   return indexing.addressing;
@@ -71,11 +94,14 @@ Values pad_bitcast(PaddedOp& op) {
 Values pad_broadcast(PaddedOp& op) {
   const Dims& mapping = op.attributes<attr::Broadcast>().mapping;
   Value& x = op.operands[0];
+  Axes& axes = op.in[0];
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
-    const Axis& axis = op.in[0][dim];
-    if (axis == op.out[0][mapping[dim]]) continue;
-    require(size_of(axis) == 1, "a dimension is padded in two ways");
-    x = narrow(x, dim, 0, 1);
+    const Axis& wanted = op.out[0][mapping[dim]];
+    if (axes[dim] == wanted) continue;
+    // A dimension that is sometimes broadcast and sometimes not has a bound of its own.
+    const Axes before = axes;
+    axes[dim] = size_of(axes[dim]) == 1 ? exact(1) : wanted;
+    x = op.sizes.converted(x, before, axes);
   }
   return {};
 }
@@ -133,6 +159,9 @@ Values pad_concatenate(PaddedOp& op) {
   const int64_t dim = op.attributes<attr::Concatenate>().dim;
   const auto is_padded = [&](const Axes& axes) { return varies(axes[dim]); };
   if (std::ranges::none_of(op.in, is_padded) && !is_padded(op.out[0])) return {};
+  if (op.in.size() > kMostPartsWritten && std::ranges::any_of(op.in, is_padded) &&
+      bound_of(op.out[0][dim]) <= kLongestGathered)
+    return {op.finish(joined_by_gather(op, dim), {dim})};
   Value all;
   Number offset{0};
   for (size_t i = 0; i < op.in.size(); ++i) {

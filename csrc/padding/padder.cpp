@@ -4,6 +4,7 @@
 
 #include "base/invariant.h"
 #include "padding/rules.h"
+#include "padding/variation.h"
 
 namespace systole::padding {
 namespace {
@@ -31,6 +32,8 @@ Rule rule_for(Opcode opcode) {
       return pad_dynamic_slice;
     case PaddingRule::dynamic_update:
       return pad_dynamic_update_slice;
+    case PaddingRule::fft:
+      return pad_fft;
     case PaddingRule::gather:
       return pad_gather;
     case PaddingRule::iota:
@@ -64,8 +67,8 @@ Rule rule_for(Opcode opcode) {
 class Padder : public Rebuilder {
  public:
   // With `at_exact_size`, only the parameters and the results are padded.
-  Padder(const Fragment& fragment, const Varying& varying, const std::map<int64_t, Axis>& axes,
-         bool poison, bool at_exact_size)
+  Padder(const Fragment& fragment, const Varying& varying, const Axes& axes, bool poison,
+         bool at_exact_size)
       : Rebuilder(fragment.function),
         fragment_(fragment),
         varying_(varying),
@@ -80,8 +83,10 @@ class Padder : public Rebuilder {
 
   Axes axes_of(Id id) const {
     Axes axes;
-    for (size_t offset = fragment_.skeleton->offsets[id]; int64_t size : original_.types[id].dims)
-      axes.push_back(varying_.numbers[offset++] && size > 0 ? axes_.at(size) : exact(size));
+    for (size_t offset = fragment_.skeleton->offsets[id]; int64_t size : original_.types[id].dims) {
+      const Symbol symbol = varying_.symbols[offset++];
+      axes.push_back(symbol == kFixed ? exact(size) : axes_[symbol]);
+    }
     return axes;
   }
 
@@ -191,7 +196,7 @@ class Padder : public Rebuilder {
 
   const Fragment& fragment_;
   const Varying& varying_;
-  const std::map<int64_t, Axis>& axes_;
+  const Axes& axes_;
   const bool poison_, at_exact_size_;
   bool inside_exact_ = false;
   // How many reducers or comparisons enclose the instruction that is being rewritten.
@@ -216,8 +221,8 @@ FragmentPtr shared(const FragmentPtr& fragment, Memos& memos) {
                    [&] { return fragment; });
 }
 
-Padded make(const Fragment& fragment, const Varying& varying, const std::map<int64_t, Axis>& axes,
-            bool poison, bool at_exact_size, Memos& memos) {
+Padded make(const Fragment& fragment, const Varying& varying, const Axes& axes, bool poison,
+            bool at_exact_size, Memos& memos) {
   Padder padder(fragment, varying, axes, poison, at_exact_size);
   auto made = std::make_shared<Fragment>();
   made->function = padder.rebuild();
@@ -230,7 +235,9 @@ Padded make(const Fragment& fragment, const Varying& varying, const std::map<int
   made->scalars.insert(made->scalars.end(), padder.sizes.slots.begin(), padder.sizes.slots.end());
   made->word_count = fragment.word_count + padder.sizes.words.size();
   made->checks = fragment.checks;
-  made->sizing = axes.empty() ? Sizing::exact : at_exact_size ? Sizing::refused : Sizing::bounded;
+  made->sizing = std::ranges::none_of(axes, varies) ? Sizing::exact
+                 : at_exact_size                    ? Sizing::refused
+                                                    : Sizing::bounded;
 
   Padded padded{nullptr, padder.sizes.words, {}, {}, padder.bytes, padder.largest_bytes};
   const auto layout_of = [&](Id id) -> LayoutPtr {
@@ -276,17 +283,16 @@ Value PaddedOp::finish(const Value& x, const Dims& dims, size_t result) const {
 }
 
 std::shared_ptr<const Padded> padded(const Fragment& fragment, const Variation& variation,
-                                     const Bounds& bounds, bool poison, Memos& memos) {
+                                     const Axes& axes, bool poison, Memos& memos) {
   auto key = CacheKey::of(fragment.digest, fragment.checks_hash(), variation.varying->hash, poison);
-  std::map<int64_t, Axis> axes;
-  for (int64_t size : variation.sizes) {
-    if (size == 0) continue;
-    for (const Factor& factor : axes[size] = bounds.axis(size))
+  for (const Axis& axis : axes) {
+    key.add(axis.size());
+    for (const Factor& factor : axis)
       key.add(factor.size, factor.bound, factor.varies ? 1 + int{factor.given} : 0);
   }
   return memos.get(kPadded, key, [&] {
     try {
-      if (fragment.skeleton->can_pad && !variation.sizes.contains(0))
+      if (fragment.skeleton->can_pad && !contains(variation.sizes, 0))
         return std::make_shared<Padded>(
             make(fragment, *variation.varying, axes, poison, false, memos));
     } catch (const BrokenInvariant&) {

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "padding/bounds.h"
-#include "padding/variation.h"
+#include "base/memo.h"
+#include "hlo/fragment.h"
+#include "padding/axis.h"
 
 // Padding lets one program serve many sizes. Take the sum of a vector that has had 37 elements and
 // now has 41. Its fragment, and the one that `padded` makes of it for a bound of 48, are:
@@ -15,6 +16,8 @@
 // 4. The sizes that the rules need become scalars (sizes.h), which the host passes at each launch.
 namespace systole::padding {
 
+struct Variation;
+
 // A fragment that does on padded arrays what another does on exact ones. Its text depends on the
 // bounds, and the sizes are only in `words`.
 struct Padded {
@@ -27,8 +30,9 @@ struct Padded {
   double bytes = 0, largest_bytes = 0;
 };
 
-// With `poison`, all padding holds NaNs and extreme integers, so that a leak would show.
+// `axes` has one for each of the variation's sizes. With `poison`, all padding holds NaNs and
+// extreme integers, so that a leak would show.
 std::shared_ptr<const Padded> padded(const hlo::Fragment& fragment, const Variation& variation,
-                                     const Bounds& bounds, bool poison, Memos& memos);
+                                     const Axes& axes, bool poison, Memos& memos);
 
 }  // namespace systole::padding

@@ -35,6 +35,12 @@ Values pad_dot(PaddedOp& op) {
   return {};
 }
 
+// Each signal is transformed by itself, so only their number may vary.
+Values pad_fft(PaddedOp& op) {
+  require(!varies(op.in[0].back()) && !varies(op.out[0].back()), "a signal's length may not vary");
+  return {};
+}
+
 Values pad_reduce_window(PaddedOp& op) {
   const Window& original = op.attributes<attr::ReduceWindow>().window;
   const std::vector<Number> lengths = op.numbers(original.sizes), edges = op.numbers(original.low);
@@ -102,14 +108,9 @@ Values pad_sort(PaddedOp& op) {
   if (!varies(op.in[0][dim])) return {};
   for (size_t i = 0; i < op.in.size(); ++i) op.make_contiguous(i, {dim});
   Values inputs = op.operands;
-  inputs.push_back(along(op.sizes.in_use(op.in[0][dim]), inputs[0].dims(), dim));
-  Values results = sort(inputs, dim, [&](const Values& left, const Values& right) {
-    Values interleaved;
-    for (size_t i = 0; i + 1 < left.size(); ++i)
-      interleaved.insert(interleaved.end(), {left[i], right[i]});
-    return left.back() & (~right.back() | op.region(interleaved, {})[0]);
-  });
-  results.pop_back();
+  // The sort is stable, so the padding stays last.
+  inputs[0] = op.sizes.masked(inputs[0], op.in[0], {dim}, highest(inputs[0].dtype()));
+  Values results = sort(inputs, dim);
   for (size_t i = 0; i < results.size(); ++i) results[i] = op.finish(results[i], {dim}, i);
   return results;
 }

@@ -54,6 +54,7 @@ Values pad_slice(PaddedOp& op);
 // reduction_rules.cpp
 Values pad_convolution(PaddedOp& op);
 Values pad_dot(PaddedOp& op);
+Values pad_fft(PaddedOp& op);
 Values pad_reduce(PaddedOp& op);
 Values pad_reduce_window(PaddedOp& op);
 Values pad_sort(PaddedOp& op);

@@ -70,10 +70,11 @@ Chip chip_of(const Plugin& plugin, PJRT_DeviceDescription* description) {
   Chip chip{PJRT_CALL(plugin, DeviceDescription_Id, .device_description = description).id, {}};
   const auto args =
       PJRT_CALL(plugin, DeviceDescription_Attributes, .device_description = description);
-  for (const PJRT_NamedValue& value : std::span(args.attributes, args.num_attributes)) {
-    if (std::string_view(value.name, value.name_size) == "coords" &&
-        value.type == PJRT_NamedValue_kInt64List)
-      chip.coordinates.assign(value.int64_array_value, value.int64_array_value + value.value_size);
+  for (const PJRT_NamedValue* value : entries_of(args.attributes, args.num_attributes)) {
+    if (std::string_view(value->name, value->name_size) == "coords" &&
+        value->type == PJRT_NamedValue_kInt64List)
+      chip.coordinates.assign(value->int64_array_value,
+                              value->int64_array_value + value->value_size);
   }
   return chip;
 }
@@ -85,12 +86,12 @@ PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
       .client;
 }
 
-PJRT_Program program_of(std::string& stablehlo) {
-  return {.struct_size = PJRT_Program_STRUCT_SIZE,
-          .code = stablehlo.data(),
-          .code_size = stablehlo.size(),
-          .format = "mlir",
-          .format_size = 4};
+WithSlack<PJRT_Program> program_of(std::string& stablehlo) {
+  return {{.struct_size = PJRT_Program_STRUCT_SIZE,
+           .code = stablehlo.data(),
+           .code_size = stablehlo.size(),
+           .format = "mlir",
+           .format_size = 4}};
 }
 
 }  // namespace
@@ -123,30 +124,38 @@ Chip Client::chip(PJRT_Device* device) const {
                  PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description);
 }
 
-std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
+std::optional<MemoryStats> Client::memory_stats(PJRT_Device* device) const {
   try {
     const auto args = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
-    return args.bytes_limit_is_set ? std::optional(args.bytes_limit) : std::nullopt;
+    if (!args.bytes_limit_is_set) return std::nullopt;
+    return MemoryStats{args.bytes_in_use, args.bytes_limit};
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-Buffer Client::upload(PJRT_Device* device, const Type& type, const void* data) const {
+Upload Client::upload(PJRT_Device* device, const Type& type, const void* data,
+                      std::shared_ptr<const void> lender) const {
   // Without byte strides, PJRT reads the host's data as row-major.
   const auto args = PJRT_CALL(
       plugin_, Client_BufferFromHostBuffer, .client = client_, .data = data,
       .type = buffer_type(type.dtype), .dims = type.dims.data(), .num_dims = type.dims.size(),
-      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device);
-  const Event copied(plugin_, args.done_with_host_buffer);
-  return {plugin_, args.buffer};
+      .host_buffer_semantics = lender ? PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes
+                                      : PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+      .device = device);
+  const auto buffer = std::make_shared<Buffer>(plugin_, args.buffer);
+  std::function<void(bool)> give_back;
+  if (lender) give_back = [lender = std::move(lender)](bool /*succeeded*/) {};
+  const CompletionPtr read =
+      Event(plugin_, args.done_with_host_buffer).follow(std::move(give_back));
+  return {buffer, both(read, buffer->ready_event().follow())};
 }
 
 LoadedExecutable Client::compile(std::string stablehlo, const Options& overrides) const {
-  const PJRT_Program program = program_of(stablehlo);
+  const auto program = program_of(stablehlo);
   const std::string options = compile_options(overrides);
   return {plugin_,
-          PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
+          PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program.fields,
                     .compile_options = options.data(), .compile_options_size = options.size())
               .executable};
 }
@@ -179,14 +188,14 @@ std::string Topology::kind() const { return kind_of(plugin(), devices()[0]); }
 Options Topology::attributes() const {
   const auto args =
       PJRT_CALL(plugin(), DeviceDescription_Attributes, .device_description = devices()[0]);
-  return numbers_of({args.attributes, args.num_attributes});
+  return numbers_of(args.attributes, args.num_attributes);
 }
 
 Executable Topology::compile(std::string stablehlo, const Options& overrides) const {
-  const PJRT_Program program = program_of(stablehlo);
+  const auto program = program_of(stablehlo);
   const std::string options = compile_options(overrides);
   return {plugin(),
-          PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program,
+          PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program.fields,
                     .compile_options = options.data(), .compile_options_size = options.size())
               .executable};
 }

@@ -14,6 +14,17 @@ struct Chip {
   Dims coordinates;
 };
 
+// A device's memory by the plugin's count, in bytes.
+struct MemoryStats {
+  int64_t in_use, limit;
+};
+
+// The buffer can be used at once.
+struct Upload {
+  BufferPtr buffer;
+  CompletionPtr done;
+};
+
 // Lives until the process ends, since buffers may outlive any owner that it could have.
 class Client {
  public:
@@ -25,11 +36,13 @@ class Client {
   std::span<PJRT_Device* const> devices() const;
   std::string kind(PJRT_Device* device) const;
   Chip chip(PJRT_Device* device) const;
-  // In bytes. Nothing where the plugin keeps no count.
-  std::optional<int64_t> memory_limit(PJRT_Device* device) const;
+  // Nothing where the plugin keeps no count.
+  std::optional<MemoryStats> memory_stats(PJRT_Device* device) const;
 
-  // `data` is dense and row-major, and is the caller's again on return.
-  Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
+  // `data` is dense and row-major. With no `lender`, it is the caller's again on return. With one,
+  // this returns at once, and keeps the lender for as long as it reads `data`.
+  Upload upload(PJRT_Device* device, const Type& type, const void* data,
+                std::shared_ptr<const void> lender = nullptr) const;
   LoadedExecutable compile(std::string stablehlo, const Options& overrides) const;
   LoadedExecutable deserialize(const std::string& bytes) const;
 

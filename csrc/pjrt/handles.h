@@ -1,9 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <utility>
 
+#include "base/signal.h"
 #include "base/type.h"
 #include "pjrt/options.h"
 #include "pjrt/plugin.h"
@@ -16,8 +18,10 @@ void destroy(const Plugin& plugin, PJRT_Executable* executable);
 void destroy(const Plugin& plugin, PJRT_LoadedExecutable* executable);
 void destroy(const Plugin& plugin, PJRT_TopologyDescription* topology);
 
-// The numbers among these.
-Options numbers_of(std::span<const PJRT_NamedValue> values);
+// The entries of a plugin's array, which may be longer than our header has them.
+std::vector<const PJRT_NamedValue*> entries_of(const PJRT_NamedValue* first, size_t count);
+// The numbers among them.
+Options numbers_of(const PJRT_NamedValue* first, size_t count);
 
 // Owns one PJRT object, or nothing.
 template <class T>
@@ -51,24 +55,40 @@ class Handle {
   T* raw_ = nullptr;
 };
 
+// How an event ends. Asking makes no call to the plugin.
+struct Completion : Signal {
+  bool has_failed() const { return is_set() && error; }
+
+  // Final once the signal is set.
+  std::optional<Error> error;
+  Handle<PJRT_Event> event;
+};
+using CompletionPtr = std::shared_ptr<Completion>;
+
+CompletionPtr succeeded();
+CompletionPtr failed(const Error& error);
+// Ends when both have, and fails if either does.
+CompletionPtr both(const CompletionPtr& first, const CompletionPtr& second);
+
 class Event : public Handle<PJRT_Event> {
  public:
   using Handle::Handle;
-  bool ready() const;
-  // Blocks until the event is ready, and throws its error.
-  void await() const;
-  // `callback` may run at once, or later on a thread of the plugin's.
-  void on_ready(std::function<void()> callback) const;
+  // `finish` runs just before the signal is set, on any thread, and is told whether all went well.
+  // If the plugin will not call back, this blocks instead, so hold no lock.
+  CompletionPtr follow(std::function<void(bool)> finish = nullptr) &&;
 };
 
 class Buffer : public Handle<PJRT_Buffer> {
  public:
   using Handle::Handle;
-  Event defined() const;
+  // Ends once its elements are there.
+  Event ready_event() const;
   // Starts a copy to the host, in row-major order whatever the device's layout.
   Event download(const Type& type, void* destination) const;
   Buffer copy_to(PJRT_Device* device) const;
 };
+// Shared, so that a call can use a buffer with no lock held.
+using BufferPtr = std::shared_ptr<Buffer>;
 
 // What running a program takes, by the compiler's count.
 struct Footprint {

@@ -62,6 +62,7 @@ std::string replicas_on(const Option& chips) {
 
 std::string compile_options(const Options& overrides) {
   constexpr int kBuildOptions = 3, kReplicas = 4, kPartitions = 5, kPortable = 4, kOverride = 7;
+  constexpr int kTupled = 2;
   // These two are build options, and not flags.
   const std::map<std::string, int> efforts{{"xla_optimization_level", 24},
                                            {"xla_memory_fitting_level", 25}};
@@ -72,7 +73,9 @@ std::string compile_options(const Options& overrides) {
   std::string flags;
   for (const auto& [name, option] : overrides) {
     if (name == kReplicaChips) continue;
-    if (const auto effort = efforts.find(name); effort != efforts.end()) {
+    if (name == kTupledArguments) {
+      flags += integer_field(kTupled, 1);
+    } else if (const auto effort = efforts.find(name); effort != efforts.end()) {
       build += integer_field(effort->second, effort_level(name, option));
     } else {
       flags +=

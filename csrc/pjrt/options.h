@@ -12,6 +12,8 @@ using Options = std::map<std::string, Option>;
 
 // The option that makes a program run on several devices together: their ids, as in "0,2,1,3".
 inline constexpr const char* kReplicaChips = "replica_chips";
+// The option that has the plugin hand a program its arguments as one tuple.
+inline constexpr const char* kTupledArguments = "tupled_arguments";
 
 // A serialised CompileOptionsProto. Without kReplicaChips, the program runs on any one device.
 std::string compile_options(const Options& overrides);

@@ -39,25 +39,34 @@ const Plugin& Plugin::load(const std::string& path) {
   return loaded.at(api);
 }
 
+const PJRT_Extension_Base* Plugin::extension(PJRT_Extension_Type type) const {
+  const PJRT_Extension_Base* found = api_->extension_start;
+  while (found != nullptr && found->type != type) found = found->next;
+  return found;
+}
+
 void Plugin::check(PJRT_Error* error) const {
   if (error == nullptr) return;
-  PJRT_Error_Message_Args text{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error};
-  api_->PJRT_Error_Message(&text);
-  const std::string message(text.message, text.message_size);
-  const PJRT_Error_Code code = PJRT_CALL(*this, Error_GetCode, .error = error).code;
+  WithSlack<PJRT_Error_Message_Args> text{
+      {.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error}};
+  api_->PJRT_Error_Message(&text.fields);
+  const std::string message(text.fields.message, text.fields.message_size);
+  WithSlack<PJRT_Error_GetCode_Args> code{
+      {.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error}};
+  discard(api_->PJRT_Error_GetCode(&code.fields));
   discard(error);
   // The CPU plugin wraps a failed allocation in an error of another code.
-  const bool exhausted = code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
-                         message.find("Out of memory") != std::string::npos;
-  // Libraries that retry with a smaller batch look for these words.
-  if (exhausted) throw Error(ErrorKind::out_of_memory, "TPU out of memory. " + message);
+  if (code.fields.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
+      message.find("Out of memory") != std::string::npos)
+    throw out_of_memory(concat("The plugin says \"", message, "\"."));
   throw Error(ErrorKind::runtime, message);
 }
 
 void Plugin::discard(PJRT_Error* error) const {
   if (error == nullptr) return;
-  PJRT_Error_Destroy_Args args{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error};
-  api_->PJRT_Error_Destroy(&args);
+  WithSlack<PJRT_Error_Destroy_Args> args{
+      {.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error}};
+  api_->PJRT_Error_Destroy(&args.fields);
 }
 
 bool in_forked_child() { return forked; }

@@ -2,6 +2,8 @@
 
 #include <pjrt_c_api.h>
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -9,6 +11,14 @@
 #include "base/error.h"
 
 namespace systole::pjrt {
+
+// A struct that a plugin gets by its address. One that was built with a later header may read or
+// write the fields that have been added since, whatever `struct_size` says.
+template <class Struct>
+struct WithSlack {
+  Struct fields;
+  std::array<std::byte, std::max<size_t>(sizeof(Struct), 64)> slack{};
+};
 
 // A loaded PJRT library. It is never unloaded: plugins leave threads behind.
 class Plugin {
@@ -18,20 +28,25 @@ class Plugin {
   // The one doorway to the C API; use it through PJRT_CALL.
   template <class Args, class Function>
   Args call(Function PJRT_Api::* function, size_t offset, const char* name, size_t size,
-            Args args) const {
+            const Args& given) const {
     if (offset >= api_->struct_size || api_->*function == nullptr) {
       throw Error(ErrorKind::not_implemented, concat("the PJRT plugin has no ", name));
     }
-    args.struct_size = size;
-    check((api_->*function)(&args));
-    return args;
+    WithSlack<Args> args{given};
+    args.fields.struct_size = size;
+    check((api_->*function)(&args.fields));
+    return args.fields;
   }
+
+  // Null if it has none of this type.
+  const PJRT_Extension_Base* extension(PJRT_Extension_Type type) const;
 
   // Takes `error`, and throws it unless it is null.
   void check(PJRT_Error* error) const;
-  void discard(PJRT_Error* error) const;
 
  private:
+  void discard(PJRT_Error* error) const;
+
   explicit Plugin(const PJRT_Api* api) : api_(api) {}
   const PJRT_Api* api_;
 };

@@ -33,6 +33,7 @@ class DryExecutor final : public execute::Executor {
 
   std::string kind(PJRT_Device* /*device*/) const override { return dry_run_.kind; }
   int64_t capacity(PJRT_Device* /*device*/) const override { return dry_run_.capacity; }
+  bool runs_ahead() const override { return false; }
   bool computes() const override { return !dry_run_.shapes_only; }
   bool keeps_upload(const Type& type) const override {
     return computes() || type.bytes() <= kMostBytesKept;
@@ -40,10 +41,10 @@ class DryExecutor final : public execute::Executor {
   // They are the absent chip's, whose compiler will check them.
   void check_options(const pjrt::Options& /*options*/) const override {}
 
-  void compile(compile::ProgramPtr program, const Tape& tape, compile::Source source,
-               pjrt::Options /*options*/) override {
-    if (!computes()) return program->compiled.set();
-    Executor::compile(std::move(program), tape, std::move(source), dry_run_.local_options);
+  void compile(compile::Order order) override {
+    order.only_prints = !computes();
+    order.local_options = &dry_run_.local_options;
+    Executor::compile(std::move(order));
   }
 
   pjrt::Event launch(const compile::Program& program, const Tape& tape, PJRT_Device* device,
@@ -52,11 +53,13 @@ class DryExecutor final : public execute::Executor {
     if (computes()) return Executor::launch(program, tape, device, arguments, results, kept);
     for (PJRT_Buffer*& result : results.first(tape.outputs().size()))
       result = token(device).release();
-    return token(device).defined();
+    return token(device).ready_event();
   }
 
-  pjrt::Buffer upload(PJRT_Device* device, const Type& type, const void* data) const override {
-    return keeps_upload(type) ? Executor::upload(device, type, data) : token(device);
+  pjrt::Upload upload(PJRT_Device* device, const Type& type, const void* data,
+                      std::shared_ptr<const void> lender) const override {
+    return keeps_upload(type) ? Executor::upload(device, type, data, std::move(lender))
+                              : client.upload(device, {u8, {}}, "");
   }
 
   bool answer_read(const Array& array, void* destination) override {
@@ -72,7 +75,9 @@ class DryExecutor final : public execute::Executor {
 
  private:
   // One byte, which stands for an array that has been made.
-  pjrt::Buffer token(PJRT_Device* device) const { return client.upload(device, {u8, {}}, ""); }
+  pjrt::Buffer token(PJRT_Device* device) const {
+    return std::move(*client.upload(device, {u8, {}}, "").buffer);
+  }
 
   const DryRun& dry_run_;
 };

@@ -154,8 +154,11 @@ std::vector<Product> products_of(const Notes::OpCall& call) {
     const int64_t columns = right.numel() / (batch * depth);
     const bool is_split = config->matters && is_float(right.dtype) && right.dtype != bf16;
     const auto precision = static_cast<size_t>(config->chosen.value_or(call.precision));
-    products.emplace_back(dot != nullptr, result.numel() / (batch * columns), depth, columns,
-                          2.0 * static_cast<double>(depth) * static_cast<double>(result.numel()),
+    double flops = 2.0 * static_cast<double>(depth) * static_cast<double>(result.numel());
+    // The zeros that a transposed convolution puts between its inputs need no work.
+    if (const auto* convolution = std::get_if<hlo::attr::Convolution>(instruction.attributes.get()))
+      flops /= static_cast<double>(product(convolution->window.input_dilations));
+    products.emplace_back(dot != nullptr, result.numel() / (batch * columns), depth, columns, flops,
                           is_split ? kPassesByPrecision[precision] : 1);
   });
   return products;

@@ -1,4 +1,5 @@
 // torch_tpu._C: bindings only. Nothing here is public.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
@@ -8,6 +9,7 @@
 #include "aten/device/running_state.h"
 #include "aten/device/snapshot.h"
 #include "aten/dispatch/capture.h"
+#include "aten/dispatch/control_flow.h"
 #include "aten/dispatch/fallback.h"
 #include "aten/dispatch/foreach.h"
 #include "aten/dispatch/kernel.h"
@@ -16,17 +18,25 @@
 #include "observe/metrics.h"
 #include "python/bindings.h"
 #include "target/cpu/plugin.h"
+#include "target/simulated/target.h"
+#include "trace/open_ended.h"
 
 namespace systole::python {
 namespace {
 
 using execute::Runtime;
 
+using Clock = std::chrono::steady_clock;
+// From then on, this thread's waits throw OutOfPatience.
+thread_local Clock::time_point deadline = Clock::time_point::max();
+struct OutOfPatience : std::exception {};
+
 // Waits without the GIL, and takes it now and then to let Python's signal handlers run.
 void wait_interruptibly(const std::function<bool()>& poll) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check() != 0) released.emplace();
   while (!poll()) {
+    if (Clock::now() > deadline) throw OutOfPatience();
     if (Py_IsInitialized() == 0) continue;
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() == 0) continue;
@@ -41,12 +51,31 @@ auto released(Function function) {
   return torch::wrap_pybind_function_no_gil(std::move(function));
 }
 
+// So that a count which is read after a step includes all of that step's compiles.
+void finish_compiles() {
+  if (Runtime* runtime = Runtime::if_open()) runtime->compiler().wait();
+}
+
+// Likewise, these include the launches that are queued.
+int64_t launch_count() {
+  Runtime* const runtime = Runtime::if_open();
+  if (runtime == nullptr) return observe::metrics().launches;
+  std::list<execute::DeviceLock> locks;
+  int64_t queued = 0;
+  for (const auto& device : runtime->devices()) {
+    queued += std::ranges::count_if(locks.emplace_back(*device).queue().jobs(),
+                                    [](const execute::Job& job) { return job.tape != nullptr; });
+  }
+  return observe::metrics().launches + queued;
+}
+
 py::dict metrics() {
+  finish_compiles();
   const observe::Metrics& totals = observe::metrics();
   using py::literals::operator""_a;
   return py::dict("compiles"_a = totals.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(totals.compile_nanoseconds) / 1e9,
-                  "disk_hits"_a = totals.disk_hits.load(), "launches"_a = totals.launches.load(),
+                  "disk_hits"_a = totals.disk_hits.load(), "launches"_a = launch_count(),
                   "ops"_a = totals.ops.load(), "bytes_to_device"_a = totals.bytes_to_device.load(),
                   "bytes_from_device"_a = totals.bytes_from_device.load(),
                   "splits"_a = totals.splits.load(), "fallbacks"_a = totals.fallbacks());
@@ -67,13 +96,28 @@ auto if_open(Function function) {
   });
 }
 
+// Nothing can stop a `while_loop` that never ends, so the process leaves it running.
+void shut_down(Runtime& runtime) {
+  constexpr std::chrono::seconds kPatience(3);
+  if (!trace::any_may_never_end()) return runtime.shut_down();
+  runtime.compiler().pause();
+  const auto restore = c10::make_scope_exit([] { deadline = Clock::time_point::max(); });
+  deadline = Clock::now() + kPatience;
+  try {
+    runtime.shut_down();
+  } catch (const OutOfPatience&) {  // NOLINT(bugprone-empty-catch): no one needs its results.
+  }
+}
+
 // Python's side of explain() and preflight.
 struct Explainer final : observe::Listener {
   void missed(observe::Miss& miss) override { miss.users_line = before_compile(miss); }
   void waited_for(trace::Cut cut) override { after_cut(describe(cut)); }
+  void departed(trace::Departures ways) override { after_departure(ways); }
 
   std::function<std::string(const observe::Miss&)> before_compile;
   std::function<void(const char*)> after_cut;
+  std::function<void(int)> after_departure;
 };
 
 void bind_targets(py::module_& module) {
@@ -96,8 +140,12 @@ void bind_targets(py::module_& module) {
       .def_property_readonly("runs_mosaic",
                              [](const Target& target) { return target.facts.runs_mosaic; });
   module.def("runs_on", released([] { return &Runtime::get().executor().runs_on; }), kLasting);
-  module.def("use_arena_in_cpu_plugin",
-             released([] { target::cpu::use_arena(Runtime::get().library()); }));
+  module.def("is_cpu_plugin", target::cpu::is_cpu_plugin);
+  module.def("use_arena_in_cpu_plugin", released([] {
+               const Runtime& runtime = Runtime::get();
+               target::cpu::use_arena(
+                   target::simulated::cpu_library(runtime.client()).value_or(runtime.library()));
+             }));
 }
 
 void bind_settings(py::module_& module) {
@@ -136,7 +184,10 @@ void bind_settings(py::module_& module) {
   module.def("check_compile_options", released([](const pjrt::Options& options) {
                Runtime::get().executor().check_options(options);
              }));
-  module.def("set_dump_directory", observe::dump_programs_to);
+  module.def("set_dump_directory", released([](const std::string& folder) {
+               finish_compiles();
+               observe::dump_programs_to(folder);
+             }));
 }
 
 void bind_runtime(py::module_& module) {
@@ -149,6 +200,7 @@ void bind_runtime(py::module_& module) {
       .def_readwrite("client_options", &Platform::client_options)
       .def_readwrite("cache_directory", &Platform::cache_directory)
       .def_readwrite("cache_limit", &Platform::cache_limit)
+      .def_readwrite("compile_threads", &Platform::compile_threads)
       .def_readwrite("error", &Platform::error)
       .def_readwrite("advice", &Platform::advice)
       .def_readwrite("on_open", &Platform::on_open);
@@ -156,7 +208,7 @@ void bind_runtime(py::module_& module) {
   module.def("open", released([] { Runtime::get(); }));
   module.def("is_open", [] { return Runtime::if_open() != nullptr; });
   module.def("in_forked_child", pjrt::in_forked_child);
-  module.def("shut_down", if_open(&Runtime::shut_down));
+  module.def("shut_down", if_open(shut_down));
   module.def("device_count", Runtime::device_count);
   module.def("check_device_index", execute::check_device_index);
   module.def("platform_name", released([] { return Runtime::get().client().platform(); }));
@@ -167,9 +219,6 @@ void bind_runtime(py::module_& module) {
   module.def("synchronize", released([](c10::DeviceIndex index) {
                c10::impl::getDeviceGuardImpl(aten::kTpu)->synchronizeDevice(index);
              }));
-  module.def("set_memory_limit", released([](int index, int64_t bytes) {
-               Runtime::get().device(index).memory().set_limit(bytes);
-             }));
   module.def("cut_for_settings",
              if_open([](Runtime& runtime) { runtime.flush(trace::Cut::settings); }));
   module.def("clear_caches", if_open(&Runtime::clear_caches));
@@ -178,6 +227,32 @@ void bind_runtime(py::module_& module) {
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
   });
+}
+
+void bind_memory(py::module_& module) {
+  using execute::MemoryReport;
+  py::class_<MemoryReport>(module, "MemoryReport", py::module_local())
+      .def_readonly("tensors", &MemoryReport::tensors)
+      .def_readonly("code", &MemoryReport::code)
+      .def_readonly("scratch", &MemoryReport::scratch)
+      .def_readonly("in_flight", &MemoryReport::in_flight)
+      .def_readonly("in_use", &MemoryReport::in_use)
+      .def_property_readonly("reserved", &MemoryReport::reserved);
+  const auto device = [](int index) -> execute::Device& { return Runtime::get().device(index); };
+  module.def("memory_report", released([=](int index) { return device(index).memory_report(); }));
+  module.def("memory_limit", released([=](int index) { return device(index).memory().limit(); }));
+  module.def("set_memory_limit",
+             released([=](int index, int64_t bytes) { device(index).memory().set_limit(bytes); }));
+  module.def("set_line_finder", aten::set_line_finder);
+  module.def("tensor_origins", aten::origins_on);
+  module.def("program_footprints", released([] {
+               std::vector<std::tuple<int64_t, std::string, int64_t, int64_t>> all;
+               for (const compile::ProgramPtr& program : Runtime::get().programs().programs()) {
+                 all.emplace_back(program->id.value, program->users_line,
+                                  program->footprint.scratch, program->footprint.code);
+               }
+               return all;
+             }));
 }
 
 void bind_reports(py::module_& module) {
@@ -195,6 +270,7 @@ void bind_reports(py::module_& module) {
       .def_property_readonly("number", [](const Miss& miss) { return miss.program.value; })
       .def_property_readonly("cut", [](const Miss& miss) { return describe(miss.cut); })
       .def_readonly("number_changed", &Miss::number_changed)
+      .def_readonly("departures", &Miss::departures)
       .def_readonly("options", &Miss::options)
       .def_readonly("ops", &Miss::ops)
       .def_readonly("digests", &Miss::digests)
@@ -203,13 +279,21 @@ void bind_reports(py::module_& module) {
       .def_readonly("unbounded", &Miss::unbounded)
       .def_readonly("results", &Miss::results);
   module.def("observe", [](decltype(Explainer::before_compile) before_compile,
-                           decltype(Explainer::after_cut) after_cut) {
+                           decltype(Explainer::after_cut) after_cut,
+                           decltype(Explainer::after_departure) after_departure) {
     static auto& explainer = *new Explainer;
     explainer.before_compile = std::move(before_compile);
     explainer.after_cut = std::move(after_cut);
+    explainer.after_departure = std::move(after_departure);
     add_listener(explainer);
   });
-  module.def("metrics", metrics);
+  module.def("metrics", torch::wrap_pybind_function(metrics));
+  module.def("finish_compiles", released(finish_compiles));
+  // It keeps the GIL, since a daemon thread could not take that back while the process exits.
+  module.def("is_compiling", [] {
+    Runtime* const runtime = Runtime::if_open();
+    return runtime != nullptr && runtime->compiler().busy();
+  });
   module.def("compile_log", [] { return observe::metrics().compile_log(); });
   module.def("split_log", [] {
     std::map<int64_t, SplitRecord> by_number;
@@ -253,6 +337,21 @@ void bind_capture(py::module_& module) {
   });
 }
 
+void bind_control_flow(py::module_& module) {
+  using aten::CapturedBody, aten::Tensors;
+  py::class_<CapturedBody>(module, "CapturedBody", py::module_local())
+      .def_readonly("writes", &CapturedBody::writes)
+      .def_property_readonly("is_random", &CapturedBody::is_random);
+  module.def("capture_body", released([](const std::function<Tensors(const Tensors&)>& function,
+                                         const Tensors& inputs, int device) {
+               return std::make_unique<CapturedBody>(function, inputs,
+                                                     static_cast<c10::DeviceIndex>(device));
+             }));
+  module.def("cond", released(aten::cond));
+  module.def("while_loop", released(aten::while_loop));
+  module.def("scan", released(aten::scan));
+}
+
 void bind_jax(py::module_& module) {
   py::class_<Type>(module, "ArrayType", py::module_local())
       .def(py::init([](c10::ScalarType dtype, Dims shape) {
@@ -292,9 +391,11 @@ PYBIND11_MODULE(_C, module) {
   python::bind_targets(module);
   python::bind_settings(module);
   python::bind_runtime(module);
+  python::bind_memory(module);
   python::bind_reports(module);
   python::bind_recovery(module);
   python::bind_capture(module);
+  python::bind_control_flow(module);
   python::bind_preflight(module);
   python::bind_jax(module);
   python::bind_distributed(module);

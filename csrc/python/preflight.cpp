@@ -1,6 +1,7 @@
 #include "aten/dispatch/host_placeholders.h"
 #include "compile/compiler.h"
 #include "preflight/notes.h"
+#include "preflight/work.h"
 #include "python/bindings.h"
 #include "target/tpu/identity.h"
 
@@ -34,7 +35,7 @@ py::dict analyse(const pjrt::Topology& topology, const std::string& text,
 py::dict dry_run_notes(const target::Target& lowered_for) {
   const Notes notes = preflight::notes();
   py::list calls, launches;
-  py::dict programs;
+  py::dict programs, work;
   for (const Notes::OpCall& call : notes.calls) {
     py::list results;
     for (const hlo::TypePtr& type : call.fragment->results) results.append(concat(*type));
@@ -49,8 +50,10 @@ py::dict dry_run_notes(const target::Target& lowered_for) {
   }
   for (const Notes::MemoryAtLaunch& launch : notes.launches)
     launches.append(py::make_tuple(launch.program.value, launch.other_bytes, launch.tensor_bytes));
+  for (const auto& [id, own] : preflight::work_by_program())
+    work[py::int_(id.value)] = py::make_tuple(own.flops, own.as_bf16, own.calls_jax);
   return py::dict("calls"_a = calls, "programs"_a = programs, "launches"_a = launches,
-                  "skipped_host_ops"_a = aten::skipped_host_ops());
+                  "work"_a = work, "skipped_host_ops"_a = aten::skipped_host_ops());
 }
 
 }  // namespace
@@ -80,6 +83,7 @@ void bind_preflight(py::module_& module) {
       .def_readwrite("on_fallback", &DryRun::on_fallback);
   module.def("begin_dry_run", [](const DryRun& dry_run) {
     preflight::begin(dry_run);
+    preflight::count_work();
     if (dry_run.shapes_only) aten::use_host_placeholders(preflight::kLargeBytes);
   });
   module.def("dry_run_notes", dry_run_notes);

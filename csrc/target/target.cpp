@@ -8,7 +8,11 @@
 
 #include "hlo/as_written.h"
 #include "hlo/channels_last.h"
+#include "hlo/fusion_limits.h"
+#include "hlo/recomputation.h"
+#include "hlo/threefry.h"
 #include "lowering/core/forms.h"
+#include "target/simulated/target.h"
 
 namespace systole::target {
 namespace {
@@ -20,7 +24,8 @@ pjrt::Client open_plainly(const std::string& library, const pjrt::Options& clien
 }  // namespace
 
 const Target& named(const std::string& name) {
-  static const auto& targets = *new std::array{make_cpu(), make_cuda(), make_tpu()};
+  static const auto& targets =
+      *new std::array{make_cpu(), make_plain_cpu(), make_cuda(), make_tpu(), simulated::make()};
   for (const Target& target : targets) {
     if (target.name == name) return target;
   }
@@ -29,12 +34,14 @@ const Target& named(const std::string& name) {
 
 const Target& of_library(const std::string& path) {
   const std::string file = std::filesystem::path(path).filename();
+  if (file == simulated::kLibrary) return named("simulated");
   if (file.find("libtpu") != std::string::npos) return named("tpu");
   return named(file.find("cuda") != std::string::npos ? "cuda" : "cpu");
 }
 
 // A plugin that we do not know is taken for a GPU's.
 const Target& of_client(const pjrt::Client& client) {
+  if (simulated::cpu_library(client)) return named("simulated");
   const std::string name = client.platform();
   return named(name == "tpu" || name == "cpu" ? name : "cuda");
 }
@@ -52,7 +59,8 @@ Target plain_target(std::string name) {
   return {
       .name = std::move(name),
       .forms = &forms,
-      .passes = {hlo::with_channels_last, hlo::as_written},
+      .passes = {hlo::with_mask_formulas, hlo::with_channels_last, hlo::with_recomputation_kept,
+                 hlo::with_fusion_limits, hlo::as_written},
       // Without these, XLA drops NaNs in `maximum` and skips the rounding to a 16-bit float.
       .options = {{"xla_cpu_enable_fast_min_max", false}, {"xla_allow_excess_precision", false}},
       .open = open_plainly,

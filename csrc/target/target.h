@@ -18,8 +18,6 @@ namespace systole::target {
 struct Target {
   using Pass = hlo::Function (*)(const hlo::Function&);
   struct Tuning {
-    // How far the host may run ahead, in bytes of results.
-    int64_t most_bytes_in_flight = 128 << 20;
     // A serving pass is no faster with fewer rows, and no faster for each token with more tokens.
     int64_t fewest_rows = 1;
     int64_t most_tokens_per_pass = 512;
@@ -37,6 +35,8 @@ struct Target {
   Tuning tuning;
 
   // For programs that are lowered for it.
+  // The target that exported programs are for, if this one's call code that only we have.
+  std::string exports_for;
   lowering::Facts facts;
   const lowering::Forms* forms;
   // Fails if the function has an instruction on which its compiler would abort.
@@ -45,23 +45,39 @@ struct Target {
   std::vector<Pass> passes;
   // XLA's options.
   pjrt::Options options;
+  // More of them for the programs of single ops, which are many and gain little from a long
+  // compile.
+  pjrt::Options single_op_options;
+  // Likewise for the programs in which no array has more bytes than this.
+  pjrt::Options small_program_options;
+  int64_t most_small_bytes = 0;
+  // A program with more takes them as one tuple.
+  int64_t most_plain_arguments = INT64_MAX;
 
   // For programs that run on it.
   pjrt::Client (*open)(const std::string& library, const pjrt::Options& client_options);
   // All but a program's text and options that decides what its compiler makes.
   std::string (*cache_identity)(const pjrt::Client& client, const std::string& library);
+  // Whether this very library is known to compute on the host, where a launch never blocks and
+  // running ahead gains little. A wrapper of it may not, though it has the same platform's name.
+  bool (*computes_on_host)(const std::string& library) = [](const std::string&) { return false; };
+  // What an array takes in its memory. Null if that is just its elements.
+  int64_t (*stored_bytes)(std::span<const int64_t> dims, int64_t item_size) = nullptr;
+  // Gives back the memory that it keeps for later buffers.
+  void (*release_spare_memory)() = [] {};
   // XLA's options to add when the programs were lowered for another target.
   pjrt::Options guest_options;
 };
 
-// "cpu", "cuda" or "tpu". Throws for any other name.
+// "cpu", "plain_cpu", "cuda" or "tpu". Throws for any other name.
 const Target& named(const std::string& name);
 // A guess, for before the plugin is opened.
 const Target& of_library(const std::string& path);
 const Target& of_client(const pjrt::Client& client);
 
-// The rest is for the folders that make the targets, each of which defines one of these three.
+// The rest is for the folders that make the targets, each of which defines its own.
 Target make_cpu();
+Target make_plain_cpu();
 Target make_cuda();
 Target make_tpu();
 

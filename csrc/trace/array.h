@@ -19,6 +19,14 @@ struct SizeMark {
   int64_t outer;
 };
 
+// A copy to a device that was still under way when its call returned.
+struct Arrival {
+  pjrt::CompletionPtr done;
+  ThreadId thread;
+  // Set once it is seen to have failed.
+  ErrorStatePtr errors = nullptr;
+};
+
 // An array on a device. Its elements never change, but it moves from a tape to a launch to a
 // buffer. Its device's lock guards all but `type`.
 struct Array {
@@ -26,30 +34,61 @@ struct Array {
 
   // Of its buffer.
   const Type& stored() const { return held ? held->stored : *type; }
-  // Whether the tape that makes it has yet to be launched or given up.
-  bool is_pending() const { return !buffer && !errors; }
+  bool is_on_open_tape() const { return is_computed && !job; }
 
   hlo::TypePtr type;
+  // Whether a tape makes it, and not a copy.
+  bool is_computed = false;
 
   // The last tape to use it, and its place there.
   TapeId tape;
   Slot slot = 0;
+  // How many of the references to it are those of work that has been cut. That work comes before
+  // any later tape, which can therefore take over the buffer in spite of them.
+  int queued_references = 0;
 
   // How it is padded in its buffer now, and how it will be once the tapes that are cut have been
   // launched. Null for no padding.
   padding::LayoutPtr held, layout;
   std::vector<SizeMark> marks;
+  // The elements of a recent upload, to be padded on the host if the need arises.
+  std::shared_ptr<const std::vector<std::byte>> host_copy;
   // Set once a family has seen it, which can then tell a model's weights from one step to the next.
   TensorId tensor;
+  // The optimizer's step that saved it, or that wrote it over a saved array.
+  StepId step;
 
-  // The launch that makes it; none if it was copied here.
+  // What gives it its buffer: the job, and then that job's launch or copy.
+  JobId job;
   LaunchId launch;
-  // Empty until that launch, and for good if it fails.
-  pjrt::Buffer buffer;
+  std::shared_ptr<Arrival> arrival;
+  // Null until then, and for good if that fails.
+  pjrt::BufferPtr buffer;
   bool was_donated = false;
   // Null if it depends on no check.
   ErrorStatePtr errors;
 };
 using ArrayPtr = std::shared_ptr<Array>;
+
+// The references of tensors, savepoints and open tapes. Unlike `use_count`, this does not depend on
+// how far the device has got.
+inline int64_t holders_of(const ArrayPtr& array) {
+  return array.use_count() - array->queued_references;
+}
+
+// A reference of work that has been cut. It is made and destroyed under the device's lock.
+class QueuedArray {
+ public:
+  explicit QueuedArray(ArrayPtr array) : array_(std::move(array)) { ++array_->queued_references; }
+  QueuedArray(const QueuedArray& other) : QueuedArray(other.array_) {}
+  QueuedArray& operator=(const QueuedArray&) = delete;
+  ~QueuedArray() { --array_->queued_references; }
+
+  const ArrayPtr& get() const { return array_; }
+  Array* operator->() const { return array_.get(); }
+
+ private:
+  ArrayPtr array_;
+};
 
 }  // namespace systole::trace

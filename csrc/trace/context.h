@@ -1,5 +1,6 @@
 #pragma once
 
+#include "trace/departures.h"
 #include "trace/settings.h"
 
 namespace systole::trace {
@@ -12,8 +13,11 @@ struct RecordingContext {
   ThreadId thread;
   // Whether it is inside an op already. PyTorch makes many ops out of others.
   bool inside_op = false;
+  CallId call;
   ListCallId list_call;
   LineId line;
+  // Those that the op has made, which the listeners have yet to hear of.
+  Departures departures = 0;
   // While this is set, ops go there and to no device, so no result can be read.
   Capture* capture = nullptr;
   // A copy, so that an op takes no lock for them, with whose they are and how recent.

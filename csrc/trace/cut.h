@@ -11,20 +11,23 @@ enum class Cut : uint8_t {
   op,
   read,
   synchronize,
+  forward,
   backward,
   optimizer,
   full,
   settings,
   event,
+  list,
   collective
 };
 inline constexpr size_t kCutKinds = static_cast<size_t>(Cut::collective) + 1;
 
 inline const char* describe(Cut cut) {
   constexpr std::array<const char*, kCutKinds> descriptions{
-      "an op in Strict or Debug mode", "a read by the host",          "synchronize()",
-      "the end of backward",           "the end of optimizer.step()", "the bound on pending work",
-      "a change of settings",          "an event or stream query",    "a collective"};
+      "an op in Strict or Debug mode", "a read by the host",   "synchronize()",
+      "the start of backward",         "the end of backward",  "the end of optimizer.step()",
+      "the bound on pending work",     "a change of settings", "an event or stream query",
+      "a list whose length varies",    "a collective"};
   return descriptions[static_cast<size_t>(cut)];
 }
 

@@ -10,8 +10,9 @@ namespace systole::trace {
 
 struct Division {
   std::vector<Tape::Part> parts;
-  // Whether the last part is to stay open. It starts with two repeats, from which the next ones are
-  // recognised.
+  // Whether the last part is to stay open. Of a full tape it starts with two repeats, from which
+  // the next ones are recognised. At the start of backward it is what follows the layers, such as
+  // the loss, which gains from one program with its own backward.
   bool unfinished = false;
 
   bool changes_nothing() const { return parts.size() == 1 && std::ranges::is_sorted(parts[0]); }

@@ -22,11 +22,17 @@ struct Serial {
 
 // A device's launches run in the order of these.
 using LaunchId = Serial<struct LaunchTag>;
+// A device's cuts and transfers take their turns in the order of these.
+using JobId = Serial<struct JobTag>;
+// One backward pass or optimizer's step.
+using StepId = Serial<struct StepTag>;
 // The number by which explain(), the profiler and dumps know a program.
 using ProgramId = Serial<struct ProgramTag>;
 using TapeId = Serial<struct TapeTag>;
 // Shared by the arrays that one tensor holds in turn, as it is updated in place.
 using TensorId = Serial<struct TensorTag>;
+// One call of an op, with those that it is made of.
+using CallId = Serial<struct CallTag>;
 // One call of an op on lists of tensors, such as a `_foreach` op.
 using ListCallId = Serial<struct ListCallTag>;
 // A thread of the user's.

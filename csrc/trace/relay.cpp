@@ -47,11 +47,13 @@ FailureCode sent_by(FailureCode code, int64_t rank) {
 
 Error describe(FailureCode code, const std::string& collective) {
   const auto kind = static_cast<ErrorKind>(code % kKinds - 1);
-  const char* const gist = kind == ErrorKind::index           ? "An index is out of range"
-                           : kind == ErrorKind::out_of_memory ? "TPU out of memory"
-                                                              : "A value could not be computed";
-  return {kind, concat(gist, ". This happened on rank ", code / kKinds - 1,
-                       ", whose own error says more (received in ", collective, " on tpu)")};
+  const std::string place =
+      concat("This happened on rank ", code / kKinds - 1,
+             ", whose own error says more (received in ", collective, " on tpu)");
+  if (kind == ErrorKind::out_of_memory) return out_of_memory(place + ".");
+  const char* const gist =
+      kind == ErrorKind::index ? "An index is out of range" : "A value could not be computed";
+  return {kind, concat(gist, ". ", place)};
 }
 
 std::array<int32_t, 4> Role::words() const {

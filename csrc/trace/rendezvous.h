@@ -37,7 +37,7 @@ class Rendezvous {
 
   // The program is compiled. This sets `agreed`, now or later, and may be called again.
   virtual void announce(uint64_t fingerprint) = 0;
-  virtual void launched(const pjrt::Event& done) = 0;
+  virtual void launched(const pjrt::CompletionPtr& done) = 0;
   // This chip will not launch it.
   virtual void abandon(const Error& error) = 0;
 

@@ -4,6 +4,7 @@
 #include <deque>
 #include <mutex>
 
+#include "target/target.h"
 #include "trace/context.h"
 
 namespace systole::trace {
@@ -19,16 +20,25 @@ struct Published {
 Published& published = *new Published;
 std::atomic<int64_t> published_version = 0;
 
+CompileSettings& intern(const target::Target& lowered_for, const pjrt::Options& options) {
+  std::deque<CompileSettings>& known = published.compile_settings;
+  for (CompileSettings& old : known) {
+    if (&old.lowered_for == &lowered_for && old.options == options) return old;
+  }
+  CompileSettings& added = known.emplace_back(std::ssize(known), lowered_for, options);
+  // The user's own choice of an option stands.
+  pjrt::Options with_more = options;
+  with_more.insert(lowered_for.single_op_options.begin(), lowered_for.single_op_options.end());
+  added.for_single_ops = &intern(lowered_for, with_more);
+  return added;
+}
+
 }  // namespace
 
 const CompileSettings* CompileSettings::of(const target::Target& lowered_for,
                                            const pjrt::Options& options) {
   const std::lock_guard lock(published.mutex);
-  std::deque<CompileSettings>& known = published.compile_settings;
-  for (const CompileSettings& old : known) {
-    if (&old.lowered_for == &lowered_for && old.options == options) return &old;
-  }
-  return &known.emplace_back(CompileSettings{std::ssize(known), lowered_for, options});
+  return &intern(lowered_for, options);
 }
 
 void publish_settings(const Settings& for_all, std::map<ThreadId, Settings> by_thread) {

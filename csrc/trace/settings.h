@@ -21,6 +21,8 @@ struct CompileSettings {
   // What the programs are meant for. The plugin that runs them here may be of another kind.
   const target::Target& lowered_for;
   pjrt::Options options;
+  // For the programs that Strict and Debug make of single ops.
+  const CompileSettings* for_single_ops = this;
 };
 
 // The settings that all of a tape's ops share.

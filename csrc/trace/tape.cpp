@@ -1,6 +1,7 @@
 #include "trace/tape.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace systole::trace {
 namespace {
@@ -13,8 +14,9 @@ std::atomic<int64_t> last_id = 0;
 }  // namespace
 
 void Tape::clear() {
+  count_as_queued(false);
   id_ = {++last_id};
-  has_checks_ = has_new_checks_ = false;
+  has_checks_ = has_new_checks_ = is_irregular_ = false;
   rendezvous_ = nullptr;
   results_.clear();
   nodes_.clear();
@@ -42,8 +44,8 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
   has_checks_ = has_checks_ || !fragment->checks.empty();
   has_new_checks_ = has_new_checks_ || (!fragment->checks.empty() && !op.repeats_checks);
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
-                    static_cast<uint32_t>(words_.size()), first, context.list_call, context.thread,
-                    context.line});
+                    static_cast<uint32_t>(words_.size()), first, context.call, context.list_call,
+                    context.thread, context.line});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -54,6 +56,7 @@ ArrayPtr Tape::array(Slot slot) {
   Result& result = results_[slot];
   if (!result.array) {
     result.array = std::make_shared<Array>(*result.type);
+    result.array->is_computed = true;
     result.array->tape = id_;
     result.array->slot = slot;
   }
@@ -79,7 +82,7 @@ std::vector<bool> Tape::overwritten_inputs() const {
 int64_t Tape::orphaned_upload_bytes() const {
   int64_t bytes = 0;
   for (const ArrayPtr& input : inputs_) {
-    if (!input->launch && input.use_count() == 1) bytes += input->type->bytes();
+    if (!input->is_computed && holders_of(input) == 1) bytes += input->type->bytes();
   }
   return bytes;
 }
@@ -95,23 +98,25 @@ bool Tape::is_dead() const {
   });
 }
 
-void Tape::drop_unused_inputs() {
-  std::vector<bool>& used = flags_;
-  used.assign(inputs_.size(), false);
+void Tape::order_inputs() {
+  Slot next = ~0;
+  bool is_in_order = true;
   for (Slot slot : operands_) {
-    if (slot < 0) used[~slot] = true;
+    is_in_order = is_in_order && slot >= next;
+    if (slot == next) --next;
   }
-  if (std::ranges::find(used, false) == used.end()) return;
+  if (is_in_order && ~next == std::ssize(inputs_)) return;
 
   std::vector<int> places(inputs_.size(), kNoDonor);
   std::vector<ArrayPtr> all = std::exchange(inputs_, {});
   for (const ArrayPtr& input : all) {
     if (input->tape == id_) input->tape = {};
   }
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (used[i]) places[i] = ~use(all[i]);
+  for (Slot& slot : operands_) {
+    if (slot >= 0) continue;
+    places[~slot] = ~use(all[~slot]);
+    slot = ~places[~slot];
   }
-  for (Slot& slot : operands_) slot = slot < 0 ? ~places[~slot] : slot;
   for (Result& result : results_) {
     if (result.overwrites != kNoDonor) result.overwrites = places[result.overwrites];
   }
@@ -129,49 +134,104 @@ uint64_t Tape::fingerprint() const {
   return KeyHash()(key_.view().first(key_.view().size() - 1));
 }
 
+void Tape::count_as_queued(bool is_queued) {
+  if (std::exchange(is_queued_, is_queued) == is_queued) return;
+  const int change = is_queued ? 1 : -1;
+  for (const ArrayPtr& input : inputs_) input->queued_references += change;
+  for (const Output& output : outputs_) result(output)->queued_references += change;
+}
+
 void Tape::seal(const Leaving& leaving) {
-  outputs_.clear();
-  key_.clear();
+  expendable_.clear();
+  for (const ArrayPtr& input : inputs_)
+    expendable_.push_back(rendezvous_ || holders_of(input) - (leaving ? leaving(*input) : 0) == 1);
+  for (Result& result : results_) {
+    if (result.array.use_count() == 1) result.array = nullptr;
+    if (result.array && result.overwrites != kNoDonor)
+      result.array->tensor = inputs_[result.overwrites]->tensor;
+  }
+  finish_sealing();
+}
+
+void Tape::finish_sealing() {
+  input_types_.clear();
+  for (const ArrayPtr& input : inputs_) input_types_.push_back(input->type.get());
+  for (const Node& node : nodes_) {
+    const hlo::Function& function = node.fragment->function;
+    for (size_t i = 0; Slot slot : operands(node)) {
+      if (slot < 0) input_types_[~slot] = &function.types[function.body.parameters[i]];
+      ++i;
+    }
+  }
   add_nodes_to(key_);
   for (Slot slot = 0; slot < std::ssize(results_); ++slot) {
-    if (!is_wanted(slot)) continue;
-    outputs_.push_back({slot});
-    const Result& result = results_[slot];
-    if (result.overwrites != kNoDonor) result.array->tensor = inputs_[result.overwrites]->tensor;
+    if (results_[slot].array) outputs_.push_back({slot});
   }
   if (rendezvous_) {
     key_.add(rendezvous_->replicas->hash);
     // The peers count on the launch even if nobody wants its results.
     if (outputs_.empty()) outputs_.push_back({array(nodes_.back().first_result)->slot});
   }
-  choose_donors(leaving);
+  choose_donors();
   key_.add(inputs_.size());
   for (const Output& output : outputs_) key_.add(int64_t{output.donor} << 32 | output.slot);
   key_.add(settings_.compile->id);
+  count_as_queued(true);
 }
 
-void Tape::choose_donors(const Leaving& leaving) {
-  std::vector<bool>& donatable = flags_;
-  donatable.clear();
-  for (const ArrayPtr& input : inputs_)
-    donatable.push_back(rendezvous_ || input.use_count() - (leaving ? leaving(*input) : 0) == 1);
+void Tape::choose_donors() {
+  if (std::ranges::count(expendable_, true) == 0) return;
+  std::vector<uint8_t>& donatable = flags_ = expendable_;
   const auto donate = [&](int input, Output& output) {
-    if (!donatable[input] || inputs_[input]->stored() != result(output)->stored()) return false;
+    if (!donatable[input] || *input_types_[input] != type_of(output)) return false;
     donatable[input] = false;
     output.donor = input;
     return true;
   };
   for (Output& output : outputs_) {
-    const int input = results_[output.slot].overwrites;
-    if (input != kNoDonor) donate(input, output);
+    if (const int input = overwritten_by(output); input != kNoDonor) donate(input, output);
   }
   if (rendezvous_) return;
   for (int input = 0; input < std::ssize(inputs_); ++input) {
-    if (!donatable[input] || inputs_[input]->stored().bytes() < kLeastUnrelatedDonation) continue;
+    if (!donatable[input] || input_types_[input]->bytes() < kLeastUnrelatedDonation) continue;
     for (Output& output : outputs_) {
       if (output.donor == kNoDonor && donate(input, output)) break;
     }
   }
+}
+
+std::array<std::unique_ptr<Tape>, 2> Tape::halve() {
+  // The open tape may have these arrays too, and finds them by their places.
+  std::vector<std::tuple<ArrayPtr, TapeId, Slot>> places;
+  std::unordered_set<const Array*> needed_later;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    places.emplace_back(inputs_[i], inputs_[i]->tape, inputs_[i]->slot);
+    if (!expendable_[i]) needed_later.insert(inputs_[i].get());
+  }
+  for (const Output& output : outputs_) {
+    places.emplace_back(result(output), result(output)->tape, result(output)->slot);
+    needed_later.insert(result(output).get());
+  }
+  count_as_queued(false);
+  const int64_t size = std::ssize(nodes_);
+  auto halves = divide(std::array{range(size / 2), range(size / 2, size)});
+  for (Tape* half : {halves[1].get(), halves[0].get()}) {
+    half->expendable_.clear();
+    for (const ArrayPtr& input : half->inputs_)
+      half->expendable_.push_back(needed_later.insert(input.get()).second);
+    half->finish_sealing();
+  }
+  for (const auto& [array, tape, slot] : places)
+    std::tie(array->tape, array->slot) = std::tie(tape, slot);
+  return {std::move(halves[0]), std::move(halves[1])};
+}
+
+std::unique_ptr<const Tape> Tape::outline() const {
+  auto copy = std::make_unique<Tape>();
+  std::tie(copy->settings_, copy->rendezvous_, copy->nodes_, copy->operands_, copy->words_,
+           copy->input_types_, copy->outputs_) =
+      std::tie(settings_, rendezvous_, nodes_, operands_, words_, input_types_, outputs_);
+  return copy;
 }
 
 std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
@@ -199,14 +259,23 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
       const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
                                      slots, words, node.precision);
       Node& copy = tape.nodes_.back();
-      std::tie(copy.list_call, copy.thread, copy.line, copy.view) =
-          std::tie(node.list_call, node.thread, node.line, node.view);
+      std::tie(copy.call, copy.list_call, copy.thread, copy.line, copy.view) =
+          std::tie(node.call, node.list_call, node.thread, node.line, node.view);
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};
         if (old.array) std::tie(old.array->tape, old.array->slot) = std::pair(tape.id_, first + i);
         tape.results_[first + i].array = std::move(old.array);
-        if (old.overwrites != kNoDonor) tape.overwrite(*inputs_[old.overwrites], first + i);
+        if (old.overwrites != kNoDonor) {
+          // The tensor's last value may be one that an earlier part has written.
+          for (size_t k = 0; Slot slot : operands(node)) {
+            const Slot here = slots[k++];
+            if (slot >= 0 && results_[slot].overwrites == old.overwrites)
+              tape.results_[first + i].overwrites =
+                  here < 0 ? ~here : tape.results_[here].overwrites;
+          }
+          tape.overwrite(*inputs_[old.overwrites], first + i);
+        }
         if (!old.created_as) continue;
         const auto [home, there] = homes[*old.created_as];
         if (home == &tape) {

@@ -30,6 +30,7 @@ struct Node {
   uint32_t first_word;
   Slot first_result;
   // From the context in which it was recorded.
+  CallId call;
   ListCallId list_call;
   ThreadId thread;
   LineId line;
@@ -52,6 +53,9 @@ class Tape {
   using Replacements = std::vector<std::shared_ptr<const padding::Padded>>;
 
   Tape() { clear(); }
+  ~Tape() { count_as_queued(false); }
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
   // It keeps its settings.
   void clear();
   const TapeSettings& settings() const { return settings_; }
@@ -76,17 +80,26 @@ class Tape {
   const RendezvousPtr& rendezvous() const { return rendezvous_; }
   void set_rendezvous(RendezvousPtr rendezvous) { rendezvous_ = std::move(rendezvous); }
 
-  // An op that raised, or that only wanted a handle, leaves these behind. They would be parameters
-  // whose types are not in the key.
-  void drop_unused_inputs();
+  // Set on a piece of irregular code, whose views will come at other offsets.
+  bool is_irregular() const { return is_irregular_; }
+  void set_irregular() { is_irregular_ = true; }
+
+  // Puts them in the order of their first uses, as in a part of a longer tape, which may have the
+  // same program. It drops the unused ones that an op leaves if it raises or only wants a handle:
+  // they would be parameters whose types are not in the key.
+  void order_inputs();
   // How many references to an array will have gone by the launch.
   using Leaving = std::function<int(const Array&)>;
-  // Settles the outputs, the donations and the key, by who holds the arrays now. It may be
-  // repeated.
+  // Settles the outputs, the donations and the key, by who holds the arrays now. Tapes are sealed
+  // in the order in which they will run.
   void seal(const Leaving& leaving = nullptr);
   // Open tapes that together do what this one did. It is left empty.
   std::vector<std::unique_ptr<Tape>> divide(std::span<const Part> parts,
                                             const Replacements& replacements = {});
+  // Likewise, two sealed tapes for a sealed one. They keep and donate what it would have.
+  std::array<std::unique_ptr<Tape>, 2> halve();
+  // Of a sealed tape: a copy with no arrays, for another thread to print.
+  std::unique_ptr<const Tape> outline() const;
 
   bool empty() const { return nodes_.empty(); }
   bool has_checks() const { return has_checks_; }
@@ -101,16 +114,18 @@ class Tape {
   size_t slot_count() const { return results_.size(); }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<ArrayPtr>& inputs() const { return inputs_; }
+  // Of a sealed tape: the types that its inputs' buffers will have at the launch.
+  const std::vector<const Type*>& input_types() const { return input_types_; }
   const std::vector<Output>& outputs() const { return outputs_; }
   const std::vector<int32_t>& words() const { return words_; }
   std::span<const Slot> operands(const Node& node) const {
     return {operands_.data() + node.first_operand, node.fragment->array_count};
   }
   const ArrayPtr& result(const Output& output) const { return results_[output.slot].array; }
-  // Whether its donor is the old value of the same tensor.
-  bool overwrites(const Output& output) const {
-    return results_[output.slot].overwrites == output.donor;
-  }
+  const Type& type_of(const Output& output) const { return **results_[output.slot].type; }
+  // The input that is the old value of the same tensor, or kNoDonor.
+  int overwritten_by(const Output& output) const { return results_[output.slot].overwrites; }
+  bool overwrites(const Output& output) const { return overwritten_by(output) == output.donor; }
   // Adds what its nodes compute, and from which values.
   void add_nodes_to(CacheKey& key) const;
   // Of a sealed tape. Equal for tapes that differ only in their arrays' contents and their scalars.
@@ -127,21 +142,27 @@ class Tape {
     std::optional<Slot> created_as;
   };
 
-  void choose_donors(const Leaving& leaving);
+  // Once `expendable_` is set, and only the wanted results have handles.
+  void finish_sealing();
+  void choose_donors();
+  void count_as_queued(bool is_queued);
 
   TapeId id_;
   TapeSettings settings_;
-  bool has_checks_ = false, has_new_checks_ = false;
+  bool has_checks_ = false, has_new_checks_ = false, is_queued_ = false, is_irregular_ = false;
   RendezvousPtr rendezvous_;
   std::vector<Node> nodes_;
   std::vector<Slot> operands_;
   std::vector<int32_t> words_;
   std::vector<ArrayPtr> inputs_;
+  std::vector<const Type*> input_types_;
+  // By input: whether nothing needs it after this tape.
+  std::vector<uint8_t> expendable_;
   std::vector<Result> results_;
   std::vector<Output> outputs_;
   CacheKey key_;
   // By input, for whichever method is running. Kept for its capacity.
-  std::vector<bool> flags_;
+  std::vector<uint8_t> flags_;
 };
 
 }  // namespace systole::trace

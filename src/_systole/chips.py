@@ -1,5 +1,6 @@
-"""The generations of TPU, and which of them this host has."""
+"""The generations of TPU, their slices, and which chips this host has."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ class Generation(NamedTuple):
     cores: int
     # Whether a slice's chips lie in a plane, and not in a block.
     is_flat: bool
+    # What PJRT calls a device.
+    kind: str
+    # All of one device's HBM. libtpu keeps a little of it for itself.
+    hbm_bytes: int
     # The slices that preflight can compile for.
     shapes: tuple[str, ...] = ()
     # A device's peak rates, from the table in JAX's `tpu_info.py`.
@@ -26,17 +31,57 @@ class Generation(NamedTuple):
     matrix_unit: int = 128
 
 
+# fmt: off
 GENERATIONS = {
-    "v3": Generation("0x0027", "v3", 2, True),
-    "v4": Generation("0x005e", "v4", 2, False, _SOLIDS, 275e12, 1.23e12),
-    "v5e": Generation("0x0063", "v5litepod", 1, True, _PLANES, 197e12, 0.82e12),
-    "v5p": Generation(
-        "0x0062", "v5p", 2, False, (*_SOLIDS, "16x16x24", "16x20x28"), 459e12, 2.46e12
-    ),
-    "v6e": Generation("0x006f", "v6e", 1, True, _PLANES, 920e12, 1.64e12, 256),
     # Each of these chips is two devices.
-    "tpu7x": Generation("0x0076", "tpu7x", 2, False, (*_SOLIDS, "16x24x24"), 1155e12, 3.7e12, 256),
+    "v3": Generation("0x0027", "v3", 2, True, "TPU v3", 16 << 30),
+    "v4": Generation("0x005e", "v4", 2, False, "TPU v4", 32 << 30, _SOLIDS, 275e12, 1.23e12),
+    "v5e": Generation(
+        "0x0063", "v5litepod", 1, True, "TPU v5 lite", 16 << 30, _PLANES, 197e12, 0.82e12
+    ),
+    "v5p": Generation(
+        "0x0062", "v5p", 2, False, "TPU v5", 96 << 30, (*_SOLIDS, "16x16x24", "16x20x28"),
+        459e12, 2.46e12,
+    ),
+    "v6e": Generation(
+        "0x006f", "v6e", 1, True, "TPU v6 lite", 32 << 30, _PLANES, 920e12, 1.64e12, 256
+    ),
+    # Each of these chips is two devices, too.
+    "tpu7x": Generation(
+        "0x0076", "tpu7x", 2, False, "TPU7x", 96 << 30, (*_SOLIDS, "16x24x24"), 1155e12, 3.7e12, 256
+    ),
 }
+# fmt: on
+
+
+class Slice(NamedTuple):
+    """Chips of one generation that are wired together, as `--target` names them."""
+
+    generation: str
+    shape: str
+
+    @staticmethod
+    def named(name: str) -> "Slice":
+        lines = []
+        for generation, facts in GENERATIONS.items():
+            targets = {str(t): t for t in (Slice(generation, shape) for shape in facts.shapes)}
+            if name in targets:
+                return targets[name]
+            if targets:
+                lines.append("  " + " ".join(targets))
+        valid = "\n".join(lines)
+        raise ValueError(f"{name!r} is not a target. These are, as GENERATION-CHIPS:\n{valid}")
+
+    def __str__(self) -> str:
+        return f"{self.generation}-{self.chips}"
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.shape.split("x")))
+
+    @property
+    def facts(self) -> Generation:
+        return GENERATIONS[self.generation]
 
 
 def tpus_on_bus(bus: Path = Path("/sys/bus/pci/devices")) -> list[str]:

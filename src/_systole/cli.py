@@ -111,6 +111,11 @@ def import_bundle(file: str, target: str | None) -> Report:
 
 def preflight(options: argparse.Namespace) -> int:
     try:
+        if options.no_compile and options.bundle is not None:
+            raise ValueError(
+                "--bundle saves compiled programs, and --no-compile makes none. "
+                "Leave out --bundle, or install libtpu and leave out --no-compile."
+            )
         _load_without_a_chip()
         from torch_tpu._preflight import command
 
@@ -132,6 +137,7 @@ def _add_preflight_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", required=True, metavar="GENERATION-CHIPS", help="such as v5e-1 or v6e-256")
     add("--shapes-only", action="store_true", help="compute and allocate nothing")
+    add("--no-compile", action="store_true", help="report only what needs no libtpu")
     add("--steps", type=positive, metavar="N", help="stop the script after N steps")
     add("--html", type=Path, metavar="FILE", help="also write the report as a page")
     add("--bundle", type=Path, metavar="FILE", help="save the executables, for `cache import`")

@@ -63,6 +63,14 @@ def _grid(text: str) -> tuple[int, int, int] | None:
     return int(sides[1]), int(sides[2]), int(sides[3] or 1)
 
 
+def _threads(text: str) -> int | None:
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(text)
+    return min(int(text), 1024)
+
+
 def _options(text: str) -> dict[str, str]:
     entries = [entry.partition("=") for entry in text.split()]
     if not all(name and equals for name, equals, _ in entries):
@@ -72,7 +80,7 @@ def _options(text: str) -> dict[str, str]:
 
 PLATFORM = Variable(
     "TORCH_TPU_PLATFORM",
-    "tpu, cpu, cuda, none, or the path of a PJRT plugin",
+    "tpu, cpu, cuda, none, simulated, simulated:v6e-4 or the like, or the path of a PJRT plugin",
     "",
     str,
     "The plugin. Unset: a TPU if the PCI bus shows one, else the CPU plugin",
@@ -84,6 +92,11 @@ CPU_DEVICES = _number(
     64,
     "1",
     "How many devices the CPU plugin has. Under `torchrun`, one for each of the host's ranks",
+)
+CPU_KERNELS = _flag(
+    "TORCH_TPU_CPU_KERNELS",
+    "1",
+    "0 keeps the CPU plugin to its own code, without [our kernels](architecture.md#cpu-kernels)",
 )
 EAGER_MODE = _choice(
     "TORCH_TPU_EAGER_MODE", ["debug", "strict", "fused"], "fused", "The [eager mode](#eager-modes)"
@@ -109,6 +122,14 @@ CHECK_PADDING = _flag(
 )
 COMPILER_OPTIONS = Variable(
     "TORCH_TPU_COMPILER_OPTIONS", "name=value, with spaces between", "", _options, "XLA's options"
+)
+COMPILE_THREADS = Variable(
+    "TORCH_TPU_COMPILE_THREADS",
+    "a positive number",
+    "",
+    _threads,
+    "How many programs compile at once, up to 1,024. Unset: this rank's share of the cor"
+    "es, but at most one for each 2 GiB of its share of memory, and at most 32",
 )
 CACHE_DIR = Variable(
     "TORCH_TPU_CACHE_DIR",
@@ -140,3 +161,7 @@ TOPOLOGY = Variable(
 BASE_PORT = _number(
     "TORCH_TPU_BASE_PORT", 0, 65535, "8476", "The first of libtpu's ports, which takes one a chip"
 )
+
+
+def is_simulated() -> bool:
+    return PLATFORM.read().partition(":")[0] == "simulated"

@@ -11,13 +11,37 @@ by keeping no reference to it, or by having the routine write to it.
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
-from . import _C
+from . import _C, _jax
 
 Function = Callable[[list[Any]], list[Any]]
 _T = TypeVar("_T")
 _MOST_SIGNATURES = 64
+# The libraries whose ops do nothing but compute their results.
+LIBRARIES = {"aten", "prims", "systole"}
+# How a capture says that an op needs the CPU, or a value on the host.
+_REFUSALS = (
+    "cannot be part of a program, because",
+    "the host needs a value of the graph",
+    # That of a placeholder itself.
+    "this tensor's value was never computed",
+)
+
+
+def is_ours(op: "torch._ops.OpOverload") -> bool:
+    """False for an op of the user's, which might do anything, and so is called each time."""
+    return op.namespace in LIBRARIES or op.name() in _jax.OPS
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_refusal(error: RuntimeError) -> bool:
+    text = str(error)
+    return "Systole has a bug:" not in text and any(refusal in text for refusal in _REFUSALS)
 
 
 class Statement(NamedTuple):

@@ -8,10 +8,11 @@ import os
 import sys
 import sysconfig
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +22,12 @@ from . import _C
 STORM_SIZE = 20
 # A model in Strict mode needs a small program for each of its shapes.
 OP_STORM_SIZE = 64
+# After these, a compile is announced on a terminal, and anywhere.
 SLOW_COMPILE_SECONDS = 3.0
+VERY_SLOW_COMPILE_SECONDS = 60.0
+_WATCH_INTERVAL_SECONDS = 0.1
+# The ways in which a tape departs from all recent ones, as in csrc/trace/departures.h.
+_ANOTHER_OP, _ANOTHER_COMPUTATION = 1, 2
 _MOST_LINES = 256
 _LIBRARIES = (
     *(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__)),
@@ -29,6 +35,7 @@ _LIBRARIES = (
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
+_FIRST = "the first of its kind"
 _ADVICE = {
     "shape": "Pad to a few fixed sizes, or drop the last short batch.",
     "argument": "Pass that argument as a tensor, or keep it to a few values.",
@@ -37,8 +44,7 @@ _ADVICE = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Line:
+class Line(NamedTuple):
     file: str
     number: int
 
@@ -50,7 +56,7 @@ class _Line:
 @dataclasses.dataclass(frozen=True)
 class _Program:
     number: int
-    line: _Line
+    line: Line
     cut: str
     options: int
     ops: tuple[str, ...]
@@ -61,9 +67,14 @@ class _Program:
 
 
 _programs: collections.deque[_Program] = collections.deque(maxlen=200)
-_cuts: collections.Counter[tuple[str, _Line]] = collections.Counter()
-_alike: collections.Counter[tuple[_Line, tuple[str, ...]]] = collections.Counter()
+_cuts: collections.Counter[tuple[str, Line]] = collections.Counter()
+_alike: collections.Counter[tuple[Line, tuple[str, ...]]] = collections.Counter()
 _forbidders: list[None] = []
+# By the way: where a tape last departed.
+_departures: dict[int, Line] = {}
+# The programs that may still be compiling, oldest first, with the time at which each was ordered.
+_watched: collections.deque[tuple[_Program, float]] = collections.deque()
+_watching = threading.Lock()
 _storm_reported = threading.Event()
 # How often each op has split a captured graph, because it needed a value on the host or the CPU.
 capture_refusals: collections.Counter[str] = collections.Counter()
@@ -74,16 +85,16 @@ def _is_library(file: str) -> bool:
     return standard or file.startswith(_LIBRARIES)
 
 
-def _users_line() -> _Line:
+def users_line() -> Line:
     frame: FrameType | None = sys._getframe(1)
     # Backward's thread runs no code of the user's, but the main thread waits for it.
     for _ in range(2):
         while frame is not None and _is_library(frame.f_code.co_filename):
             frame = frame.f_back
         if frame is not None:
-            return _Line(frame.f_code.co_filename, frame.f_lineno)
+            return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return _Line("<unknown>", 0)
+    return Line("<unknown>", 0)
 
 
 def _shared_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:
@@ -102,7 +113,7 @@ def _difference(new: _Program, earlier: list[_Program]) -> tuple[str, str]:
     old = max(earlier, key=likeness, default=None)
     shared = _shared_start(old.ops, new.ops) if old else 0
     if old is None or shared == 0:
-        return "ops", "the first of its kind"
+        return "ops", _FIRST
     since = f"in program {old.number}"
     if old.ops != new.ops:
         was, now = ((*program.ops, "the cut")[shared] for program in (old, new))
@@ -128,11 +139,14 @@ def before_compile(miss: _C.Miss) -> str:
     """Returns the user's line."""
     ops = tuple(map(sys.intern, miss.ops))
     details = miss.options, ops, miss.digests, miss.input_types, miss.results
-    new, earlier = _Program(miss.number, _users_line(), miss.cut, *details), list(_programs)
+    new, earlier = _Program(miss.number, users_line(), miss.cut, *details), list(_programs)
     if miss.number_changed:
         kind, reason = "other", "an offset or coefficient changed; from now on it is an operand"
     else:
         kind, reason = _difference(new, earlier)
+    way = {"ops": _ANOTHER_OP, "other": 0}.get(kind, _ANOTHER_COMPUTATION) & miss.departures
+    if way in _departures and reason != _FIRST:
+        new = dataclasses.replace(new, line=_departures[way])
     if miss.unbounded:
         kind = "shape"
         reason = f"{miss.unbounded[0]} cannot be bounded, so it runs at each exact size"
@@ -140,7 +154,7 @@ def before_compile(miss: _C.Miss) -> str:
         reason += "; the sizes that vary are padded to these bounds, and it serves all below them"
     if _forbidders:
         raise RuntimeError(f"forbid_compiles(): {new.line} needs a new program: {reason}")
-    _programs.append(dataclasses.replace(new, reason=reason))
+    _programs.append(new := dataclasses.replace(new, reason=reason))
 
     _alike[new.line, ops[:8]] += 1
     count, storm = _alike[new.line, ops[:8]], OP_STORM_SIZE if len(ops) <= 8 else STORM_SIZE
@@ -153,20 +167,54 @@ def before_compile(miss: _C.Miss) -> str:
             f"{reason}. {_ADVICE[kind]} torch.tpu.explain() lists them."
         )
         warnings.warn_explicit(message, UserWarning, new.line.file, new.line.number)
-    if sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty():
-        timer = threading.Timer(SLOW_COMPILE_SECONDS, _say_if_compiling, [new])
-        timer.daemon = True
-        timer.start()
+    _watched.append((new, time.monotonic()))
+    if _watching.acquire(blocking=False):
+        # Python 3.12 starts no thread for an exit handler.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=_watch_compiles, name="tpu compiles", daemon=True).start()
     return str(new.line)
 
 
-def _say_if_compiling(program: _Program) -> None:
-    if all(record.number < program.number for record in _C.compile_log()):
-        print(f"Systole: compiling a program for {program.line} ...", file=sys.stderr, flush=True)
+def _watch_compiles() -> None:
+    """Names the line of a compile that takes long. It ends when none is left."""
+    announced = None
+    while _watched or _keeps_watching():
+        count, stream = len(_watched), sys.stderr
+        is_open = stream is not None and not stream.closed
+        patience = (
+            SLOW_COMPILE_SECONDS if is_open and stream.isatty() else VERY_SLOW_COMPILE_SECONDS
+        )
+        time.sleep(_WATCH_INTERVAL_SECONDS)
+        compiled, is_busy = {record.number for record in _C.compile_log()}, _C.is_compiling()
+        for _ in range(count):
+            program, start = _watched[0]
+            if is_busy and program.number not in compiled:
+                if time.monotonic() - start < patience:
+                    break
+                # A line's programs compile side by side, and one message does for all.
+                if is_open and announced != (announced := program.line):
+                    with contextlib.suppress(ValueError, OSError):
+                        print(
+                            f"Systole: compiling a program for {program.line} ...",
+                            file=stream,
+                            flush=True,
+                        )
+            _watched.popleft()
+
+
+def _keeps_watching() -> bool:
+    """Gives up the watch, unless a program has come meanwhile."""
+    _watching.release()
+    return bool(_watched) and _watching.acquire(blocking=False)
+
+
+def after_departure(ways: int) -> None:
+    line = users_line()
+    _departures.update({way: line for way in (_ANOTHER_OP, _ANOTHER_COMPUTATION) if way & ways})
 
 
 def after_cut(cause: str) -> None:
-    key = cause, _users_line()
+    key = cause, users_line()
     if key in _cuts or len(_cuts) < _MOST_LINES:
         _cuts[key] += 1
 
@@ -187,7 +235,7 @@ def forbid_compiles() -> Iterator[None]:
 
 
 def metrics() -> dict[str, Any]:
-    """Totals for the process.
+    """Totals for the process. It waits for the compiles under way, and counts queued launches.
 
     `fallbacks` maps an op's name to how often it ran on the CPU. `splits` counts the programs that
     ran in halves because they did not compile or fit. `capture_refusals` maps an op's name to how
@@ -198,6 +246,7 @@ def metrics() -> dict[str, Any]:
 
 def explain() -> str:
     """Why each of the latest programs was compiled, and why graphs were cut."""
+    _C.finish_compiles()
     records, lines = {record.number: record for record in _C.compile_log()}, []
     splits = _C.split_log()
     for program in list(_programs):

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from _systole import cache, variables
-from _systole.chips import tpus_on_bus
+from _systole import cache, host, variables
+from _systole.chips import Slice, tpus_on_bus
 
 from . import _C, _settings, _xla_options
 from ._distributed import launch
@@ -29,6 +29,8 @@ _PACKAGES = {
         "'jax-cuda12-plugin[with-cuda]==0.10.2'",
     ),
 }
+_SIMULATOR = Path(_C.__file__).with_name("simulator.pjrt.so")
+_MOST_SIMULATED_DEVICES = 64
 _CHOICES = f"{variables.PLATFORM.name} can be {variables.PLATFORM.values}."
 
 
@@ -41,7 +43,7 @@ def from_environment() -> _C.Platform:
         chips = _choose_plugin(platform)
         _apply_settings(platform)
         table.check_skipped_names()
-        if chips or _settings.current().lowered_for.shares_host:
+        if chips or _settings.current().lowered_for.shares_host or variables.is_simulated():
             launch.configure(platform, chips)
     except (ValueError, OSError) as error:
         platform.error = str(error).encode(errors="replace").decode()
@@ -78,6 +80,9 @@ def library_of(name: str) -> str:
 def _choose_plugin(platform: _C.Platform) -> list[str]:
     """Returns the TPUs that it will drive."""
     asked = variables.PLATFORM.read()
+    if variables.is_simulated():
+        _choose_simulator(platform, asked.partition(":")[2] if ":" in asked else "v6e-1")
+        return []
     chips = tpus_on_bus() if asked in ("", "tpu") else []
     name = asked or ("tpu" if chips else "cpu")
     if name in _PACKAGES:
@@ -85,13 +90,17 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
     elif Path(name).is_file():
         platform.library = str(Path(name).resolve())
         name = _C.Target.of_library(name).name
+        if name == "simulated":
+            raise ValueError("Choose the simulated TPU with TORCH_TPU_PLATFORM=simulated.")
         chips = tpus_on_bus()
     else:
         raise ValueError(
             f"TORCH_TPU_PLATFORM={name!r} is neither a platform nor a file. {_CHOICES}"
         )
 
-    _xla_options.lower_for(_C.Target.named(name))
+    has_kernels = variables.CPU_KERNELS.read() and _C.is_cpu_plugin(platform.library)
+    target = "plain_cpu" if name == "cpu" and not has_kernels else name
+    _xla_options.lower_for(_C.Target.named(target))
     if name == "cpu":
         platform.device_count = variables.CPU_DEVICES.read()
         platform.client_options = {"cpu_device_count": platform.device_count}
@@ -100,13 +109,35 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
         platform.client_options = {"preallocate": False}
         platform.device_count = _visible("CUDA_VISIBLE_DEVICES", Path("/dev").glob("nvidia[0-9]*"))
     else:
-        platform.client_options = {"ml_framework_name": "PyTorch"}
+        # Execute blocks at libtpu's limit on launches in flight, whose default is not published.
+        platform.client_options = {"ml_framework_name": "PyTorch", "max_inflight_computations": 32}
         platform.device_count = _visible("TPU_VISIBLE_CHIPS", chips)
         if not chips:
             for variable, value in OFFLINE_LIBTPU.items():
                 os.environ.setdefault(variable, value)
             platform.advice = f"The PCI bus shows no TPU. {_CHOICES}"
     return chips if name == "tpu" else []
+
+
+def _choose_simulator(platform: _C.Platform, target: str) -> None:
+    try:
+        chips = Slice.named(target)
+    except ValueError as error:
+        raise ValueError(f"TORCH_TPU_PLATFORM=simulated:{target} is unknown. {error}") from None
+    if chips.chips > _MOST_SIMULATED_DEVICES:
+        raise ValueError(
+            f"TORCH_TPU_PLATFORM=simulated:{target} has {chips.chips} devices, and one process "
+            f"simulates at most {_MOST_SIMULATED_DEVICES}. Choose a smaller slice, or check the "
+            f"job with `torch-tpu preflight --target {target}`."
+        )
+    _xla_options.lower_for(_C.Target.named("tpu"))
+    platform.library, platform.device_count = str(_SIMULATOR), chips.chips
+    platform.client_options = {
+        "cpu_library": library_of("cpu"),
+        "cpu_device_count": chips.chips,
+        "kind": chips.facts.kind,
+        "hbm_bytes": chips.facts.hbm_bytes,
+    }
 
 
 def _visible(variable: str, present: Iterable[object]) -> int:
@@ -131,6 +162,8 @@ def _apply_settings(platform: _C.Platform) -> None:
         check_nan=variables.CHECK_NAN.read(),
         check_padding=variables.CHECK_PADDING.read(),
     )
+    threads = variables.COMPILE_THREADS.read()
+    platform.compile_threads = threads or host.compile_threads(launch.ranks_on_host())
     platform.cache_directory = os.fsencode(cache.folder() or "")
     platform.cache_limit = variables.CACHE_SIZE.read()
     if directory := variables.DUMP_DIR.read():

@@ -18,7 +18,8 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     configure_platform()
-    _C.observe(_explain.before_compile, _explain.after_cut)
+    _C.observe(_explain.before_compile, _explain.after_cut, _explain.after_departure)
+    _C.set_line_finder(_explain.users_line)
     _C.set_jax_lowerer(loading.lower)
     table.schedule(When.IMPORT)
 

@@ -6,7 +6,7 @@ import math
 import re
 from pathlib import Path
 
-from tests.environment import HAS_LIBTPU
+from tests.environment import HAS_LIBTPU, IS_SIMULATED
 
 FAILURES, FALLBACKS, EMPTY = "known_failures.txt", "known_fallbacks.txt", "known_empty.txt"
 
@@ -70,7 +70,10 @@ def _unknown_misses(outcome):
 
 
 def _known_fallbacks(case_id):
-    return {op for (ops,) in _rows(FALLBACKS, case_id) for op in ops.split(",")}
+    rows = _rows(FALLBACKS, case_id)
+    if IS_SIMULATED:
+        rows = rows + _rows(FALLBACKS, f"simulated:{case_id}")
+    return {op for (ops,) in rows for op in ops.split(",")}
 
 
 def _size_of(miss, outcome):

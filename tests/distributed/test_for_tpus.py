@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from _systole.chips import Slice
 from tests.distributed import collectives, strategies
 from tests.distributed.ranks import alone, on_threads, seconds
 from torch_tpu import _C, _settings, _xla_options
@@ -27,7 +28,7 @@ def with_libtpu(request):
 
 
 def chips_of(name, with_libtpu):
-    target = targets.Slice.named(name)
+    target = Slice.named(name)
     if with_libtpu:
         return _C.chips_of(targets.topology(target))
     sides = [range(int(side)) for side in target.shape.split("x")]

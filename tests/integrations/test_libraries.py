@@ -278,6 +278,7 @@ def test_lightning_is_told_of_one_device(devices):
         lightning.Trainer(accelerator=TPUAccelerator(), devices=devices)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(tmp_path, monkeypatch):
     # The kernel is another process, and this one may hold the only accelerator.
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")

@@ -32,6 +32,8 @@ PROGRAMS = {
     "add": (torch.add, ones(2, 3), ones(3)),
     "donation": (torch.Tensor.mul_, ones(4), ones(4)),
     "checked_index": (lambda x, index: x[index], ones(5), i64(2)),
+    "sort": (lambda x: x.sort().indices, ones(4)),
+    "nonzero": (lambda x: x.nonzero_static(size=2), ones(4)),
     # The CPU plugin is kept from fusing these, or gets loops that it can vectorise.
     "softmax": (lambda x: x.softmax(1), ones(2, 8)),
     "sine": (torch.sin, ones(4)),
@@ -43,13 +45,10 @@ PROGRAMS = {
     "write_bfloat16_row": (write_row, bf16(512, 128), bf16(128)),
     # Products and convolutions.
     "matmul_bfloat16": (torch.mm, bf16(2, 3), bf16(3, 4)),
-    "linear_bfloat16": (F.linear, bf16(2, 3), bf16(4, 3)),
     "matmul_transposed": (lambda a, b: a.T @ b, ones(64, 32), ones(64, 4)),
     "matmul_int64": (torch.mm, i64(2, 3), i64(3, 4)),
     "conv": (F.conv1d, ones(1, 2, 8), ones(2, 2, 3)),
     "conv_depthwise": (lambda x, w: F.conv1d(x, w, groups=2), ones(1, 2, 8), ones(2, 1, 2)),
-    "conv_large_kernel": (F.conv1d, ones(1, 2, 3), ones(8, 2, 2)),
-    "conv_small_image": (lambda x, w: F.conv1d(x, w, padding=1), ones(4, 1, 2), ones(1, 1, 3)),
     "conv_input_gradient": (
         lambda w, grad: conv1d_input((1, 1, 8), w, grad, stride=2),
         ones(1, 1, 2),

@@ -1,4 +1,4 @@
-"""The forms that only arrays of some size take on the CPU plugin."""
+"""The forms that only arrays of some size take on the CPU plugin, where no kernel stands in."""
 
 import re
 
@@ -8,11 +8,17 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import dumped_programs, on_both
-from torch_tpu import _settings
+from torch_tpu import _C, _settings
 
 pytestmark = pytest.mark.skipif(
-    _settings.current().lowered_for.name != "cpu", reason="they are the CPU's"
+    not _settings.current().lowered_for.shares_host, reason="they are the CPU's"
 )
+
+
+@pytest.fixture(autouse=True)
+def without_kernels():
+    with _settings.within(lowered_for=_C.Target.named("plain_cpu")):
+        yield
 
 
 def count_of(instruction, texts):
@@ -56,21 +62,6 @@ def test_softmax_in_stages_of_huge_scaled_numbers():
     assert count_of("reduce", texts) > 2
 
 
-@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"dilation": 2, "padding": 2}], ids=str)
-@pytest.mark.parametrize(("batch", "size", "out"), [(1, 5, 48), (9, 2, 4)])
-def test_kernels_larger_than_their_images(batch, size, out, options):
-    options = {"padding": 1} | options
-    shapes = (batch, 3, size, size), (out, 3, 3, 3)
-    texts = assert_same_with_gradients(lambda x, w: F.conv2d(x, w, **options), *shapes)
-    if out > batch * size**2:
-        assert count_of("convolution", texts) == 0, "it should be a product of patches"
-    else:
-        # A stride of 2 never reaches the last row and column of the padding.
-        side = size + 2 * options["padding"]
-        padded = {f"{batch}x{n}x{n}x3xf32" for n in (side, side - 1)}
-        assert padded & set(results_of("pad", texts)), "the image should be padded first"
-
-
 def test_an_image_keeps_its_values_between_convolutions():
     def block(x, w, shift):
         y = F.conv2d(x, w, padding=1)
@@ -81,11 +72,6 @@ def test_an_image_keeps_its_values_between_convolutions():
 
     texts = assert_same_with_gradients(block, (2, 4, 6, 6), (4, 4, 3, 3), (2, 4))
     assert "2x6x6x8xf32" in results_of("concatenate", texts), "the channels should stay last"
-
-
-def test_a_wide_weight_gradient_over_many_rows():
-    texts = assert_same_with_gradients(F.linear, (64, 4), (32, 4))
-    assert "4x32xf32" in results_of("dot_general", texts), "the operands should be swapped"
 
 
 def test_adam_on_a_convolution_weight():

@@ -96,6 +96,25 @@ def test_draws_are_independent():
         assert stats.pearsonr(a, b).pvalue > LEAST_P
 
 
+def test_rows_that_share_random_bits_have_independent_masks():
+    kept = F.dropout(torch.ones(3, 6, 5000, device="tpu"), 0.3).cpu().flatten(0, 1) > 0
+    assert kept.double().mean(1).sub(0.7).abs().max() < 0.03
+    assert (kept.double().corrcoef() - torch.eye(18)).abs().max() < 0.06
+
+
+def test_a_mask_depends_neither_on_padding_nor_on_the_other_rows():
+    def kept(rows, marked):
+        x = torch.ones(rows, 300).to("tpu")
+        if marked:
+            torch.tpu.mark_dynamic(x, 0, max=64)
+        torch.manual_seed(3)
+        return F.dropout(x, 0.5).cpu()
+
+    whole = kept(37, False)
+    assert torch.equal(kept(37, True), whole)
+    assert torch.equal(kept(3, False), whole[:3])
+
+
 def test_one_seed_gives_the_same_values_in_every_mode():
     def draws(mode):
         torch.manual_seed(7)

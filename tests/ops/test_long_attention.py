@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.for_tpu import compiling_for_tpu, topology
-from tests.support import on_both, to_cpu
+from tests.support import compiles, on_both, poisoned_padding, spare_memory, to_cpu
 from torch_tpu import _C
 
 
@@ -105,7 +105,7 @@ def test_masks_that_hide_whole_blocks_and_whole_rows(form, hidden):
 def test_dropout_has_the_mask_of_the_whole_matrix():
     inputs = operands("tpu", 1100, 1030)
     torch.tpu.manual_seed(1)
-    kept = torch.rand(1, 2, 1100, 1030, device="tpu").cpu() >= 0.3
+    kept = F.dropout(torch.ones(1, 2, 1100, 1030, device="tpu"), 0.3).cpu() > 0
     torch.manual_seed(1)
     actual = with_gradients(attend(*inputs, dropout_p=0.3), inputs)
     query, key, value = inputs = [x.requires_grad_() for x in to_cpu(inputs)]
@@ -130,7 +130,37 @@ def test_short_sequences_have_no_loop(program_of, queries, keys):
     assert "stablehlo.while" not in program_of(lambda: attend(*inputs))
 
 
-def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None):
+@pytest.mark.slow
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_many_short_heads_need_less_memory_than_their_scores(dropout):
+    """The scores take 160 MB."""
+    inputs = operands("tpu", 400, 390, batch=8, heads=(32, 32), features=(2, 2))
+    torch.tpu.synchronize()
+    with spare_memory(120 << 20):
+        torch.manual_seed(1)
+        got = to_cpu(with_gradients(attend(*inputs, dropout_p=dropout, is_causal=True), inputs))
+    torch.manual_seed(1)
+    kept = F.dropout(torch.ones(1, 32, 400, 390, device="tpu"), dropout).cpu() > 0
+    query, key, value = inputs = [x.requires_grad_() for x in to_cpu(inputs)]
+    hidden = torch.full((400, 390), -math.inf).triu(1)
+    weights = (query[:1] @ key[:1].mT / math.sqrt(2) + hidden).softmax(-1) * kept / (1 - dropout)
+    # Only the first of the batch is compared, which saves the CPU's time.
+    want = with_gradients(F.pad(weights @ value[:1], (0, 0) * 3 + (0, 7)), inputs)
+    assert_close([x[:1] for x in got], [x[:1] for x in want], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_many_short_heads_are_bounded():
+    counts = []
+    with poisoned_padding():
+        for length in (370, 365, 375, 380):
+            inputs = operands("tpu", length, length, batch=8, heads=(32, 32), features=(2, 2))
+            assert_close(attend(*inputs).cpu(), attend(*to_cpu(inputs)), rtol=1e-4, atol=1e-5)
+            counts.append(compiles())
+    assert counts[-1] == counts[1]
+
+
+def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None, batch=2):
     """Forward and backward with Llama's grouping of heads, lowered but not run."""
     aten = torch.ops.aten
 
@@ -143,7 +173,7 @@ def program_for_tpu(length, dtype=torch.bfloat16, width=128, mask=None):
         saved = out, logs, None, None, length, length, 0.0, not mask, low, high
         return list(backward(out, query, key, value, bias, wanted, *saved)[:3])
 
-    shapes = [(2, heads, length, width) for heads in (8, 2, 2)] + ([mask] if mask else [])
+    shapes = [(batch, heads, length, width) for heads in (8, 2, 2)] + ([mask] if mask else [])
     with compiling_for_tpu():
         return _C.capture_text(step, [torch.empty(s, dtype=dtype, device="tpu") for s in shapes])
 
@@ -156,6 +186,17 @@ def bytes_needed(text, generation="v5e"):
 def test_a_tpu_gets_the_flash_kernels_for_the_dtypes_that_they_take(dtype):
     calls = program_for_tpu(8192, dtype).count("@tpu_custom_call")
     assert calls == (3 if dtype == torch.bfloat16 else 0)
+
+
+def test_a_large_batch_of_short_sequences_has_no_whole_scores():
+    text = program_for_tpu(500, width=8, batch=32)
+    assert "500x500x" not in text
+    assert "@tpu_custom_call" not in text
+
+
+@pytest.mark.slow
+def test_a_large_batch_of_whole_tiles_gets_the_flash_kernels():
+    assert program_for_tpu(512, width=8, batch=32).count("@tpu_custom_call") == 3
 
 
 @pytest.mark.slow

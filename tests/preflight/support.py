@@ -5,6 +5,14 @@ import sys
 import textwrap
 import zipfile
 from dataclasses import dataclass
+from html.parser import HTMLParser
+
+# At exact sizes, a test can tell which programs to expect.
+SETTINGS = {
+    "TORCH_TPU_FALLBACK": "silent",
+    "TORCH_TPU_DYNAMIC_SHAPES": 0,
+    "TORCH_TPU_PLATFORM": "cpu",
+}
 
 
 @dataclass
@@ -12,7 +20,7 @@ class Run:
     status: int
     out: str
     err: str
-    peak_mib: float
+    peak_mib: float | None = None
 
     @property
     def report(self):
@@ -27,12 +35,9 @@ def run(*arguments, cwd=None, **variables):
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr); "
         "sys.exit(status)"
     )
-    # At exact sizes, a test can tell which programs to expect.
-    settings = {"TORCH_TPU_FALLBACK": "silent", "TORCH_TPU_DYNAMIC_SHAPES": 0}
-    settings |= {"TORCH_TPU_PLATFORM": "cpu"} | variables
     child = subprocess.run(
         [sys.executable, "-c", wrapper, sys.executable, *map(str, arguments)],
-        env=os.environ | {name: str(value) for name, value in settings.items()},
+        env=os.environ | {name: str(value) for name, value in (SETTINGS | variables).items()},
         cwd=cwd,
         capture_output=True,
         text=True,
@@ -55,6 +60,27 @@ def line_of(path, fragment):
     """As a report starts to cite the line."""
     lines = path.read_text().splitlines()
     return f"{path.name}:{next(n for n, line in enumerate(lines, 1) if fragment in line)} "
+
+
+def read_page(html):
+    """Its tags and its text. It may refer to nothing outside."""
+    tags, texts = set(), []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+            assert not {"src", "href"} & dict(attributes).keys()
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    Reader().feed(html)
+    return tags, "".join(texts)
+
+
+def dumps_in(folder):
+    """By the programs' numbers."""
+    return {int(path.stem.rpartition("-")[2]): path.read_text() for path in folder.iterdir()}
 
 
 def keys_in(bundle):

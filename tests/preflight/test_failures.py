@@ -1,7 +1,5 @@
 """Jobs that must fail, and what a failure must not cost."""
 
-import argparse
-import os
 import re
 
 import pytest
@@ -9,7 +7,8 @@ import safetensors.torch
 import torch
 
 from _systole import cli
-from tests.preflight.support import line_of, preflight, script
+from _systole.chips import GENERATIONS, Slice
+from tests.preflight.support import line_of, preflight, read_page, script
 from torch_tpu import _platform
 from torch_tpu._preflight import targets, tiles
 
@@ -56,8 +55,18 @@ def contents(folder):
     }
 
 
-@pytest.mark.libtpu
-def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path):
+@pytest.mark.parametrize(
+    "flags, verdict",
+    [
+        (
+            ["--no-compile"],
+            r", with nothing compiled\n  The job needs at least 36\.\d+ GiB, .* 16\.00",
+        ),
+        pytest.param([], r"\n  The job needs 36\.\d+ GiB, .* 15\.75", marks=pytest.mark.libtpu),
+    ],
+    ids=["no-compile", "libtpu"],
+)
+def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path, flags, verdict):
     path = script(tmp_path, HUGE)
     with torch.serialization.skip_data():
         torch.save({"weight": torch.empty(2**30)}, tmp_path / "sparse.pt")
@@ -67,9 +76,9 @@ def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path
     safetensors.torch.save_file({"w": torch.tensor([7.0])}, tmp_path / "model.safetensors")
     before = contents(tmp_path)
 
-    done = preflight("--shapes-only", path.name, cwd=tmp_path)
+    done = preflight(*flags, "--shapes-only", path.name, cwd=tmp_path)
     assert done.status == 1 and "Traceback" not in done.err, done.err
-    assert re.search(r"FAIL on v5e-1\n  The job needs 36\.\d+ GiB, .* 15\.75 GiB of HBM", done.out)
+    assert re.search(f"FAIL on v5e-1{verdict} GiB of HBM", done.out)
     assert re.search(r"32\.00 GiB +8 +f32\[32768, 32768\] +0\.weight +train\.py:7 ", done.out)
     assert re.search(r"got placeholders:\n(.*\n)*.*f32\[\] +train\.py:10 ", done.out)
     assert "left as they were: model.pt" in done.out
@@ -77,36 +86,62 @@ def test_a_huge_model_takes_no_memory_changes_no_file_and_fails_for_hbm(tmp_path
     assert contents(tmp_path) == before
 
 
+def test_tiles_can_make_a_job_too_large_and_an_exception_keeps_its_traceback(uncompiled, tmp_path):
+    source = """
+        import torch
+        x = torch.ones(33, 32, 32, 32, 32, 33, device="tpu")
+        torch.tpu.synchronize()
+        def helper():
+            raise KeyError("the script's own")
+        helper()
+    """
+    path = script(tmp_path, source)
+    done = uncompiled("--json", "--shapes-only", path)
+    report, memory = done.report, done.report["memory"]
+    assert done.status == 1 and report["fits"] is False and report["compiles"] is None
+    assert memory["tensor_peak_bytes"] < 5 * 2**30 and memory["peak_bytes"] == 33 * 2**29
+    raised, too_large = report["problems"]
+    assert "raised KeyError" in raised and "needs at least 16.50 GiB" in too_large
+    assert re.findall(r'File "(.*)", line (\d+)', done.err) == [(str(path), "6"), (str(path), "5")]
+
+
 @pytest.mark.libtpu
-def test_a_refused_op_is_named_and_an_exception_keeps_its_traceback(tmp_path):
+def test_a_refused_op_is_named(tmp_path):
     source = """
         import torch
         x = torch.ones(5, 5, 5).to("tpu") * 2
         y = x.cdouble().permute(2, 0, 1).contiguous()
         z = x + 1
         z.cpu()
-        def helper():
-            raise KeyError("the script's own")
-        helper()
     """
     path = script(tmp_path, source)
     done = preflight("--json", "--bundle", tmp_path / "bundle", path)
     assert done.status == 1 and not done.report["compiles"] and not (tmp_path / "bundle").exists()
-    raised, refused = done.report["problems"]
-    assert "raised KeyError" in raised
+    (refused,) = done.report["problems"]
     assert refused.startswith(f"view at {line_of(path, 'y =')}") and "does not compile" in refused
-    frames = re.findall(r'File "(.*)", line (\d+)', done.err)
-    assert frames == [(str(path), "8"), (str(path), "7")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    "source, problem",
+    [
+        ("import torch; torch.ones(3) + 1", "ran nothing on the tpu"),
+        ("import os; os._exit(0)", "ended its process, with status 0"),
+        ("import sys; sys.exit(3)", "exited with status 3"),
+        ("import torch; torch.ones(2**33, device='tpu')", "GiB of HBM.* Pass --shapes-only"),
+    ],
+)
+def test_failures_of_the_script(either, tmp_path, source, problem):
+    done = either("--html", tmp_path / "page.html", script(tmp_path, source))
+    assert done.status == 1 and re.search(f"FAIL on v5e-1(.*\n)+.*{problem}", done.out), done.out
+    assert re.search(problem, read_page((tmp_path / "page.html").read_text())[1])
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
+@pytest.mark.parametrize(
     "source, flags, problem",
     [
-        ("import torch; torch.ones(3) + 1", [], "ran nothing on the tpu"),
-        ("import os; os._exit(0)", [], "ended its process, with status 0"),
-        ("import sys; sys.exit(3)", [], "exited with status 3"),
-        ("import torch; torch.ones(2**33, device='tpu')", [], "15.75 GiB of HBM"),
         (
             "import torch; x = torch.ones(2**16, 8, device='tpu'); (x @ x.T).sort()[0].cpu()",
             ["--shapes-only"],
@@ -120,36 +155,58 @@ def test_a_refused_op_is_named_and_an_exception_keeps_its_traceback(tmp_path):
         ),
     ],
 )
-@pytest.mark.libtpu
-def test_other_failures(tmp_path, source, flags, problem):
+def test_failures_of_a_compile(tmp_path, source, flags, problem):
     done = preflight("--json", *flags, script(tmp_path, source))
     assert done.status == 1 and re.search(problem, "\n".join(done.report["problems"]))
 
 
 def test_a_wrong_command_says_what_would_be_right(tmp_path, monkeypatch, capsys):
-    def message(**changes):
-        options = {"target": "v6e-8", "script": __file__, "html": None, "bundle": None} | changes
-        assert cli.preflight(argparse.Namespace(**options)) == 2
+    def message(*flags, target="v6e-8", path=__file__):
+        command = ["torch-tpu", "preflight", "--target", target, *flags, path]
+        monkeypatch.setattr("sys.argv", list(map(str, command)))
+        with pytest.raises(SystemExit, match=r"^2$"):
+            cli.main()
         return capsys.readouterr().err
 
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
+    monkeypatch.setitem(_platform._PACKAGES, "tpu", (["absent"], "libtpu.so", ""))
     for target in ("v6e-3", "v9-8", ""):
         assert {"v4-8", "v5e-1", "v5p-8960", "v6e-256", "tpu7x-4"} <= {
             *message(target=target).split()
         }
-    assert "There is no script" in message(script="absent.py")
-    assert "--html takes the name of a file" in message(html=tmp_path / "train.py")
-    assert "not a folder" in message(bundle=tmp_path / "absent" / "bundle")
-    monkeypatch.setitem(_platform._PACKAGES, "tpu", (["absent"], "libtpu.so", ""))
-    assert "pip install 'libtpu>=0.0.42'" in message()
+    assert "There is no script" in message(path="absent.py")
+    assert "--html takes the name of a file" in message("--html", tmp_path / "train.py")
+    assert "not a folder" in message("--bundle", tmp_path / "absent" / "bundle")
+    assert re.search("pip install 'libtpu>=0.0.42'.* Or pass --no-compile", message())
+    assert "Leave out --bundle, or" in message("--no-compile", "--bundle", tmp_path / "bundle")
+    monkeypatch.setenv("TORCH_TPU_DUMP_DIR", __file__)
+    assert "TORCH_TPU_DUMP_DIR must name a folder" in message("--no-compile")
+
+
+@pytest.mark.slow
+def test_a_bad_variable_is_no_failure_of_the_script(uncompiled, tmp_path):
+    done = uncompiled(script(tmp_path, ""), TORCH_TPU_EAGER_MODE="bad")
+    assert (done.status, done.out) == (2, "")
+    assert done.err.startswith("torch-tpu preflight: TORCH_TPU_EAGER_MODE cannot be 'bad'")
+
+
+@pytest.mark.slow
+def test_a_broken_libtpu_names_the_ways_out(tmp_path):
+    path = script(tmp_path, "")
+    done = preflight(path, TPU_LIBRARY_PATH=path)
+    assert done.status == 2 and re.search("check TPU_LIBRARY_PATH. Or pass --no-compile", done.err)
 
 
 @pytest.mark.libtpu
 def test_libtpu_has_every_target():
-    for generation, facts in targets.GENERATIONS.items():
-        for target in (targets.Slice(generation, shape) for shape in facts.shapes):
+    for generation, facts in GENERATIONS.items():
+        for target in (Slice(generation, shape) for shape in facts.shapes):
             each = 2 if generation == "tpu7x" else 1
-            assert targets.topology(target).device_count() == each * target.chips
+            topology = targets.topology(target)
+            assert topology.device_count() == each * target.chips and topology.kind() == facts.kind
+            assert int(topology.attributes()["device_memory_bytes_limit"]) <= facts.hbm_bytes
 
 
 @pytest.mark.parametrize("shape", [[1000, 3], [16, 64, 24], [16, 3, 32, 32], [130, 130], [5, 999]])
@@ -157,4 +214,19 @@ def test_libtpu_has_every_target():
 def test_the_model_of_tiles_agrees_with_libtpu(shape):
     type = f"tensor<{'x'.join(map(str, shape))}xbf16>"
     padded = targets.analyse(f"func.func @main(%x: {type}) -> {type} {{ return %x : {type} }}")
-    assert tiles.fill(shape) == pytest.approx(tiles.bytes_of(f"bf16{shape}") / padded.arguments)
+    assert tiles.padded_bytes_of(f"bf16{shape}") == padded.arguments
+
+
+@pytest.mark.parametrize(
+    "type, padded",
+    [
+        ("f32[]", 128 * 4),
+        ("i1[130]", 256),
+        ("f32[0, 5]", 0),
+        ("bf16[1000, 3]", 1024 * 4 * 2),
+        ("complex<f32>[130, 130]", 256 * 136 * 8),
+        ("f8E4M3FN[16, 64, 24]", 16 * 128 * 24),
+    ],
+)
+def test_an_array_is_padded_in_its_best_layout(type, padded):
+    assert tiles.padded_bytes_of(type) == padded

@@ -1,41 +1,52 @@
 """One training script: its report, its bundle, and how both compare with other runs of it."""
 
-import json
-import os
 import re
-import zipfile
-from html.parser import HTMLParser
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from _systole.cache import entries
-from tests.preflight.support import keys_in, line_of, preflight, run
+from tests.preflight.support import dumps_in, keys_in, line_of, preflight, read_page, run, script
 from torch_tpu import _platform
-from torch_tpu._preflight import bundle, page, wording
+from torch_tpu._preflight import page, wording
 
-pytestmark = pytest.mark.libtpu
+TRAINING = """
+    import sys, torch
+    model = torch.nn.Sequential()
+    model.add_module("<i>layer", torch.nn.Linear(512, 1024))
+    model.to("tpu", torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    narrow = torch.ones(32, 32, 32, 2).to("tpu") + 1  # </td><script>alert(1)</script>
+    @torch.library.custom_op("test::host", mutates_args=(), device_types="cpu")
+    def host(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+    host(torch.ones(3).to("tpu"))
+    for rows in (64, 64, 64, 32, 32)[: int(sys.argv[1])]:
+        x = torch.randn(rows, 512).to("tpu", torch.bfloat16)
+        loss = model(x).sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        print("loss", loss.item())
+    print("peak", torch.tpu.max_memory_allocated(), torch.tpu.get_device_name())
+"""
 
 
-@pytest.fixture
-def cache(job, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_TPU_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("TPU_LIBRARY_PATH", str(job.libtpu["TPU_LIBRARY_PATH"]))
-    return tmp_path / "cache"
+# Of forward and of the weight's gradient, in the last step.
+PRODUCT_FLOPS = 2 * (2 * 32 * 512 * 1024)
 
 
-def names_in(cache):
-    return {path.name for path, _ in entries(cache)}
-
-
-def check_findings(job):
-    report, memory = job.run.report, job.run.report["memory"]
+def check_findings(done, path):
+    """Those that need no compile."""
+    report, memory = done.report, done.report["memory"]
 
     def cited(rows, fragment):
-        return [row for row in rows if row["line"].startswith(line_of(job.script, fragment))]
+        return [row for row in rows if row["line"].startswith(line_of(path, fragment))]
 
-    assert report["passed"] and report["compiles"] and report["fits"] and report["steps"] == 4
-    assert "TPU v5 lite" in job.run.err
-    assert 15 * 2**30 < memory["capacity_bytes"] <= 16 * 2**30
+    assert done.status == 0 and report["passed"] and report["steps"] == 4
+    assert "TPU v5 lite" in done.err
     # The weight, its gradient and its momentum take 1 MiB each.
     assert 3 * 2**20 < memory["fullest_launch"]["hbm_bytes"] <= memory["peak_bytes"] < 16 * 2**20
     (weight,) = cited(memory["largest_tensors"], "model.to")[:1]
@@ -43,36 +54,95 @@ def check_findings(job):
     gradients = cited(memory["largest_tensors"], "loss = model(x)")
     assert any(row["type"] == "bf16[1024, 512]" for row in gradients)
 
-    step, products = report["step_estimate"], 2 * (2 * 32 * 512 * 1024)
-    assert products <= step["flops"] < 1.2 * products
-    assert step["bytes_moved"] > 4 * 2**20
-    assert step["roofline_seconds"] >= step["bytes_moved"] / 0.82e12 * 0.999
+    assert report["step_estimate"]["product_flops"] == PRODUCT_FLOPS
+    assert report["step_estimate"]["product_seconds"] == pytest.approx(PRODUCT_FLOPS / 197e12)
 
     assert [row["op"] for row in cited(report["fallbacks"], "host(torch")] == ["test::host"]
     assert [row["count"] for row in cited(report["host_reads"], "loss.item()")] == [4]
     assert {row["step"] for row in report["recompiles"]} == {4}
     assert any("[32, 512]" in row["why"] for row in report["recompiles"])
     assert [row["fill"] for row in cited(report["wasteful_shapes"], "narrow =")] == [0.25]
-    assert re.search(r"Roofline bound +estimated", wording.for_terminal(report))
 
 
-def check_page(job):
-    class Reader(HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            tags.add(tag)
-            assert not {"src", "href"} & dict(attributes).keys()
-
-        def handle_data(self, data):
-            texts.append(data)
-
-    report = job.run.report
+def check_page(html, report):
     report["fallbacks"][0]["op"] = report["problems"] = report["notes"] = ["<u>op"]
-    for html in (job.page.read_text(), page.render(report)):
-        tags, texts = set(), []
-        Reader().feed(html)
+    for tags, text in map(read_page, (html, page.render(report))):
         assert {"svg", "rect", "table"} <= tags and not tags & {"script", "b", "i", "u"}
-        for name in ("<b>train.py", "<i>layer.weight", "</td><script>alert(1)"):
-            assert name in "".join(texts)
+        assert all(x in text for x in ("<b>train.py", "<i>layer.weight", "</td><script>alert(1)"))
+
+
+def test_a_training_job_with_nothing_compiled(uncompiled, tmp_path):
+    path, html = script(tmp_path, TRAINING, "<b>train.py"), tmp_path / "job.html"
+    done = uncompiled("--json", "--html", html, path, 4, TORCH_TPU_DUMP_DIR=tmp_path / "dumps")
+    check_findings(done, path)
+    check_page(html.read_text(), done.report)
+    assert "loss 1.0" not in done.err
+
+    report, memory = done.report, done.report["memory"]
+    assert report["version"] == 1 and report["no_compile"]
+    assert memory["capacity_bytes"] == 16 * 2**30
+    assert dumps_in(tmp_path / "dumps").keys() == {row["number"] for row in report["programs"]}
+    costs = ["flops", "bytes_moved", "compute_seconds", "memory_seconds", "roofline_seconds"]
+    sizes = ["argument_bytes", "result_bytes", "scratch_bytes", "code_bytes"]
+    for part, unknown in [
+        (report, ["compiles", "fits"]),
+        (memory["fullest_launch"], ["scratch_bytes", "code_bytes"]),
+        (report["step_estimate"], costs),
+        *((row, [*costs, *sizes, "compile_cpu_seconds"]) for row in report["programs"]),
+    ]:
+        assert {part[name] for name in unknown} == {None}
+
+    assert report["notes"][0].startswith("Nothing was compiled")
+    for text in (wording.for_terminal(report), read_page(html.read_text())[1]):
+        assert "PASS, with nothing compiled" in text and "libtpu compiled" not in text
+        assert "scratch memory and code are not counted" in text
+        assert re.search(r"Peak HBM *at least .* of the published 16.00 GiB", text)
+        assert re.search(r"Lower bound *0.3407 us", text)
+
+
+@pytest.mark.slow
+def test_shapes_alone_give_a_real_runs_report_and_programs(uncompiled, tmp_path):
+    path = script(tmp_path, TRAINING)
+    real = uncompiled("--json", path, 4, TORCH_TPU_DUMP_DIR=tmp_path / "real")
+    shapes = uncompiled("--json", "--shapes-only", path, 4, TORCH_TPU_DUMP_DIR=tmp_path / "shapes")
+    check_findings(shapes, path)
+    assert "loss 1.0" in shapes.err
+    for part in ("memory", "programs", "step_estimate", "recompiles", "wasteful_shapes"):
+        assert shapes.report[part] == real.report[part]
+    assert dumps_in(tmp_path / "shapes") == dumps_in(tmp_path / "real") != {}
+    plain = run(path, 4)
+    assert f"peak {real.report['memory']['tensor_peak_bytes']} " in plain.out, plain.err
+
+
+@pytest.fixture
+def job(tmp_path_factory):
+    """A preflight that computes and compiles, and all that it leaves."""
+    folder = tmp_path_factory.mktemp("job")
+    cpu = _platform.library_of("cpu")
+    library, source = folder / "libtpu.so", Path(__file__).with_name("pretend_libtpu.c")
+    include = Path(cpu).with_name("include")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-I{include}", source, "-o", library], check=True)
+    libtpu = {"TPU_LIBRARY_PATH": library, "PRETEND_WITH": _platform.library_of("tpu")}
+
+    path = script(folder, TRAINING, "<b>train.py")
+    bundle, page = folder / "job.bundle", folder / "job.html"
+    done = preflight("--json", "--html", page, "--bundle", bundle, path, 4, **libtpu)
+    assert done.status == 0, done.out + done.err
+    return SimpleNamespace(script=path, bundle=bundle, page=page, libtpu=libtpu, run=done)
+
+
+def names_in(cache):
+    return {path.name for path, _ in entries(cache)}
+
+
+def check_libtpus_figures(report):
+    assert report["compiles"] and report["fits"] and not report["no_compile"]
+    assert 15 * 2**30 < report["memory"]["capacity_bytes"] <= 16 * 2**30
+    step = report["step_estimate"]
+    assert PRODUCT_FLOPS <= step["flops"] < 1.2 * PRODUCT_FLOPS
+    assert step["bytes_moved"] > 4 * 2**20
+    assert step["roofline_seconds"] >= step["bytes_moved"] / 0.82e12 * 0.999
+    assert re.search(r"Roofline bound +estimated", wording.for_terminal(report))
 
 
 def check_against_other_runs(job, cache, tmp_path):
@@ -98,52 +168,12 @@ def check_against_other_runs(job, cache, tmp_path):
     assert names_in(cache) == names_in(tmp_path / "real")
 
 
-def check_refusals(job, cache, tmp_path, monkeypatch):
-    def refused(path, reason, target=None):
-        with pytest.raises(ValueError, match=reason):
-            bundle.load(path, target)
-        assert not names_in(cache)
-
-    def rewritten(extra=(), without="", **changes):
-        with zipfile.ZipFile(job.bundle) as old, zipfile.ZipFile(tmp_path / "new", "w") as new:
-            members = {name: old.read(name) for name in old.namelist() if name != without}
-            members["manifest.json"] = json.dumps(json.loads(members["manifest.json"]) | changes)
-            for name, data in (members | dict(extra)).items():
-                new.writestr(name, data)
-        return tmp_path / "new"
-
-    whole = job.bundle.read_bytes()
-    late = len(whole) * 9 // 10
-    for damaged in (b"", b"text", whole[:-30], whole[:late] + bytes(8) + whole[late + 8 :]):
-        (tmp_path / "damaged").write_bytes(damaged)
-        refused(tmp_path / "damaged", "is damaged or is no bundle")
-    refused(rewritten(without="1.executable"), "is damaged")
-    refused(rewritten(programs="many"), "no valid programs")
-    refused(rewritten(version=2), "format version 2, and this Systole reads version 1")
-    refused(job.bundle, "is for 'v5e-1', not v6e-8", "v6e-8")
-    for name, value, reason in [
-        ("TPU_LIBRARY_PATH", _platform.library_of("cpu"), "another libtpu"),
-        ("TORCH_TPU_CACHE_SIZE", "10K", "Raise TORCH_TPU_CACHE_SIZE"),
-        ("TORCH_TPU_CACHE_DIR", "none", "switched off"),
-    ]:
-        with monkeypatch.context() as patch:
-            patch.setenv(name, value)
-            refused(job.bundle, reason)
-    monkeypatch.setattr(bundle, "tpus_on_bus", lambda: ["v6e"])
-    refused(job.bundle, "this host has v6e chips")
-
-    monkeypatch.setattr(bundle, "tpus_on_bus", lambda: ["v5e"])
-    outside = {"../escaped": b"x", str(tmp_path / "absolute"): b"x", "0.key": b"../../escaped"}
-    bundle.load(rewritten(outside), "v5e-1")
-    assert set(os.listdir(tmp_path)) == {"cache", "damaged", "new"}
-    assert names_in(cache) == set(os.listdir(cache))
-
-
-def test_a_training_job(job, cache, tmp_path_factory, tmp_path, monkeypatch):
+@pytest.mark.libtpu
+def test_a_training_job_with_libtpu(job, tmp_path, monkeypatch):
     """One test, so that parallel workers do not each run the job."""
-    check_findings(job)
-    check_page(job)
-    check_refusals(job, cache, tmp_path, monkeypatch)
-    for path in cache.iterdir():
-        path.unlink()
-    check_against_other_runs(job, cache, tmp_path_factory.mktemp("others"))
+    check_findings(job.run, job.script)
+    check_libtpus_figures(job.run.report)
+    check_page(job.page.read_text(), job.run.report)
+    monkeypatch.setenv("TORCH_TPU_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TPU_LIBRARY_PATH", str(job.libtpu["TPU_LIBRARY_PATH"]))
+    check_against_other_runs(job, tmp_path / "cache", tmp_path)

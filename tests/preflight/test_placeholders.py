@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
+from _systole.chips import Slice
 from tests.preflight.support import script
 from torch_tpu._preflight import command, landlock, mounts, uploads
-from torch_tpu._preflight.targets import Slice
 from torch_tpu._preflight.trace import Job
 
 
@@ -153,3 +153,9 @@ def test_nothing_is_pushed_and_downloads_still_work(dry_run, requests_to_the_hub
 )
 def test_which_requests_store(request_line, stores):
     assert uploads._stores(*request_line.split()) == stores
+
+
+def test_an_import_before_the_script_finds_a_temporary_folder(dry_run, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import tempfile; folder = tempfile.gettempdir()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    assert not dry_run("import sitecustomize; assert sitecustomize.folder").error

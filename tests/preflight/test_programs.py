@@ -1,11 +1,12 @@
 """What else a script may use: many chips, loops with no optimizer, torch.compile, kernels."""
 
+import math
+
 import pytest
 
-from tests.preflight.support import keys_in, line_of, preflight, script
+from tests.preflight.support import dumps_in, keys_in, line_of, preflight, script
 from tests.support import PROJECT
-
-pytestmark = pytest.mark.libtpu
+from torch_tpu._preflight import wording
 
 SHARDED = """
     import os, torch
@@ -27,30 +28,108 @@ SHARDED = """
     "target, flags",
     [("v6e-16", ["--shapes-only"]), pytest.param("tpu7x-16", [], marks=pytest.mark.slow)],
 )
-def test_one_process_stands_for_a_rank(tmp_path, target, flags):
+def test_one_process_stands_for_a_rank(either, tmp_path, target, flags):
     path, weight = script(tmp_path, SHARDED), 2 * 4096 * 4096
-    arguments = "--json", "--steps", 2, "--bundle", "bundle", *flags, path
-    done = preflight(*arguments, target=target, cwd=tmp_path)
+    arguments = "--json", "--steps", 2, *flags, path
+    done = either(*arguments, target=target, cwd=tmp_path, TORCH_TPU_DUMP_DIR="dumps")
     assert done.status == 0 and "world 16" in done.err, done.err
     assert done.report["steps"] == 2 and not (tmp_path / "shard.pt").exists()
     assert done.report["step_estimate"]["collective_bytes"] == weight + weight / 16
-    for collective in (b"stablehlo.all_gather", b"stablehlo.reduce_scatter"):
-        assert any(collective in key for key in keys_in(tmp_path / "bundle"))
+    for collective in ("stablehlo.all_gather", "stablehlo.reduce_scatter"):
+        assert any(collective in text for text in dumps_in(tmp_path / "dumps").values())
 
 
 @pytest.mark.slow
-def test_a_loop_with_no_optimizer_stops_and_shows_its_recompiles(tmp_path):
+@pytest.mark.parametrize("target, sides", [("v6e-8", [2, 4, 1]), ("v5p-16", [2, 2, 4])])
+def test_a_mesh_is_laid_over_the_slice(either, tmp_path, target, sides):
+    source = """
+        import torch, torch.distributed as dist
+        from torch_tpu._distributed import groups
+        dist.init_process_group("tpu_dist")
+        places = groups.coordinates()
+        print("sides", [len(set(axis)) for axis in zip(*places)], len(set(map(tuple, places))))
+        x = torch.ones(4, device="tpu")
+        dist.all_reduce(x)
+        print("sum", x[0].item())
+    """
+    done, chips = either(script(tmp_path, source), target=target), math.prod(sides)
+    assert done.status == 0 and f"sides {sides} {chips}\nsum {chips}.0" in done.out, done.err
+
+
+REPLICATED = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("tpu_dist")
+    everyones, gathered, own = [None] * 4, [None] * 4, [None]
+    dist.all_gather_object(everyones, "x" * 9000)
+    dist.gather_object({"a": 1}, gathered)
+    dist.scatter_object_list(own, list("abcd"))
+    assert (everyones, gathered, own) == (["x" * 9000] * 4, [{"a": 1}] * 4, ["a"])
+    layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))).to("tpu")
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=2)
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        model(torch.ones(8, 512, device="tpu")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_agree_with_shapes_only_as_they_do_with_values(uncompiled, tmp_path):
+    arguments = "--json", "--steps", 3, script(tmp_path, REPLICATED)
+    steps = []
+    for flags in ([], ["--shapes-only"]):
+        done = uncompiled(*flags, *arguments, target="v5e-4")
+        assert done.status == 0, done.err
+        steps.append(done.report["step_estimate"])
+    # The waits inside `all_gather_object` are no steps.
+    assert [step["step"] for step in steps] == [3, 3]
+    assert steps[0] == steps[1] and steps[0]["collective_bytes"] == 4 * 4 * 513 * 512
+
+
+@pytest.mark.slow
+def test_only_the_targets_programs_are_dumped(uncompiled, tmp_path):
+    source = """
+        import subprocess, sys, torch
+        child = "import torch; torch.ones(2, device='tpu').cos().cpu()"
+        subprocess.run([sys.executable, "-c", child], check=True)
+        torch.ones(2, device="tpu").sin().cpu()
+    """
+    done = uncompiled(script(tmp_path, source), TORCH_TPU_DUMP_DIR=tmp_path / "dumps")
+    (dump,) = (tmp_path / "dumps").iterdir()
+    assert done.status == 0 and "stablehlo.sine" in dump.read_text()
+
+
+@pytest.mark.slow
+def test_a_loop_with_no_optimizer_stops_and_shows_its_recompiles(either, tmp_path):
     source = """
         import itertools, torch
         for length in itertools.count(2):
             torch.ones(length).to("tpu").sum().item()
     """
-    report = preflight("--json", "--steps", 3, script(tmp_path, source)).report
+    report = either("--json", "--steps", 3, script(tmp_path, source)).report
     assert report["passed"] and report["steps"] == 3
     assert [row["step"] for row in report["recompiles"]] == [2, 3]
 
 
 @pytest.mark.slow
+def test_a_compiled_graphs_work_is_counted_at_its_own_lines(either, tmp_path):
+    source = """
+        import torch
+        @torch.compile
+        def f(x, y):
+            x = x.sin()
+            return x @ y
+        f(torch.ones(3000, 10).to("tpu"), torch.ones(10, 500).to("tpu")).cpu()
+    """
+    path = script(tmp_path, source)
+    report = either("--json", "--shapes-only", path).report
+    assert report["passed"] and report["step_estimate"]["product_flops"] == 2 * 3000 * 10 * 500
+    assert report["wasteful_shapes"][-1]["line"].startswith(line_of(path, "x @ y"))
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
 def test_an_op_inside_a_compiled_graph_is_named(tmp_path):
     source = """
         import torch
@@ -67,7 +146,7 @@ def test_an_op_inside_a_compiled_graph_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_scaler_steps_and_a_kernel_for_the_tpu_runs_here(tmp_path):
+def test_a_scaler_steps_and_a_kernel_for_the_tpu_runs_here(either, tmp_path):
     source = """
         import torch
         q = torch.nn.Parameter(torch.ones(1, 1, 2048, 128, dtype=torch.float32).to("tpu"))
@@ -79,14 +158,17 @@ def test_a_scaler_steps_and_a_kernel_for_the_tpu_runs_here(tmp_path):
         print("loss", loss.item())
     """
     for flags, loss in (([], 2), (["--shapes-only"], 1)):
-        bundle = tmp_path / "bundle"
-        done = preflight("--json", "--bundle", bundle, *flags, script(tmp_path, source))
+        dumps = tmp_path / f"dumps{loss}"
+        done = either("--json", *flags, script(tmp_path, source), TORCH_TPU_DUMP_DIR=dumps)
         assert done.report["passed"] and f"loss {loss}.0" in done.err
         assert done.report["step_ends_at"] == "optimizer.step()"
-        assert any(b"tpu_custom_call" in key for key in keys_in(bundle))
+        assert any("tpu_custom_call" in text for text in dumps_in(dumps).values())
+        uncounted = "flash attention, are not counted" in wording.for_terminal(done.report)
+        assert uncounted == done.report["no_compile"]
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_the_library_of_kernels_has_a_strict_scripts_programs(tmp_path):
     source = """
         import torch

@@ -101,6 +101,8 @@ COMMANDS = [
     "torch-tpu cache clear --json",
     "torch-tpu preflight --target v6e-8 --shapes-only --steps 3 --json --html report.html "
     "--bundle job.bundle train.py --lr 3e-4",
+    "torch-tpu preflight --target v6e-8 --no-compile train.py",
+    "tools.preflight_tables llama --no-compile",
     "tools.common_ops --shapes 16x512x1024 --dtypes bfloat16",
     "tools.preflight_tables llama",
     "tools.preflight_tables examples",

@@ -42,6 +42,7 @@ def test_a_project_in_layers_passes(tmp_path):
         ("csrc/execute/launch.h", "#include <c10/core/Device.h>", "below aten"),
         ("csrc/preflight/dry_run.h", "#include <pybind11/stl.h>", "below aten"),
         ("csrc/aten/copy.cpp", '#include "preflight/dry_run.h"', "may know of preflight"),
+        ("csrc/target/target.cpp", '#include "simulator/rules.h"', "only PJRT reaches"),
         ("csrc/graph/tape.h", "", "csrc/graph is not one of the layers"),
     ],
 )

@@ -21,8 +21,8 @@ case "$*" in *refused*) exit 1;; *" -B build "*) mkdir -p build;; esac
 @pytest.fixture
 def make(tmp_path):
     """Runs make in a folder that has been set up, and returns the calls of the tools."""
-    for name in ("Makefile", "pyproject.toml", "requirements-dev.txt", "requirements-dev.lock"):
-        shutil.copy(PROJECT / name, tmp_path)
+    for path in (PROJECT / "Makefile", PROJECT / "pyproject.toml", *PROJECT.glob("requirements-*")):
+        shutil.copy(path, tmp_path)
     (tools := tmp_path / ".venv/bin").mkdir(parents=True)
     for name in ("python", "pip", "cmake", "ruff", "clang-format", "mypy"):
         (tools / name).write_text(TOOL)
@@ -64,6 +64,13 @@ def test_a_changed_lock_is_installed(make, tmp_path):
     assert "-c requirements-dev.lock -r requirements-dev.txt" in make("setup")
 
 
+def test_the_benchmarks_packages_are_installed_once_and_only_for_it(make):
+    calls = make("bench")
+    assert "-c requirements-dev.lock -r requirements-bench.txt" in calls
+    assert "--no-deps --target .venv/timm timm==" in calls
+    assert "pip" not in make("bench")
+
+
 def test_libtpu_is_tried_once_and_again_on_request(make):
     assert "refused" in make("setup", "LIBTPU=refused")
     assert "pip" not in make("setup", "LIBTPU=refused")
@@ -88,6 +95,7 @@ def test_the_lock_has_every_requirement():
         return [Requirement(line) for line in lines if not line.startswith("#")]
 
     locked = {canonicalize_name(each.name): each for each in requirements("requirements-dev.lock")}
-    for wanted in [*requirements("requirements-dev.txt"), *map(Requirement, EXTRAS["pallas"])]:
+    listed = requirements("requirements-dev.txt") + requirements("requirements-bench.txt")
+    for wanted in [*listed, *map(Requirement, EXTRAS["pallas"])]:
         (pin,) = locked[canonicalize_name(wanted.name)].specifier
         assert pin.operator == "==" and pin.version in wanted.specifier

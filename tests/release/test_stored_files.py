@@ -17,6 +17,8 @@ def test_a_random_state_gives_the_same_draws():
     got, want = storing.draws(), dict(EXPECTED["draws"])
     # Normal numbers come from a formula, whose last bits depend on the processor.
     assert got.pop("randn") == pytest.approx(want.pop("randn"), rel=1e-5)
+    # Dropout's masks have changed, as the changelog says. It takes as much of the state as it did.
+    del got["dropout"], want["dropout"]
     assert got == want
 
 

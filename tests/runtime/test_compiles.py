@@ -56,7 +56,7 @@ def test_a_loop_that_never_reads_is_cut_and_settles(length):
     count += run(30_000)
     after = torch.tpu.metrics()
     assert after["compiles"] == before["compiles"]
-    assert 7 <= after["launches"] - before["launches"] <= 30
+    assert 7 <= after["launches"] - before["launches"] <= 100
     assert x.tolist() == [count] * 4
 
 

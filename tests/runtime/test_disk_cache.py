@@ -39,6 +39,7 @@ def entries(folder):
     return sorted(folder.glob("*.program"))
 
 
+@pytest.mark.slow
 def test_a_second_run_of_the_demo_compiles_nothing(run, folder):
     sizes = ["--steps=30", "--context=16", "--width=16", "--layers=1", "--sample=20"]
     first, second = (run([PROJECT / "examples/mingpt/train.py", *sizes]) for _ in range(2))
@@ -48,6 +49,7 @@ def test_a_second_run_of_the_demo_compiles_nothing(run, folder):
     assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
+@pytest.mark.slow
 def test_other_options_flags_or_plugins_load_nothing(run, tmp_path):
     assert run() == COLD
     assert run(TORCH_TPU_COMPILER_OPTIONS="xla_allow_excess_precision=true") == COLD

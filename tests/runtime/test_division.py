@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.support import compiles, on_both
 from torch_tpu import _C
+from torch_tpu._compile import grouping, runner
 
 
 def train(device, layers, steps=2, **options):
@@ -115,3 +116,17 @@ def test_a_compiled_graph_is_not_compiled_again_with_the_ops_around_it(tmp_path)
         _C.set_dump_directory("")
     assert compiles() == before + 1
     assert "exponential" not in next(tmp_path.iterdir()).read_text()
+
+
+def test_a_compiled_graph_past_the_size_limit_is_divided(monkeypatch):
+    def deep(x):
+        for step in range(12):
+            x = (x + step).softmax(0)
+        return x
+
+    captured, capture = [], runner.capture
+    monkeypatch.setattr(grouping, "MOST_NODES", 10)
+    monkeypatch.setattr(runner, "capture", lambda *given: captured.append(1) or capture(*given))
+    x = torch.randn(4)
+    torch.testing.assert_close(torch.compile(deep, backend="tpu")(x.to("tpu")).cpu(), deep(x))
+    assert len(captured) == 3

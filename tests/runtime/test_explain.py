@@ -95,6 +95,7 @@ def test_a_long_compile_is_announced_on_a_terminal():
     program = """if True:
         import torch, torch_tpu
         torch_tpu._explain.SLOW_COMPILE_SECONDS = 0
+        torch_tpu._explain._WATCH_INTERVAL_SECONDS = 0.001
         x = torch.ones(8).to("tpu")
         for _ in range(300):
             x = x.sin()
@@ -103,5 +104,31 @@ def test_a_long_compile_is_announced_on_a_terminal():
     environment = os.environ | {"TORCH_TPU_PLATFORM": "cpu"}
     subprocess.run([sys.executable, "-c", program], env=environment, stderr=theirs, check=True)
     os.close(theirs)
-    assert "compiling a program for <string>:7" in os.read(ours, 4096).decode()
+    assert "compiling a program for <string>:8" in os.read(ours, 4096).decode()
     os.close(ours)
+
+
+def test_a_very_long_compile_is_announced_anywhere(python):
+    output = python(
+        """
+        import torch, torch_tpu
+        torch_tpu._explain.VERY_SLOW_COMPILE_SECONDS = 0
+        torch_tpu._explain._WATCH_INTERVAL_SECONDS = 0.001
+        x = torch.ones(8).to("tpu")
+        for _ in range(300):
+            x = x.sin()
+        x.cpu()""",
+        TORCH_TPU_COMPILER_OPTIONS=None,
+    )
+    assert "compiling a program for <string>:8" in output
+
+
+def test_the_line_is_that_of_the_op_that_differs():
+    _C.clear_caches()
+    for case in range(2):
+        x = torch.ones(3, 7, 11).to("tpu").exp()
+        if case == 1:
+            x = x.erfc()
+        x.log().cpu()
+    program = torch.tpu.explain().rpartition("\nprogram ")[2]
+    assert "`x = x.erfc()`" in program.splitlines()[0]

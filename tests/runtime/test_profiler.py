@@ -49,6 +49,8 @@ def test_the_track_has_every_launch_compile_and_transfer(traced):
         trace = traced(lambda: torch.ones(64, 64).to("tpu").exp().tanh().cpu())
 
     launches, compiles = trace.of("kernel"), trace.of("privateuse1_driver")
+    # They run side by side, so either may start first.
+    compiles.sort(key=lambda event: event["args"]["program"])
     up, down = trace.of("gpu_memcpy")
     assert [len(launches), len(compiles), up["args"]["bytes"], down["args"]["bytes"]] == [
         total(name) - old for name, old in zip(names, before, strict=True)

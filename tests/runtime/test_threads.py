@@ -181,12 +181,12 @@ def test_ctrl_c_while_an_optimizer_compiles_undoes_its_step():
         raise KeyboardInterrupt
 
     _C.clear_caches()
-    _C.observe(interrupt, _explain.after_cut)
+    _C.observe(interrupt, _explain.after_cut, _explain.after_departure)
     try:
         with pytest.raises(KeyboardInterrupt):
             optimizer.step()
     finally:
-        _C.observe(_explain.before_compile, _explain.after_cut)
+        _C.observe(_explain.before_compile, _explain.after_cut, _explain.after_departure)
     assert (weight == 1).all()
     assert not optimizer.state
 

@@ -67,7 +67,10 @@ TEST_CASE("a wait for a signal lets others have the lock") {
     const Lock own(mutex);
     signal.set();
   });
-  signal.wait_without(lock);
+  {
+    const Unlocked unlocked(lock);
+    signal.wait();
+  }
   CHECK(lock.owns_lock());
   CHECK(signal.is_set());
 }

@@ -74,23 +74,51 @@ TEST_CASE_FIXTURE(OnFakePlugin, "a failed check travels with its value, across p
   CHECK_THROWS_WITH(download(later), "index 9 is bad (in some op on tpu)");
 }
 
-TEST_CASE_FIXTURE(OnFakePlugin, "the host runs 24 launches ahead, and waits without the lock") {
+TEST_CASE_FIXTURE(OnFakePlugin,
+                  "cuts return while launches are held, until the host is far ahead") {
   const ArrayPtr x = upload();
-  download(apply(negated, x));
+  const hlo::FragmentPtr negate = fragment_of(*x->type, negated);
+  const auto cut_often = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      const ArrayPtr y = call(negate, x);
+      device.flush(Cut::read);
+    }
+  };
+  download(call(negate, x));
   fake_plugin::reset();
   behave({.holds_launches = true});
-  auto producer = std::async(std::launch::async, [&] {
-    for (int i = 0; i < 40; ++i) {
-      const ArrayPtr y = apply(negated, x);
-      device.flush(Cut::op);
-    }
-  });
-  // The 25th tape is a job only while the producer waits for room.
-  while (DeviceLock(device).scheduler().jobs().empty()) std::this_thread::yield();
+  cut_often(40);
+  auto producer = std::async(std::launch::async, cut_often, 200);
+  const auto queued = [&] { return DeviceLock(device).queue().jobs().size(); };
+  while (launches().size() < 24 || queued() < 45) std::this_thread::yield();
   CHECK(launches().size() == 24);
+  CHECK(queued() < 70);
   behave({});
   producer.get();
-  CHECK(launches().size() == 40);
+  device.synchronize();
+  CHECK(launches().size() == 240);
+}
+
+TEST_CASE_FIXTURE(OnFakePlugin, "a download that does not block ends with its event") {
+  behave({.holds_launches = true});
+  const ArrayPtr y = apply(negated, upload());
+  std::vector<float> values{7, 7};
+  device.start_download(y, {values.data()});
+  const execute::Milestone copied = device.milestone();
+  CHECK_FALSE(device.has_passed(copied));
+  behave({});
+  device.wait_for(copied);
+  CHECK(values == std::vector<float>{0, 0});
+}
+
+TEST_CASE_FIXTURE(OnFakePlugin, "work that is queued at exit still runs for a later read") {
+  const ArrayPtr x = apply(negated, upload());
+  device.flush(Cut::op);
+  const ArrayPtr y = apply(sine, x);
+  device.flush(Cut::op);
+  runtime.shut_down();
+  CHECK_NOTHROW(download(y));
+  CHECK(launches().size() == 2);
 }
 
 TEST_CASE_FIXTURE(OnFakePlugin, "giving up ends a wait for a launch that never finishes") {
@@ -98,7 +126,7 @@ TEST_CASE_FIXTURE(OnFakePlugin, "giving up ends a wait for a launch that never f
   const ArrayPtr y = apply(negated, upload());
   device.flush(Cut::op);
   auto reader = std::async(std::launch::async, [&] { download(y); });
-  DeviceLock(device).launches().give_up({ErrorKind::runtime, "a rank has gone"});
+  DeviceLock(device).waits().give_up({ErrorKind::runtime, "a rank has gone"});
   CHECK_THROWS_WITH(reader.get(), "a rank has gone");
 }
 
@@ -110,6 +138,7 @@ TEST_CASE_FIXTURE(OnFakePlugin, "an optimizer's step waits for its end, and then
   savepoint.validate();
   CHECK(launches().empty());
   savepoint.commit();
+  device.synchronize();
   REQUIRE(launches().size() == 1);
   CHECK(donates(launches()[0]));
 }
@@ -124,6 +153,35 @@ TEST_CASE_FIXTURE(OnFakePlugin, "a step that fails keeps its weights") {
   weight = savepoint.saved(old);
   savepoint.abandon();
   REQUIRE(weight);
+  CHECK(download(weight) == std::vector<float>{5, 6});
+}
+
+TEST_CASE_FIXTURE(OnFakePlugin, "a step is skipped if a launch before it fails after its end") {
+  const auto step = [&](ArrayPtr& weight) {
+    const ArrayPtr gradient = apply(sine, upload());
+    device.flush(Cut::backward);
+    Savepoint savepoint(device, Savepoint::Phase::optimizer, {weight});
+    hlo::FragmentBuilder builder;
+    const hlo::Value old = builder.array(*weight->type);
+    const auto update = builder.finish({old - builder.array(*weight->type)}).fragment;
+    {
+      const execute::Recording recording(device, settings_with());
+      Tape& tape = recording.tape();
+      const Slot slot =
+          recording.record(some_op(), update, std::array{tape.use(weight), tape.use(gradient)});
+      tape.overwrite(*weight, slot);
+      weight = tape.array(slot);
+    }
+    savepoint.validate();
+    savepoint.commit();
+  };
+  ArrayPtr other = upload(), weight = upload({5, 6});
+  step(other);
+  device.synchronize();
+  behave({.holds_launches = true, .crashes_on = "stablehlo.sine"});
+  step(weight);
+  behave({.crashes_on = "stablehlo.sine"});
+  CHECK_THROWS_WITH(device.synchronize(), doctest::Contains("the chip crashed"));
   CHECK(download(weight) == std::vector<float>{5, 6});
 }
 

@@ -98,8 +98,9 @@ PJRT_Error* await(PJRT_Event_Await_Args* args) {
 }
 
 void on_ready(PJRT_Event_OnReady_Args& args) {
-  const auto call = [callback = args.callback, argument = args.user_arg] {
-    callback(nullptr, argument);
+  const auto call = [callback = args.callback, argument = args.user_arg,
+                     error = args.event->outcome->error] {
+    callback(error.empty() ? nullptr : new PJRT_Error{error}, argument);
   };
   Lock lock(state.mutex);
   if (!args.event->outcome->is_ready) return args.event->outcome->callbacks.push_back(call);

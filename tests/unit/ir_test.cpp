@@ -3,6 +3,7 @@
 #include "hlo/linalg.h"
 #include "lowering/core/forms.h"
 #include "lowering/linalg/matmul.h"
+#include "padding/variation.h"
 #include "support.h"
 
 namespace systole::test {
@@ -17,11 +18,8 @@ std::shared_ptr<const padding::Padded> padded(const hlo::Fragment& first,
                                               const hlo::Fragment& now) {
   Memos memos;
   const padding::VariationPtr variation =
-      padding::compare(now, *first.skeleton, nullptr, {}, memos);
-  padding::Bounds bounds;
-  bounds.add(variation->sizes, variation->products);
-  bounds.choose(48);
-  return padding::padded(now, *variation, bounds, false, memos);
+      padding::compare(now, *first.skeleton, nullptr, false, {}, memos);
+  return padding::padded(now, *variation, {{{variation->sizes.at(0), 48, true}}}, false, memos);
 }
 
 template <class Formula>

@@ -55,7 +55,7 @@ struct OnFakePlugin {
   }
   std::vector<float> download(const ArrayPtr& array) {
     std::vector<float> values(array->type->numel());
-    device.download(array, values.data());
+    device.download(array, {values.data()});
     return values;
   }
   ArrayPtr call(const hlo::FragmentPtr& fragment, const ArrayPtr& x, bool in_place = false,
@@ -78,7 +78,8 @@ struct OnFakePlugin {
     return call(builder.finish({value}).fragment, x);
   }
 
-  execute::Runtime runtime{{.library = fake_plugin::kLibrary, .device_count = 1}};
+  execute::Runtime runtime{
+      {.library = fake_plugin::kLibrary, .device_count = 1, .compile_threads = 4}};
   execute::Device& device = runtime.device(0);
 };
 

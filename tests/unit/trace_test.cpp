@@ -24,23 +24,47 @@ TEST_CASE_FIXTURE(OnTape, "only what is still held becomes an output") {
   CHECK(tape.result(tape.outputs()[0]) == kept);
 }
 
-TEST_CASE_FIXTURE(OnTape, "an overwritten input is donated once nothing else holds it") {
-  const Slot slot = record(tape, negate, tape.use(input));
-  tape.overwrite(*input, slot);
-  const ArrayPtr result = tape.array(slot);
+TEST_CASE_FIXTURE(OnTape, "an overwritten input is donated if only earlier tapes hold it") {
+  const auto update = [&](Tape& on) {
+    on.set_settings(settings_with());
+    const Slot slot = record(on, negate, on.use(input));
+    on.overwrite(*input, slot);
+    return on.array(slot);
+  };
+  const ArrayPtr first = update(tape);
   tape.seal();
   CHECK(tape.outputs()[0].donor == Tape::kNoDonor);
-  const CacheKey while_held = tape.key();
+  Tape later;
+  const ArrayPtr second = update(later);
+  input = nullptr;
+  later.seal();
+  CHECK(later.outputs()[0].donor == 0);
+  CHECK_FALSE(KeyEqual()(tape.key().view(), later.key().view()));
+}
+
+TEST_CASE_FIXTURE(OnTape,
+                  "halves keep and donate what the whole would have, whoever holds it now") {
+  const Slot first = record(tape, negate, tape.use(input));
+  tape.overwrite(*input, first);
+  const Slot second = record(tape, negate, first);
+  tape.overwrite(*tape.array(first), second);
+  ArrayPtr result = tape.array(second);
   input = nullptr;
   tape.seal();
-  CHECK(tape.outputs()[0].donor == 0);
-  CHECK_FALSE(KeyEqual()(tape.key().view(), while_held.view()));
+  Tape open;
+  const Slot place = open.use(result);
+  const auto halves = tape.halve();
+  CHECK(open.use(std::exchange(result, nullptr)) == place);
+  for (const auto& half : halves) {
+    REQUIRE(half->outputs().size() == 1);
+    CHECK(half->outputs()[0].donor == 0);
+  }
 }
 
 TEST_CASE_FIXTURE(OnTape, "an input that no node reads is dropped") {
   tape.use(new_array({f32, {5}}));
   record(tape, negate, tape.use(input));
-  tape.drop_unused_inputs();
+  tape.order_inputs();
   REQUIRE(tape.inputs().size() == 1);
   CHECK(tape.inputs()[0] == input);
   CHECK(tape.operands(tape.nodes()[0])[0] == ~0);
@@ -49,12 +73,12 @@ TEST_CASE_FIXTURE(OnTape, "an input that no node reads is dropped") {
 TEST_CASE_FIXTURE(OnTape, "options are in the key, but not in the fingerprint") {
   record(tape, negate, tape.use(input));
   tape.seal();
-  const CacheKey key = tape.key();
-  const uint64_t fingerprint = tape.fingerprint();
-  tape.set_settings(settings_with({{"an option", true}}));
-  tape.seal();
-  CHECK_FALSE(KeyEqual()(tape.key().view(), key.view()));
-  CHECK(tape.fingerprint() == fingerprint);
+  Tape other;
+  other.set_settings(settings_with({{"an option", true}}));
+  record(other, negate, other.use(input));
+  other.seal();
+  CHECK_FALSE(KeyEqual()(tape.key().view(), other.key().view()));
+  CHECK(tape.fingerprint() == other.fingerprint());
 }
 
 TEST_CASE_FIXTURE(OnTape, "layers that repeat share a program") {

@@ -37,8 +37,7 @@ class Pool {
 
  private:
   void grow() {
-    TORCH_CHECK_WITH(OutOfMemoryError, end_ < kEndNumber,
-                     "TPU out of memory: too many live tensors");
+    if (end_ >= kEndNumber) raise(out_of_memory("There are too many live tensors."));
     chunks_[end_ / kChunk] = std::make_unique<std::array<Allocation, kChunk>>();
     for (Allocation& allocation : *chunks_[end_ / kChunk]) {
       allocation.number = end_++;
@@ -71,12 +70,24 @@ void release(void* context) {
   auto& allocation = *static_cast<Allocation*>(context);
   allocation.device->memory().release(allocation.reserved_bytes);
   tell_profiler(allocation, -allocation.reserved_bytes);
+  if (Origin* origin = std::exchange(allocation.origin, nullptr)) {
+    origin->bytes -= allocation.reserved_bytes;
+    --origin->tensors;
+  }
   allocation.array = nullptr;
   allocation.is_running_state = false;
   allocation.earlier.clear();
   allocation.untyped = std::vector<std::byte>();
   allocation.likely_dtype = std::nullopt;
   pool.give_back(allocation);
+}
+
+int64_t stored_bytes(const execute::Device& device, int64_t bytes, c10::IntArrayRef dims) {
+  const auto of_array = device.executor().runs_on.stored_bytes;
+  if (of_array == nullptr || dims.empty()) return bytes;
+  const int64_t count = c10::multiply_integers(dims);
+  const bool is_dense = count > 0 && bytes % count == 0 && bytes / count <= item_size(c128);
+  return is_dense ? of_array({dims.data(), dims.size()}, bytes / count) : bytes;
 }
 
 class Allocator final : public c10::DeviceAllocator {
@@ -90,25 +101,29 @@ class Allocator final : public c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     if (execute::Runtime* runtime = execute::Runtime::if_open()) {
       for (const auto& device : runtime->devices())
-        device->wait(device->flush(trace::Cut::synchronize));
+        with_torch_errors([&] { device->finish(trace::Cut::synchronize); });
+      target::of_client(runtime->client()).release_spare_memory();
     }
   }
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const execute::MemoryLedger& memory = device_at(index).memory();
+    execute::Device& device = device_at(index);
+    const execute::MemoryLedger& memory = device.memory();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* bytes : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
-                        &stats.requested_bytes}) {
+    for (auto* bytes : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes}) {
       (*bytes)[0].current = memory.allocated();
       (*bytes)[0].peak = memory.peak();
     }
+    stats.reserved_bytes[0].current = device.memory_report().reserved();
+    stats.reserved_bytes[0].peak = memory.peak_reserved();
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
   void resetPeakStats(c10::DeviceIndex index) override { device_at(index).memory().reset_peak(); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    const execute::MemoryLedger& memory = device_at(index).memory();
-    return {memory.capacity() - memory.allocated(), memory.capacity()};
+    execute::Device& device = device_at(index);
+    const int64_t capacity = device.memory().capacity();
+    return {std::max<int64_t>(capacity - device.memory_report().reserved(), 0), capacity};
   }
 };
 
@@ -125,11 +140,13 @@ int64_t Allocation::offset_of(const void* address) {
   return reinterpret_cast<intptr_t>(address) & ((int64_t{1} << kOffsetBits) - 1);
 }
 
-c10::DataPtr allocate(execute::Device& device, size_t bytes) {
+c10::DataPtr allocate(execute::Device& device, size_t bytes, c10::IntArrayRef dims) {
   if (bytes == 0) return {nullptr, nullptr, release, torch_device(device)};
-  const int64_t reserved = trace::context.capture == nullptr ? static_cast<int64_t>(bytes) : 0;
+  int64_t reserved = 0;
   try {
     if (bytes >> kOffsetBits != 0) device.memory().refuse(static_cast<double>(bytes));
+    if (trace::context.capture == nullptr)
+      reserved = stored_bytes(device, static_cast<int64_t>(bytes), dims);
     device.memory().reserve(reserved);
   } catch (const Error& error) {
     note_lack_of_memory(device);
@@ -140,11 +157,17 @@ c10::DataPtr allocate(execute::Device& device, size_t bytes) {
   allocation.reserved_bytes = reserved;
   allocation.bytes = static_cast<int64_t>(bytes);
   tell_profiler(allocation, reserved);
-  return {address_of(allocation), &allocation, release, torch_device(device)};
+  c10::DataPtr data{address_of(allocation), &allocation, release, torch_device(device)};
+  allocation.origin = origin_for(device.index(), reserved);
+  if (allocation.origin != nullptr) {
+    allocation.origin->bytes += reserved;
+    ++allocation.origin->tensors;
+  }
+  return data;
 }
 
-c10::Storage make_storage(execute::Device& device, size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, allocate(device, bytes), &allocator,
+c10::Storage make_storage(execute::Device& device, size_t bytes, c10::IntArrayRef dims) {
+  return {c10::Storage::use_byte_size_t(), bytes, allocate(device, bytes, dims), &allocator,
           /*resizable=*/true};
 }
 
@@ -155,7 +178,8 @@ at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype) {
 
 at::Tensor make_tensor(execute::Device& device, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides, size_t bytes) {
-  at::Tensor tensor = make_tensor(make_storage(device, bytes), c10::scalarTypeToTypeMeta(dtype));
+  at::Tensor tensor =
+      make_tensor(make_storage(device, bytes, sizes), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

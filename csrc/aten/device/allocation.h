@@ -1,6 +1,7 @@
 #pragma once
 
 #include "aten/device/common.h"
+#include "aten/device/origins.h"
 
 namespace systole::aten {
 
@@ -22,18 +23,20 @@ struct Allocation {
   // The type to start from if a part is written first; absent for a bare storage.
   std::optional<DType> likely_dtype;
   Dims likely_dims;
-  // A placeholder in a capture takes no memory.
+  // With the padding to tiles. A placeholder in a capture takes no memory.
   int64_t reserved_bytes = 0;
+  Origin* origin = nullptr;
   uint32_t number = 0;
 
   static Allocation& containing(const void* address);
   static int64_t offset_of(const void* address);
 };
 
-// Raises torch.OutOfMemoryError where the device has no room. Zero bytes have no Allocation.
-c10::DataPtr allocate(execute::Device& device, size_t bytes);
+// Raises torch.OutOfMemoryError where the device has no room. Zero bytes have no Allocation. With
+// the `dims` of an array that fills it, it counts for what that takes on the device.
+c10::DataPtr allocate(execute::Device& device, size_t bytes, c10::IntArrayRef dims = {});
 
-c10::Storage make_storage(execute::Device& device, size_t bytes);
+c10::Storage make_storage(execute::Device& device, size_t bytes, c10::IntArrayRef dims = {});
 // It has no sizes yet.
 at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype);
 // A tensor on a new storage that holds nothing yet.

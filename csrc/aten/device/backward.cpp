@@ -94,12 +94,12 @@ trace::ThreadId users_thread() {
   return pass ? pass->thread() : own;
 }
 
-void watch_backward(execute::Device& device) {
+bool watch_backward(execute::Device& device) {
   const int task = autograd::get_current_graph_task_id();
   const auto is_current = [&](const Watched& one) {
     return one.task == task && one.device == &device;
   };
-  if (task < 0 || is_current(latest)) return;
+  if (task < 0 || is_current(latest)) return false;
   // A task may run on several threads. None adds to a gradient while the first saves them.
   static auto& mutex = *new std::mutex;
   static auto& all = *new std::vector<Watched>;
@@ -107,7 +107,7 @@ void watch_backward(execute::Device& device) {
   std::erase_if(all, [](const Watched& one) { return one.pass.expired(); });
   if (const auto found = std::ranges::find_if(all, is_current); found != all.end()) {
     latest = *found;
-    return;
+    return false;
   }
 
   const auto node = autograd::get_current_node();
@@ -128,6 +128,7 @@ void watch_backward(execute::Device& device) {
     if (!is_nested)
       autograd::Engine::get_default_engine().queue_callback([pass] { pass->finish(); });
   });
+  return !is_nested;
 }
 
 }  // namespace systole::aten

@@ -10,7 +10,7 @@ trace::ThreadId users_thread();
 
 // Call after each op. If it is part of a backward pass, the pass ends with a cut, which every
 // training loop agrees on. A failure of the step so far is then raised, and the gradients are as
-// they were before the pass.
-void watch_backward(execute::Device& device);
+// they were before the pass. Returns whether the pass has started with this op.
+bool watch_backward(execute::Device& device);
 
 }  // namespace systole::aten

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "aten/device/op_scope.h"
+#include "aten/device/pinned.h"
 #include "aten/device/running_state.h"
 #include "aten/device/storage.h"
 #include "aten/dispatch/fallback.h"
@@ -79,12 +80,13 @@ void check_range_of_doubles(const at::Tensor& host, const execute::Executor& exe
               "Scale or clamp the tensor, or keep it on the CPU");
 }
 
-void upload(const at::Tensor& to, const at::Tensor& from) {
+void upload(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const Place place(to);
   if (!place.whole || from.numel() < to.numel()) {
-    to.copy_(at::empty(from.sizes(), to.options()).copy_(from));
+    to.copy_(at::empty(from.sizes(), to.options()).copy_(from, non_blocking));
     return;
   }
+  finish_copies_of(from, /*will_write=*/false);
   const at::Tensor host = from.is_cpu() && !from._is_zerotensor() && same_bytes(to, from)
                               ? from
                               : with_bits_of(to, at::empty_strided(to.sizes(), to.strides(),
@@ -99,10 +101,42 @@ void upload(const at::Tensor& to, const at::Tensor& from) {
   const int64_t needed = executor.keeps_upload({u8, {allocation.bytes}}) ? allocation.bytes : 1;
   std::vector<std::byte> kept(bytes, untyped ? bytes + needed : bytes);
   trace::ArrayPtr array =
-      untyped ? nullptr : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes);
+      untyped ? nullptr
+              : allocation.device->upload(std::make_shared<Type>(memory_type(to)), bytes,
+                                          non_blocking ? pinned_block(bytes) : nullptr);
   const DeviceLock lock(*allocation.device);
   allocation.array.swap(array);
   allocation.untyped.swap(kept);
+}
+
+execute::HostMemory memory_of(const at::Tensor& host) {
+  return {host.mutable_data_ptr(), std::make_shared<c10::Storage>(host.storage())};
+}
+
+// As on CUDA, only a copy to pinned memory can return before it has ended. Returns false if this
+// one cannot.
+bool start_download(const at::Tensor& to, const at::Tensor& from) {
+  const bool converts = compute_dtype(to.scalar_type()) && compute_dtype(from.scalar_type());
+  const auto block = to.is_cpu() ? pinned_block(to.const_data_ptr()) : nullptr;
+  if (!block || !to.is_non_overlapping_and_dense() || trace::context.capture != nullptr ||
+      settings().mode == trace::Mode::debug ||
+      (to.scalar_type() != from.scalar_type() && !converts))
+    return false;
+  const at::Tensor source =
+      Place(from).whole && same_bytes(to, from)
+          ? from
+          : with_bits_of(
+                to, at::empty_strided(to.sizes(), to.strides(), to.options().device(from.device())))
+                .copy_(from);
+  execute::Device& device = owner_of(from);
+  const trace::ArrayPtr array = [&] {
+    Recording recording(device);
+    return array_of(recording, source);
+  }();
+  // That of a storage which has shrunk is longer.
+  if (array->type->bytes() != static_cast<int64_t>(to.nbytes())) return false;
+  device.start_download(array, {to.mutable_data_ptr(), block});
+  return true;
 }
 
 void download(const at::Tensor& to, const at::Tensor& from) {
@@ -128,10 +162,10 @@ void download(const at::Tensor& to, const at::Tensor& from) {
   }
   if (array) {
     if (to.is_cpu() && place.whole && array->type->bytes() == bytes && same_bytes(to, from)) {
-      return device.download(array, to.mutable_data_ptr());
+      return device.download(array, memory_of(to));
     }
     staging = at::empty({array->type->bytes()}, host_bytes);
-    device.download(array, staging.mutable_data_ptr(), view_span_of(from, place, *array->type));
+    device.download(array, memory_of(staging), view_span_of(from, place, *array->type));
   }
   const at::Tensor view =
       staging.narrow(0, 0, bytes - bytes % from.element_size()).view(from.scalar_type());
@@ -149,7 +183,7 @@ void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
   to.copy_(there);
 }
 
-at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.is_same(from)) return to;
   TORCH_CHECK(!to._is_zerotensor(), "ZeroTensors are immutable. Materialize it with clone()");
   if (from._is_zerotensor()) return to.zero_();
@@ -164,8 +198,12 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   const OpScope scope;
   execute::Device& device = owner_of(on_tpu(to) ? to : from);
   with_torch_errors([&] {
-    if (!on_tpu(from)) return upload(to, from);
-    if (!on_tpu(to)) return download(to, from);
+    if (!on_tpu(from)) return upload(to, from, non_blocking);
+    if (!on_tpu(to)) {
+      finish_copies_of(to, /*will_write=*/true);
+      if (!non_blocking || !start_download(to, from)) download(to, from);
+      return;
+    }
     if (to.device() != from.device()) return copy_between_devices(to, from);
     copy_on_device(to, to.sizes() == from.sizes() ? from : from.expand(to.sizes()));
   });

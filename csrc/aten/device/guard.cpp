@@ -2,6 +2,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include "aten/device/backward.h"
 #include "aten/device/common.h"
 #include "aten/device/pending_writes.h"
 
@@ -15,18 +16,22 @@ struct Timestamp {
   Clock::time_point time;
 };
 
+// Before the plugin opens there is no work, and asking must not open it.
+bool idle() { return execute::Runtime::if_open() == nullptr && !pjrt::in_forked_child(); }
+
 struct Event {
   c10::DeviceIndex device;
   PendingWrites earlier_writes = pending_writes(device);
-  // Recording an untimed event never cuts, so its launch is unknown until someone asks.
-  std::optional<trace::LaunchId> known_launch;
+  // Null if the plugin was not open.
+  execute::Milestone milestone = idle() ? nullptr : device_at(device).milestone();
   std::shared_ptr<Timestamp> timestamp;
-
-  trace::LaunchId launch() {
-    if (!known_launch) known_launch = device_at(device).flush(trace::Cut::event);
-    return *known_launch;
-  }
 };
+
+// A wait raises the failures of its thread, which may not have run an op yet.
+execute::Device& device_to_wait_for(c10::DeviceIndex index) {
+  trace::context.thread = users_thread();
+  return device_at(index);
+}
 
 c10::StreamId& current_stream(c10::DeviceIndex index) {
   thread_local std::array<c10::StreamId, std::numeric_limits<c10::DeviceIndex>::max() + 1>
@@ -37,9 +42,6 @@ c10::StreamId& current_stream(c10::DeviceIndex index) {
 c10::Stream stream(c10::DeviceIndex index, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, {kTpu, index}, id);
 }
-
-// Before the plugin opens there is no work, and asking must not open it.
-bool idle() { return execute::Runtime::if_open() == nullptr && !pjrt::in_forked_child(); }
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -70,7 +72,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (idle()) return;
     RECORD_FUNCTION("tpu: synchronize", c10::ArrayRef<const c10::IValue>());
     for (const auto& write : pending_writes(resolved)) write->deliver();
-    with_torch_errors([&] { device_at(resolved).synchronize(); });
+    with_torch_errors([&] { device_to_wait_for(resolved).synchronize(); });
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -101,37 +103,49 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
-    if (*handle == nullptr) *handle = new Event;
-    Event& event = *static_cast<Event*>(*handle) = {stream.device_index()};
-    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
-    event.launch();
-    event.timestamp = std::make_shared<Timestamp>();
-    DeviceLock(device_at(event.device)).launches().when_idle([timestamp = event.timestamp] {
-      timestamp->time = Clock::now();
-      timestamp->taken.set();
-    });
+    auto event = std::make_unique<Event>(stream.device_index());
+    // Only an event that is timed cuts the tape.
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
+      execute::Device& device = device_at(event->device);
+      event->timestamp = std::make_shared<Timestamp>();
+      with_torch_errors([&] {
+        device.when_idle([timestamp = event->timestamp] {
+          timestamp->time = Clock::now();
+          timestamp->taken.set();
+        });
+      });
+      event->milestone = device.milestone();
+    }
+    delete static_cast<Event*>(std::exchange(*handle, event.release()));
   }
   // Values carry their own dependencies, across devices too.
   void block(void* /*handle*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* handle) const override {
-    auto* event = static_cast<Event*>(handle);
-    return event == nullptr || idle() ||
-           (std::ranges::all_of(event->earlier_writes, &PendingWrite::finished) &&
-            device_at(event->device).finished(event->launch()));
+    if (handle == nullptr) return true;
+    // A copy, since another thread may record it anew.
+    const Event event = *static_cast<Event*>(handle);
+    return std::ranges::all_of(event.earlier_writes, &PendingWrite::finished) &&
+           with_torch_errors([&] {
+             return !event.milestone ||
+                    device_to_wait_for(event.device).has_passed(event.milestone);
+           });
   }
   void synchronizeEvent(void* handle) const override {
-    auto* event = static_cast<Event*>(handle);
-    if (event == nullptr || idle()) return;
-    for (const auto& write : event->earlier_writes) write->deliver();
-    device_at(event->device).wait(event->launch());
+    if (handle == nullptr) return;
+    const Event event = *static_cast<Event*>(handle);
+    for (const auto& write : event.earlier_writes) write->deliver();
+    if (event.milestone)
+      with_torch_errors([&] { device_to_wait_for(event.device).wait_for(event.milestone); });
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
-    const auto time_of = [](void* handle) {
+    const auto time_of = [this](void* handle) {
       const auto* event = static_cast<Event*>(handle);
       TORCH_CHECK_VALUE(event != nullptr && event->timestamp,
                         "Both events must be created with enable_timing=True and recorded");
-      event->timestamp->taken.wait();
-      return event->timestamp->time;
+      const std::shared_ptr<Timestamp> timestamp = event->timestamp;
+      synchronizeEvent(handle);
+      timestamp->taken.wait();
+      return timestamp->time;
     };
     return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
   }

@@ -1,59 +1,12 @@
 // What PyTorch asks of an accelerator outside any op. None of it opens the plugin.
-#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
-
-#include <map>
 
 #include "aten/device/generator.h"
+#include "aten/device/pinned.h"
 #include "aten/device/storage.h"
 
 namespace systole::aten {
 namespace {
-
-// PJRT stages transfers itself, so pinned memory is ordinary memory that is known to be "pinned".
-class PinnedAllocator final : public at::HostAllocator {
- public:
-  static PinnedAllocator& instance() {
-    static auto& allocator = *new PinnedAllocator;
-    return allocator;
-  }
-
-  c10::DataPtr allocate(size_t bytes) override {
-    bytes = std::max<size_t>(bytes, 1);
-    void* data = c10::alloc_cpu(bytes);
-    const std::lock_guard lock(mutex_);
-    blocks_.emplace(reinterpret_cast<uintptr_t>(data), bytes);
-    return {data, data, release, at::kCPU};
-  }
-  bool owns(const void* data) {
-    const auto address = reinterpret_cast<uintptr_t>(data);
-    const std::lock_guard lock(mutex_);
-    const auto block = blocks_.lower_bound(address);
-    return block != blocks_.end() && address < block->first + block->second;
-  }
-  void copy_data(void* destination, const void* source, size_t bytes) const override {
-    default_copy_data(destination, source, bytes);
-  }
-  // A copy has left the host's memory by the time it returns.
-  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
-    return true;
-  }
-  void empty_cache() override {}
-  at::HostStats get_stats() override { return {}; }
-  void reset_accumulated_stats() override {}
-  void reset_peak_stats() override {}
-
- private:
-  static void release(void* data) {
-    const std::lock_guard lock(instance().mutex_);
-    instance().blocks_.erase(reinterpret_cast<uintptr_t>(data));
-    c10::free_cpu(data);
-  }
-
-  std::mutex mutex_;
-  std::map<uintptr_t, size_t, std::greater<>> blocks_;
-};
 
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
@@ -85,10 +38,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
     return new_generator(index);
   }
-  bool isPinnedPtr(const void* data) const override {
-    return PinnedAllocator::instance().owns(data);
-  }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
+  bool isPinnedPtr(const void* data) const override { return pinned_block(data) != nullptr; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(*storage.unsafeGetStorageImpl(), bytes);
   }
@@ -96,7 +47,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 [[maybe_unused]] const bool registered = [] {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  at::setHostAllocator(kTpu, &PinnedAllocator::instance());
+  at::setHostAllocator(kTpu, &pinned_allocator());
   return true;
 }();
 

@@ -24,11 +24,9 @@ void check_second_argument(const c10::OperatorHandle& op, torch::jit::Stack* sta
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
-void check_second_arguments(torch::Library& library) {
-  for (const char* name :
-       {"lstm.data", "gru.data", "rnn_tanh.data", "rnn_relu.data", "_reshape_from_tensor"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<check_second_argument>());
-  }
+void check_shape_argument(torch::Library& library) {
+  library.impl("_reshape_from_tensor",
+               torch::CppFunction::makeFromBoxedFunction<check_second_argument>());
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> batch_norm_no_update(
@@ -63,12 +61,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
                            "mkldnn_convolution"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<refuse>());
   }
-  check_second_arguments(m);
+  check_shape_argument(m);
   m.impl("_batch_norm_no_update", batch_norm_no_update);
 }
 
-// Autograd has to see the parts of these ops.
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { check_second_arguments(m); }
+// Autograd has to see the parts of that op.
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { check_shape_argument(m); }
 
 // Autograd asks for a nested tensor's sizes in a place where an exception aborts the process.
 TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, m) {

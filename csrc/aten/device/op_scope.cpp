@@ -45,6 +45,7 @@ OpScope::OpScope() : outermost_(!context.inside_op) {
     with_torch_errors(recover_from_lack_of_memory);
   notify(&Listener::op_started);
   trace::load_settings(context.thread);
+  ++context.call;
   context.inside_op = true;
 }
 
@@ -54,14 +55,17 @@ void OpScope::finish(execute::Device& device) const {
   if (context.capture != nullptr) return;
   const Mode mode = context.settings.mode;
   if (outermost_) notify(&Listener::op_finished);
+  if (outermost_ && context.departures != 0)
+    notify(&Listener::departed, std::exchange(context.departures, 0));
   with_torch_errors([&] {
     if (mode == Mode::debug) {
       device.flush(Cut::op);
       device.synchronize();
     } else if (outermost_) {
-      watch_backward(device);
-      if (mode == Mode::strict || device.is_full())
-        device.flush(mode == Mode::strict ? Cut::op : Cut::full);
+      const bool starts_backward = watch_backward(device);
+      if (mode == Mode::strict) return device.flush(Cut::op);
+      if (starts_backward) device.flush(Cut::forward);
+      if (device.is_full()) device.flush(Cut::full);
     }
   });
 }

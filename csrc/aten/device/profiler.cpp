@@ -125,8 +125,8 @@ class Session final : public libkineto::IActivityProfilerSession {
           add(look.type, name_of(*activity), number, op(cause_of(*activity)));
       work.device = activity->device;
       work.resource = look.row;
-      work.startTime = activity->work == Work::launch ? std::max(activity->called, entry->second)
-                                                      : activity->called;
+      work.startTime =
+          std::max(activity->started, activity->work == Work::launch ? entry->second : 0);
       const int64_t finished = activity->finished;
       work.endTime = std::max(work.startTime, finished != 0 ? finished : end);
       if (activity->work == Work::launch) entry->second = work.endTime;

@@ -18,7 +18,7 @@ void keep_running_state(const DeviceLock& lock, Allocation& allocation) {
   const trace::ArrayPtr& array = allocation.array;
   if (!array) return;
   // Keeping every value that a loop makes would turn each into a result of its program.
-  if (!array->is_pending() || allocation.earlier.empty()) allocation.earlier.push_back(array);
+  if (!array->is_on_open_tape() || allocation.earlier.empty()) allocation.earlier.push_back(array);
 }
 
 void recover_running_state(const DeviceLock& lock, Allocation& allocation) {

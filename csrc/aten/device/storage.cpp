@@ -83,8 +83,7 @@ const trace::ArrayPtr& typed_array(Recording& recording, const Place& place,
         recording.tape().array(transform(recording, Step::zeros, 0, type, 0, hlo::zeros_like));
   } else {
     allocation.array =
-        recording.device().upload(std::make_shared<Type>(type), allocation.untyped.data());
-    allocation.untyped = std::vector<std::byte>();
+        recording.queue_upload(std::make_shared<Type>(type), std::exchange(allocation.untyped, {}));
   }
   return allocation.array;
 }
@@ -255,10 +254,14 @@ void mark_dynamic(const at::Tensor& tensor, int64_t dim, int64_t bound) {
                     "Only a dense tensor can be marked as dynamic.");
   if (tensor.numel() == 0) return;
   const Place place(tensor);
+  // An array has its dimensions in the order of their strides.
+  int64_t outer = 1;
+  for (int64_t other = 0; other < tensor.dim(); ++other) {
+    if (tensor.stride(other) > tensor.stride(dim)) outer *= tensor.size(other);
+  }
   Recording recording(*place.allocation.device);
-  recording.recorder().bounder().mark(
-      *typed_array(recording, place, tensor),
-      {tensor.size(dim), bound, product(tensor.sizes().slice(0, dim).vec())});
+  recording.recorder().bounder().mark(*typed_array(recording, place, tensor),
+                                      {tensor.size(dim), bound, outer});
 }
 
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {

@@ -1,16 +1,15 @@
 #include "aten/dispatch/capture.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
 #include <c10/core/DefaultDtype.h>
 
 #include <unordered_map>
 
-#include "aten/device/generator.h"
+#include "aten/dispatch/session.h"
 #include "aten/dispatch/warnings.h"
 #include "compile/program.h"
 #include "hlo/elementwise.h"
 #include "hlo/inlining.h"
+#include "trace/open_ended.h"
 
 namespace systole::aten {
 namespace {
@@ -25,68 +24,6 @@ const trace::Op& compiled_graph() {
 int64_t offset_bytes(const at::Tensor& tensor) {
   return tensor.storage_offset() * tensor.element_size();
 }
-
-// While this lives, the thread's ops go to a tape of their own, which is never launched.
-class Session : public trace::Capture {
- public:
-  // A stand-in with gaps is slow to read, so only those marked `exact` have the gaps of their
-  // input.
-  Session(execute::Device& device, const Tensors& inputs, bool with_offsets,
-          const std::vector<bool>& exact)
-      : device_(device) {
-    for (const at::Tensor& input : inputs) {
-      TORCH_CHECK(input.device() == torch_device(device), "expected a tensor on ",
-                  torch_device(device), ", not ", input.device());
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const at::Tensor& input = inputs[i];
-      const bool as_it_is = with_offsets || exact[i] || input.is_non_overlapping_and_dense();
-      add_placeholder(input,
-                      as_it_is ? input.strides().vec()
-                               : at::infer_dense_strides(input.sizes(), input.strides()),
-                      with_offsets ? input.storage_offset() : 0);
-    }
-  }
-
-  // The value that a tensor has now, in its own shape.
-  Slot value_of(const at::Tensor& tensor) const {
-    Recording recording(device_);
-    return read(recording, tensor);
-  }
-
- private:
-  struct Redirection {
-    explicit Redirection(Session& session) {
-      TORCH_CHECK(trace::context.capture == nullptr, "a capture is under way already");
-      trace::context.capture = &session;
-    }
-    ~Redirection() { trace::context.capture = nullptr; }
-  };
-
-  void add_placeholder(const at::Tensor& input, const Dims& strides, int64_t offset) {
-    const size_t bytes =
-        at::detail::computeStorageNbytes(input.sizes(), strides, input.itemsize(), offset);
-    const at::Tensor& tensor = placeholders.emplace_back(
-        make_tensor(device_, input.scalar_type(), input.sizes(), strides, bytes));
-    tensor.unsafeGetTensorImpl()->set_storage_offset(offset);
-    tensor._set_conj(input.is_conj());
-    tensor._set_neg(input.is_neg());
-    const auto array = std::make_shared<trace::Array>(
-        std::make_shared<Type>(Type{storage_dtype(input.scalar_type()), input.sizes().vec()}));
-    Recording recording(device_);
-    const Slot slot = tape.use(array);
-    if (input.numel() > 0) write(recording, tensor, slot);
-    stored.push_back(input.numel() > 0 ? Place(tensor).allocation.array : nullptr);
-  }
-
-  execute::Device& device_;
-  Redirection redirection_{*this};
-
- public:
-  // By input: its stand-in, and the array in that stand-in's storage.
-  Tensors placeholders;
-  std::vector<trace::ArrayPtr> stored;
-};
 
 // Where a check fails, each result becomes NaN or the largest integer.
 hlo::Fragment marking_failures(hlo::Fragment fragment) {
@@ -149,7 +86,7 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
   for (int i = 0; i < std::ssize(inputs); ++i) {
     const at::Tensor& tensor = session.placeholders[i];
     storage_numbers.emplace(tensor.storage().unsafeGetStorageImpl(), i);
-    if (tensor.numel() > 0 && Place(tensor).allocation.array != session.stored[i]) {
+    if (session.has_written(i)) {
       writes_.push_back({i, add_result(session.value_of(tensor))});
     }
   }
@@ -172,18 +109,17 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
 
   fragment_ = trace::merge(session.tape, results);
   node_count_ = std::ssize(session.tape.nodes());
+  may_never_end_ = trace::may_never_end(session.tape);
   words_ = session.tape.words();
   random_words_ = session.random_words;
   warnings_ = std::move(session.warnings);
   for (const trace::ArrayPtr& array : session.tape.inputs()) {
     const auto input = static_cast<int>(operands_.size());
     const bool given = input < std::ssize(inputs) && inputs[input].numel() > 0;
-    require(given || array->buffer || array->type->bytes() == 0,
-            "a captured function used a pending tensor that is not one of its arguments");
+    const bool is_constant = !given && session.is_constant(*array);
     // An input with no elements still needs an array in its place.
-    operands_.push_back(given
-                            ? Operand{input}
-                            : Operand{-1, array->buffer ? array : device_.upload(array->type, "")});
+    operands_.push_back(given ? Operand{input}
+                              : Operand{-1, is_constant ? array : device_.upload(array->type, "")});
   }
 }
 
@@ -191,14 +127,13 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
   for (const Warning& warning : warnings_) warn(warning);
   const OpScope scope;
   std::vector<c10::Storage> storages;
-  for (const NewStorage& storage : storages_)
-    storages.push_back(make_storage(device_, storage.bytes));
-  std::vector<int32_t> words = words_;
-  uint64_t key = 0;
-  for (const trace::RandomWord& word : random_words_) {
-    if (word.starts_op) key = next_random_key(std::nullopt, device_);
-    words[word.position] = static_cast<int32_t>(key >> word.shift);
+  for (const NewStorage& storage : storages_) {
+    const auto dims = storage.result < 0
+                          ? c10::IntArrayRef()
+                          : c10::IntArrayRef(fragment_->results[storage.result]->dims);
+    storages.push_back(make_storage(device_, storage.bytes, dims));
   }
+  const std::vector<int32_t> words = with_fresh_keys(words_, random_words_, device_);
 
   with_torch_errors([&] {
     Recording recording(device_);
@@ -207,8 +142,10 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
       slots.push_back(operand.constant ? recording.tape().use(operand.constant)
                                        : read(recording, inputs.at(operand.input)));
     }
-    const Slot first = recording.record(compiled_graph(), fragment_, slots, words,
-                                        precision_for(*fragment_), node_count_);
+    const trace::Op& op = may_never_end_ ? trace::looping_graph_op() : compiled_graph();
+    const Slot first =
+        recording.record(op, fragment_, slots, words, precision_for(*fragment_), node_count_);
+    pass_on_random_words(random_words_);
     for (const Write& change : writes_)
       write(recording, inputs[change.input], first + change.result);
     for (size_t i = 0; i < storages.size(); ++i) {

@@ -51,6 +51,7 @@ class CapturedGraph {
   execute::Device& device_;
   hlo::FragmentPtr fragment_;
   int64_t node_count_ = 0;
+  bool may_never_end_ = false;
   std::vector<Operand> operands_;
   std::vector<int32_t> words_;
   std::vector<trace::RandomWord> random_words_;

@@ -4,7 +4,6 @@
 
 namespace systole::lowering {
 
-class Convolution;
 struct Sliding;
 
 // The computations whose best form depends on the target. This class has the plain StableHLO for
@@ -25,14 +24,6 @@ class Forms {
   // The maximum along `dim`, which is kept. It may ignore a NaN, which `exp` passes on anyway.
   virtual Value softmax_shift(const Value& x, int64_t dim) const { return amax(x, {dim}, true); }
 
-  // `dot_general`, with a result of `dtype`.
-  virtual Value dot(const Value& a, const Value& b, const Contraction& contraction,
-                    DType dtype) const {
-    return dot_general(a, b, contraction, dtype);
-  }
-  // `matmul`, of operands whose order in memory is known.
-  virtual Value matrix_product(const Tensor& a, const Tensor& b) const;
-  virtual std::unique_ptr<Convolution> convolution(Sliding sliding, int64_t groups) const;
   // Reduces each window. The padding holds the initial values.
   virtual Values reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
                                 const Reducer& reducer) const;

@@ -50,7 +50,6 @@ struct Dim {
   operator int64_t() const { return index; }
 };
 
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t wrap_dim(int64_t dim, int64_t rank);
 // Wrapped and sorted; a repeat fails. None and an empty list stand for all dimensions.
 Dims wrap_dims(const std::optional<Dims>& dims, int64_t rank);

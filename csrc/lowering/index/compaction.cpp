@@ -19,12 +19,12 @@ Value packed_places(const Value& chosen) { return select(chosen, running_count(c
 // The positions of the first `size` chosen elements of a vector, and then `fill`.
 Value positions_of(const Value& chosen, int64_t size, int64_t fill) {
   const Value places = packed_places(chosen);
-  return put_along(full({size}, places.dtype(), fill), 0, places,
-                   iota(places.dims(), 0, places.dtype()));
+  return put_once_along(full({size}, places.dtype(), fill), 0, places,
+                        iota(places.dims(), 0, places.dtype()));
 }
 
 // The coordinates of the first `size` elements that are not zero.
-Value nonzero_static(const Tensor& self, int64_t size, int64_t fill) {
+Value coordinates_of(const Tensor& self, int64_t size, const Operand& fill) {
   if (self.rank() == 0) return zeros({size, 0}, i64);
   const Value flat = positions_of(flatten(self.to(pred)), size, -1);
   const Dims strides = row_major_strides(self.dims());
@@ -32,6 +32,10 @@ Value nonzero_static(const Tensor& self, int64_t size, int64_t fill) {
   for (int64_t dim = 0; dim < self.rank(); ++dim)
     columns.push_back(self.numel() == 0 ? flat : flat / strides[dim] % self.size(dim));
   return select(unsqueeze(flat < 0, 1), fill, stack(columns, 1).to(i64));
+}
+
+Value nonzero_static(const Tensor& self, int64_t size, const Tensor& fill) {
+  return coordinates_of(self, size, fill.to(i64));
 }
 
 template <bool kUpper>
@@ -47,7 +51,7 @@ Value triangle_indices(int64_t rows, int64_t columns, int64_t diagonal,
     size += std::clamp<int64_t>(kUpper ? columns - row - diagonal : row + diagonal + 1, 0, columns);
   }
   const Value inside = kUpper ? offset >= diagonal : offset <= diagonal;
-  return transpose(nonzero_static(inside, size, 0), {1, 0}).to(dtype.value_or(i64));
+  return transpose(coordinates_of(inside, size, 0), {1, 0}).to(dtype.value_or(i64));
 }
 
 // The order that sorts a matrix's rows: a stable sort by each column, from the last to the first.
@@ -78,7 +82,7 @@ Values unique(const Tensor& self, bool consecutive) {
   const Value is_new = amax(rows != pad_dim(rows, 0, 0, 1, -1), {1}) | (iota({size}, 0) == 0);
   const Value group = running_count(is_new) - 1, starts = positions_of(is_new, size, size);
   return {reshape(gather(rows, unsqueeze(starts, 1), {{0}}), self.dims()),
-          (order.defined() ? put_along(group, 0, order, group) : group).to(i64),
+          (order.defined() ? put_once_along(group, 0, order, group) : group).to(i64),
           (pad_dim(starts, size, 0, -1, 1) - starts).to(i64), sum(is_new.to(i32), {0})};
 }
 
@@ -119,8 +123,9 @@ Value masked_scatter_backward(const Tensor& grad, const Tensor& mask, const Dims
   const Value none = zeros(sizes, grad.dtype());
   if (grad.numel() == 0) return none;
   const auto [width, places] = MaskedRows(mask, grad.dims());
-  const Value rows = scatter(zeros({none.numel() / width, width}, grad.dtype()), places,
-                             reshape(grad, {places.numel(), width}), {{0}});
+  const Value rows =
+      scatter(zeros({none.numel() / width, width}, grad.dtype()), places,
+              reshape(grad, {places.numel(), width}), {.indexed = {0}, .is_unique = true});
   return reshape(pad_dim(flatten(rows), 0, 0, 0, none.numel() % width), sizes);
 }
 

@@ -9,6 +9,13 @@
 namespace systole::lowering {
 namespace {
 
+// Writes [positions..., others...] at coordinates along `dims`.
+Put put_at(const Value& coordinates, const Dims& dims) {
+  return without_widening([=](const Value& x, const Value& updates, const Combiner& combine) {
+    return forms().put_slices(x, coordinates, updates, dims, combine);
+  });
+}
+
 // The tensors in `x[a, :, b]`, as one array of coordinates.
 struct Subscript {
   Subscript(const Tensor& self, const Tensors& indices) {
@@ -75,8 +82,8 @@ Value index_put(const Tensor& self, const Tensors& indices, const Tensor& values
   Value updates = values;
   while (updates.rank() > std::ssize(shape) && updates.size(0) == 1) updates = squeeze(updates, 0);
   updates = transpose(broadcast_to(updates, shape), inverse_permutation(subscript.order));
-  return forms().put_slices(self, subscript.coordinates, updates, subscript.dims,
-                            accumulate ? Combiner(std::plus<>()) : nullptr);
+  return put_at(subscript.coordinates, subscript.dims)(
+      self, updates, accumulate ? Combiner(std::plus<>()) : nullptr);
 }
 
 // A vector of indices along `dim`, as a column of coordinates.
@@ -94,13 +101,17 @@ Value index_select(const Tensor& self, Dim dim, const Tensor& index) {
   return self.rank() == 0 ? reshape(rows, {}) : move_dim(rows, 0, dim);
 }
 
-// Writes slices along `dim`, once their indices are checked.
-Put put_rows(const Tensor& self, Dim dim, const Tensor& index, ErrorKind kind = ErrorKind::index) {
-  return [dim, rows = rows_of(at_least_1d(self), dim, index, kind)](
-             const Value& x, const Value& source, const Combiner& combine) {
+// Writes slices along `dim`.
+Put put_rows(const Value& rows, int64_t dim) {
+  return [=](const Value& x, const Value& source, const Combiner& combine) {
     const Value slices = move_dim(at_least_1d(source), dim, 0);
-    return reshape(forms().put_slices(at_least_1d(x), rows, slices, {dim}, combine), x.dims());
+    return reshape(put_at(rows, {dim})(at_least_1d(x), slices, combine), x.dims());
   };
+}
+
+// The same, once their indices are checked.
+Put put_rows(const Tensor& self, Dim dim, const Tensor& index, ErrorKind kind = ErrorKind::index) {
+  return put_rows(rows_of(at_least_1d(self), dim, index, kind), dim);
 }
 
 Value index_add(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source,
@@ -121,7 +132,17 @@ Value index_reduce(const Tensor& self, Dim dim, const Tensor& index, const Tenso
   require(self.dtype() != pred && !is_complex(self.dtype()), "not implemented for ", self.dtype());
   require(source.dtype() == self.dtype() && source.rank() == self.rank(),
           "the source does not fit");
-  return reduce_into(self, source, how, include_self, put_rows(self, dim, index));
+  if (!is_sparse_update(self, source))
+    return reduce_into(self, source, how, include_self, put_rows(self, dim, index));
+  const Value rows = rows_of(self, dim, index);
+  const Slots slots(rows, 0);
+  const auto take = [&](const Value& x, const Value& at) {
+    return move_dim(gather(x, at, {{dim}}), 0, dim);
+  };
+  const Value part = reduce_into(take(self, slots.index), source, how, include_self,
+                                 put_rows(slots.of_index, dim));
+  // Repeats of an index all write the same result.
+  return put_rows(rows, dim)(self, take(part, slots.of_index), nullptr);
 }
 
 Value index_copy(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source) {
@@ -137,9 +158,8 @@ Value index_fill(const Tensor& self, Dim dim, const Tensor& index, const Tensor&
   const Value x = at_least_1d(self);
   const Value rows =
       broadcast_to(value.checked_to(x.dtype()), inserted(drop(x.dims(), {dim}), 0, index.numel()));
-  return reshape(
-      forms().put_slices(x, rows_of(x, dim, index, ErrorKind::index, true), rows, {dim}, nullptr),
-      self.dims());
+  return reshape(put_at(rows_of(x, dim, index, ErrorKind::index, true), {dim})(x, rows, nullptr),
+                 self.dims());
 }
 
 const Lowerings lowerings{

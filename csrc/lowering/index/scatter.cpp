@@ -1,10 +1,15 @@
 // Reading and writing single elements: gather, scatter, take and put.
 #include "lowering/index/scatter.h"
 
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
+#include "lowering/index/sort.h"
 
 namespace systole::lowering {
 namespace {
+
+// A smaller table is cheaper to widen than its indices are to sort.
+constexpr int64_t kLeastSparseTable = 1 << 20;
 
 Addressing along(int64_t dim, int64_t rank) {
   const Dims others = drop(range(rank), {dim});
@@ -54,6 +59,18 @@ class Elements {
     return dynamic_update_slice(x, part, Values(x.rank(), scalar(i32, 0)));
   }
 
+  // The part of `x` that the index reaches, with repeats left out, and the same elements of that.
+  std::pair<Value, Elements> compacted(const Value& x) const {
+    const int64_t dim = addressing_.indexed[0];
+    const Slots slots(coordinates_, inverse_permutation(order_)[dim]);
+    Elements distinct = *this, within = *this;
+    distinct.coordinates_ = slots.index;
+    const Value part = distinct.take(x);
+    within.coordinates_ = slots.of_index;
+    within.reach_ = part.dims();
+    return {part, within};
+  }
+
  private:
   // The corner of the tensor that the index covers.
   Dims reach_;
@@ -79,10 +96,15 @@ Value scatter_elements(const Tensor& self, Dim dim, const Tensor& index, const T
   const Dims dims = at_least_1d(index).dims();
   const Value updates = source.is_number ? broadcast_to(source.checked_to(x.dtype()), dims)
                                          : corner(at_least_1d(source), dims);
-  return reshape(how.empty() ? elements.put(x, updates, nullptr)
-                             : reduce_into(x, updates, how, include_self,
-                                           std::bind_front(&Elements::put, &elements)),
-                 self.dims());
+  const auto reduced = [&](const Value& into, const Elements& at) {
+    return reduce_into(into, updates, how, include_self, std::bind_front(&Elements::put, &at));
+  };
+  const Put put = without_widening(std::bind_front(&Elements::put, &elements));
+  if (how.empty()) return reshape(put(x, updates, nullptr), self.dims());
+  if (!is_sparse_update(x, updates)) return reshape(reduced(x, elements), self.dims());
+  // Repeats of an index all write the same result.
+  const auto [part, within] = elements.compacted(x);
+  return put(x, within.take(reduced(part, within)), nullptr);
 }
 
 Value scatter_replace(const Tensor& self, Dim dim, const Tensor& index, const Tensor& source) {
@@ -113,9 +135,14 @@ Value take(const Tensor& self, const Tensor& index) {
 }
 
 Value put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
-  return reshape(put_along(flatten(self), 0, flat_index(self, index), flatten(source),
-                           accumulate ? Combiner(std::plus<>()) : nullptr),
-                 self.dims());
+  const Value at = flat_index(self, index);
+  const Put write =
+      without_widening([&](const Value& x, const Value& updates, const Combiner& combine) {
+        return put_along(x, 0, at, updates, combine);
+      });
+  return reshape(
+      write(flatten(self), flatten(source), accumulate ? Combiner(std::plus<>()) : nullptr),
+      self.dims());
 }
 
 const Lowerings lowerings{
@@ -142,6 +169,40 @@ Value take_along(const Value& x, int64_t dim, const Value& index) {
 Value put_along(const Value& x, int64_t dim, const Value& index, const Value& updates,
                 const Combiner& combine) {
   return scatter(x, unsqueeze(index, index.rank()), updates, along(dim, x.rank()), combine);
+}
+
+Value put_once_along(const Value& x, int64_t dim, const Value& index, const Value& updates) {
+  Addressing addressing = along(dim, x.rank());
+  addressing.is_unique = true;
+  return scatter(x, unsqueeze(index, index.rank()), updates, addressing);
+}
+
+bool is_sparse_update(const Value& table, const Value& updates) {
+  return table.dtype() != opmath(table.dtype()) && table.numel() >= kLeastSparseTable &&
+         updates.numel() > 0 && 2 * updates.numel() <= table.numel();
+}
+
+Put without_widening(Put put) {
+  return [put = std::move(put)](const Value& x, const Value& updates, const Combiner& combine) {
+    const DType dtype = x.dtype(), bits = forms().dtype_for_partial_write(dtype, x.type().bytes());
+    if (bits == dtype || !is_sparse_update(x, updates)) return put(x, updates, combine);
+    const Combiner on_bits = [&](const Value& old, const Value& update) {
+      return bitcast(combine(bitcast(old, dtype), bitcast(update, dtype)), bits);
+    };
+    return bitcast(put(bitcast(x, bits), bitcast(updates, bits), combine ? on_bits : nullptr),
+                   dtype);
+  };
+}
+
+// An index's slot is where it first appears in sorted order. The second sort takes that back to the
+// given order, for which a scatter would move single elements.
+Slots::Slots(const Value& indices, int64_t dim) {
+  const Values sorted = sort_with_indices(indices, dim);
+  const Value place = iota(indices.dims(), dim);
+  is_used = (place == 0) | (sorted[0] != pad_dim(sorted[0], 0, dim, 1, -1));
+  const Value first = scan(select(is_used, place, 0), 0, dim, maximum);
+  index = sorted[0];
+  of_index = sort({sorted[1], first}, dim)[1];
 }
 
 Reduction::Reduction(const std::string& name, DType dtype) {

@@ -1,11 +1,52 @@
 // Ops that rearrange elements into a new tensor.
+#include "lowering/index/shape.h"
+
 #include <algorithm>
 
-#include "lowering/core/lowering.h"
+#include "lowering/core/alternatives.h"
+#include "lowering/core/forms.h"
 #include "lowering/core/strides.h"
 
 namespace systole::lowering {
 namespace {
+
+constexpr int64_t kLongestPlainList = 64, kGroup = 16;
+
+// The time to compile one concatenation grows with the square of its number of operands.
+Value concatenate_in_groups(const Values& parts, int64_t dim) {
+  if (std::ssize(parts) <= kLongestPlainList) return concatenate(parts, dim);
+  Values groups;
+  for (int64_t first = 0; first < std::ssize(parts); first += kGroup) {
+    const int64_t end = std::min(first + kGroup, std::ssize(parts));
+    groups.push_back(materialized(concatenate({parts.begin() + first, parts.begin() + end}, dim)));
+  }
+  return concatenate_in_groups(groups, dim);
+}
+
+// A long list of one shape is stacked. Its parts then keep their places when their size is bounded,
+// and need no offset each.
+Value joined_along(const Values& parts, int64_t dim) {
+  const Dims& shape = parts[0].dims();
+  const auto is_alike = [&](const Value& part) { return part.dims() == shape; };
+  if (std::ssize(parts) <= kLongestPlainList || !std::ranges::all_of(parts, is_alike))
+    return concatenate_in_groups(parts, dim);
+  Values layers;
+  for (const Value& part : parts) layers.push_back(unsqueeze(part, dim));
+  return reshape(concatenate_in_groups(layers, dim),
+                 with(shape, dim, std::ssize(parts) * shape[dim]));
+}
+
+// The program is then the same whichever of the parts are empty.
+Values without_empty(const Values& parts, int64_t dim) {
+  const Dims empty = with(parts[0].dims(), dim, 0);
+  Values others;
+  for (const Value& part : parts) {
+    require(part.rank() == parts[0].rank() && with(part.dims(), dim, 0) == empty,
+            "the sizes do not match");
+    if (part.size(dim) > 0) others.push_back(part);
+  }
+  return others.empty() ? Values{parts[0]} : others;
+}
 
 Tensor cat(const Tensors& tensors, int64_t dim) {
   const DType result = destination_dtype(result_type(tensors));
@@ -17,19 +58,29 @@ Tensor cat(const Tensors& tensors, int64_t dim) {
     if (tensor.dims() != Dims{0}) parts.push_back(tensor.to(result));
   }
   if (parts.empty()) return zeros({0}, result);
-  const Value joined = concatenate(parts, wrap_dim(dim, parts[0].rank()));
+  dim = wrap_dim(dim, parts[0].rank());
+  const Value joined = joined_along(without_empty(parts, dim), dim);
   const bool one_format = std::ranges::all_of(
       tensors, [&](const Tensor& x) { return !in_format_of(x, joined).layout.empty(); });
   return one_format ? in_format_of(tensors[0], joined) : Tensor(joined);
 }
 
+// Writes the joined parts into `self`, from `start` on.
+Value place(const Tensor& self, const Tensors& parts, Dim dim, const Tensor& start) {
+  Values starts(self.rank(), scalar(i32, 0));
+  starts[dim] = start.to(i32);
+  return dynamic_update_slice(self, concatenate({parts.begin(), parts.end()}, dim), starts);
+}
+
 template <bool kUpper>
-Value triangle(const Tensor& self, int64_t diagonal) {
+Value triangle(const Tensor& self, const Tensor& diagonal) {
   require(self.rank() >= 2, "a triangle needs a matrix");
   const Dims matrix{self.size(-2), self.size(-1)};
   const Value offset = iota(matrix, 1) - iota(matrix, 0);
-  diagonal = std::clamp(diagonal, -matrix[0], matrix[1]);
-  return select(kUpper ? offset >= diagonal : offset <= diagonal, self, 0);
+  const Value edge = on_host({diagonal}, i32, [](auto numbers) {
+    return std::clamp<double>(numbers[0], INT32_MIN, INT32_MAX);
+  });
+  return select(kUpper ? offset >= edge : offset <= edge, self, 0);
 }
 
 Value flip(const Tensor& self, const Dims& dims) {
@@ -48,25 +99,24 @@ Value repeat(const Tensor& self, const Dims& repeats) {
   return reshape(broadcast_in_dim(reshape(self, sizes), split, mapping), merged);
 }
 
-Value rolled(const Value& x, int64_t shift, int64_t dim) {
-  const int64_t size = x.size(dim), moved = (shift % size + size) % size;
-  if (moved == 0) return x;
-  return concatenate({narrow(x, dim, size - moved, moved), narrow(x, dim, 0, size - moved)}, dim);
+Value rolled(const Value& x, const Tensor& shift, int64_t dim) {
+  const int64_t size = x.size(dim);
+  // A double would round a large shift, so the host cannot take this remainder.
+  const Value moved = constant_until_changed(shift, i64) % size;
+  const DType index = index_type(2 * size);
+  Values starts(x.rank(), scalar(index, 0));
+  starts[dim] = select(moved > 0, size - moved, -moved).to(index);
+  return dynamic_slice(concatenate({x, x}, dim), starts, x.dims());
 }
 
-Tensor roll(const Tensor& self, const Dims& shifts, const Dims& dims) {
+template <bool kKeepsFormat>
+Tensor roll(const Tensor& self, const Tensors& shifts, const Dims& dims) {
   require(shifts.size() == std::max<size_t>(dims.size(), 1), "each dimension needs its shift");
   if (self.numel() == 0) return self;
   if (dims.empty()) return reshape(rolled(flatten(self), shifts[0], 0), self.dims());
   Value x = self;
-  // PyTorch joins two parts for each dimension, and an empty part makes the result contiguous.
-  bool keeps_format = true;
-  for (size_t i = 0; i < dims.size(); ++i) {
-    const int64_t dim = wrap_dim(dims[i], x.rank());
-    x = rolled(x, shifts[i], dim);
-    keeps_format = keeps_format && shifts[i] % x.size(dim) != 0;
-  }
-  return keeps_format ? in_format_of(self, x) : Tensor(x);
+  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, shifts[i], wrap_dim(dims[i], x.rank()));
+  return kKeepsFormat ? in_format_of(self, x) : Tensor(x);
 }
 
 // `edges` has a pair for each dimension, from the last one backwards. A negative edge crops.
@@ -140,12 +190,12 @@ Value unfold_backward(const Tensor& grad, const Dims& sizes, int64_t dim, int64_
 }
 
 const Lowerings lowerings{
-    {"cat", cat},
+    {"systole::place_(Tensor(a!) self, Tensor[] parts, int dim, Scalar start) -> Tensor(a!)",
+     place},
     {"tril", triangle<false>},
     {"triu", triangle<true>},
     {"flip", ordered<like_first, flip>},
     {"repeat", repeat},
-    {"roll", roll},
     {"constant_pad_nd", constant_pad},
     {"pixel_shuffle", pixel_shuffle},
     {"pixel_unshuffle", pixel_unshuffle},
@@ -153,4 +203,13 @@ const Lowerings lowerings{
 };
 
 }  // namespace
+
+const Lowering& cat_lowering() {
+  static const Lowering lowering{"cat", cat};
+  return lowering;
+}
+
+// PyTorch joins two parts for each dimension, and an empty part makes the result contiguous.
+Alternatives roll_lowerings() { return {{"roll"}, {"roll", roll<false>}, {"roll", roll<true>}}; }
+
 }  // namespace systole::lowering

@@ -10,6 +10,17 @@
 namespace systole::lowering {
 namespace {
 
+// Integers in the order of `x`, so that a sort compares them with one instruction. Both zeros are
+// equal, and so are all NaNs, which come last.
+Value ordered_key(const Value& x) {
+  if (!is_float(x.dtype())) return item_size(x.dtype()) < 4 ? x.to(i32) : x;
+  const bool is_wide = x.dtype() == f64;
+  const Value bits = is_wide ? bitcast(x, i64) : bitcast(x.to(f32), i32);
+  const Value most = highest(bits.dtype()), magnitude = bits & most;
+  const int64_t infinity = is_wide ? 0x7FF0'0000'0000'0000 : 0x7F80'0000;
+  return select(magnitude > infinity, most, select(bits < 0, -magnitude, magnitude));
+}
+
 Tensors sorted(const Tensor& self, Unused /*stable*/, Dim dim, bool descending) {
   const Values both = sort_with_indices(at_least_1d(self), dim, descending);
   const Dims order = like_first(self.dims(), {self});
@@ -48,15 +59,22 @@ Values ranked(const Tensor& self, Dim dim, bool keepdim,
   const Value x = at_least_1d(self);
   require(x.size(dim) > 0, "no element to choose");
   const Values both = sort_with_indices(x, dim);
-  const Value place = broadcast_to(choose(both[0]), with(x.dims(), dim, 1));
+  const Value place = choose(both[0]);
   const Dims dims = reduced_dims(self, wrap_dims(Dims{dim}, self.rank()), keepdim);
-  return {reshape(take_along(both[0], dim, place), dims),
-          reshape(take_along(both[1], dim, place), dims).to(i64)};
+  const auto chosen = [&](const Value& all) {
+    return reshape(
+        place.rank() == 0 ? dynamic_narrow(all, dim, place, 1) : take_along(all, dim, place), dims);
+  };
+  return {chosen(both[0]), chosen(both[1]).to(i64)};
 }
 
-Values kthvalue(const Tensor& self, int64_t k, Dim dim, bool keepdim) {
-  require(k >= 1 && k <= at_least_1d(self).size(dim) && self.dtype() != pred, "k is out of range");
-  return ranked(self, dim, keepdim, [&](const Value& /*x*/) { return scalar(i32, k - 1); });
+Values kthvalue(const Tensor& self, const Tensor& k, Dim dim, bool keepdim) {
+  require(self.dtype() != pred, "not defined for bool");
+  const auto size = static_cast<double>(at_least_1d(self).size(dim));
+  guard(
+      {k}, [size](auto numbers) { return numbers[0] >= 1 && numbers[0] <= size; },
+      concat("kthvalue(): selected number k out of range for dimension ", dim.index));
+  return ranked(self, dim, keepdim, [&](const Value& /*x*/) { return k.to(i32) - 1; });
 }
 
 // The lower of the two middle elements. NaNs sort last, so the first of them follows the numbers.
@@ -154,10 +172,17 @@ const Lowerings lowerings{
 
 Values sort_with_indices(const Value& x, int64_t dim, bool descending) {
   require(!is_complex(x.dtype()) && x.size(dim) <= INT32_MAX, "cannot sort ", x.type());
-  return sort({x, iota(x.dims(), dim)}, dim, [&](const Values& left, const Values& right) {
-    const Value &low = descending ? right[0] : left[0], &high = descending ? left[0] : right[0];
-    return (low < high) | (~is_nan(low) & is_nan(high));
-  });
+  const Value place = iota(x.dims(), dim);
+  if (x.dtype() != f64 || facts().has_ieee_float64) {
+    const Value key = ordered_key(x);
+    const Values all = sort({descending ? ~key : key, x, place}, dim);
+    return {all[1], all[2]};
+  }
+  // A TPU's float64 has no bits to read. The second sort parts the NaNs from the infinities.
+  const Value nan = is_nan(x), number = select(nan, kInfinity, x);
+  const Values first = sort({descending ? -number : number, x, place}, dim);
+  const Values all = sort({(is_nan(first[1]) != descending).to(i32), first[1], first[2]}, dim);
+  return {all[1], all[2]};
 }
 
 Value search_sorted(const Value& boundaries, const Value& values, const Combiner& stops) {

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "lowering/core/forms.h"
+#include "lowering/core/context.h"
 #include "lowering/core/lowering.h"
 
 namespace systole::lowering {
@@ -37,7 +37,7 @@ void require_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_r
 template <int kRank>
 Value matrices(const Tensor& a, const Tensor& b) {
   require_ranks(a, kRank, b, kRank);
-  return forms().matrix_product(a, b);
+  return matmul(a, b);
 }
 
 Value matrix_vector(const Tensor& a, const Tensor& b) {
@@ -110,7 +110,7 @@ Value int_mm(const Tensor& a, const Tensor& b) {
   require_ranks(a, 2, b, 2);
   require((a.dtype() == i8 || a.dtype() == u8) && b.dtype() == i8, "expected 8-bit integers");
   const DType common = promote(a.dtype(), b.dtype());
-  return forms().dot(a.to(common), b.to(common), {{1}, {0}}, i32);
+  return dot_general(a.to(common), b.to(common), {{1}, {0}}, i32);
 }
 
 Value addr(const Tensor& self, const Tensor& a, const Tensor& b, const Coefficient& beta,
@@ -269,10 +269,8 @@ Value contract(const Value& a, const Value& b, const Contraction& contraction) {
   if (is_integer(a.dtype()) && item_size(a.dtype()) == 8 && !facts().has_int64_dot) {
     return contract_elementwise(a, b, contraction);
   }
-  return forms().dot(a, b, contraction, opmath(a.dtype()));
+  return dot_general(a, b, contraction, opmath(a.dtype()));
 }
-
-Value Forms::matrix_product(const Tensor& a, const Tensor& b) const { return matmul(a, b); }
 
 Value matmul(const Value& a, const Value& b) {
   const Dims batch = range(a.rank() - 2);

@@ -14,6 +14,14 @@ struct Tile {
   int64_t size;
 };
 
+// A little more than an average group, so that most take one tile and little of it is wasted. It is
+// two or three times a power of two, and so seldom changes with the length.
+int64_t tile_size(int64_t average) {
+  const int64_t wanted = std::clamp<int64_t>(average + average / 8, 8, 1024);
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted)));
+  return power >= 32 && power / 4 * 3 >= wanted ? power / 4 * 3 : power;
+}
+
 // Folds `step` over tiles that cover each group once, so the work grows with the sum of the
 // groups' sizes and not with their number. Group g ends before position ends[g].
 Value fold_tiles(const Value& ends, int64_t length, const Value& initial,
@@ -24,8 +32,7 @@ Value fold_tiles(const Value& ends, int64_t length, const Value& initial,
            concat("grouped_mm: offs must ascend from 0 to at most ", length, ", but holds {}"),
            ends);
   if (groups == 0 || length == 0) return initial;
-  const auto typical = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(length / groups)));
-  const int64_t size = std::min(length, std::clamp<int64_t>(typical, 128, 1024));
+  const int64_t size = std::min(length, tile_size(length / groups));
   const Value limits = clamp(ends, 0, length), total = amax(limits, {0});
   return while_loop(
       {scalar(i32, 0), initial}, [&](const Values& now) { return now[0] < total; },

@@ -38,8 +38,7 @@ class Attention {
   }
   // [b, h, t, s] x [b, h, t, d] -> [b, k, s, d]
   Value collect(const Value& scores, const Value& queries) const {
-    // In this order, what XLA transposes is the smaller operand.
-    return transpose(multiply(fold(queries), 2, fold(scores), 2), {0, 1, 3, 2});
+    return multiply(fold(scores), 2, fold(queries), 2);
   }
   double scale() const { return scale_; }
 
@@ -60,7 +59,7 @@ class Attention {
 };
 
 Value drop_out(const Value& x, const RandomKey& key, double p) {
-  return p == 0 ? x : select(key.uniform(x.dims(), f32) < p, 0, x * (1 / (1 - p)));
+  return p == 0 ? x : select(key.dropped(x.dims(), p), 0, x * (1 / (1 - p)));
 }
 
 Tensor like(const Tensor& model, const Value& value) {

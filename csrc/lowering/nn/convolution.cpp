@@ -1,11 +1,40 @@
-#include "lowering/nn/convolution.h"
-
+// Convolutions of one to three dimensions, plain and transposed.
 #include <algorithm>
 
 #include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
+#include "lowering/nn/spatial.h"
 
 namespace systole::lowering {
+namespace {
+
+// A convolution from an input to an output, and its two transposes. What PyTorch calls a transposed
+// convolution runs the same three with the roles of input and output exchanged.
+//
+// Images are [batch, space..., channel] here, and kernels [space..., in, out]. Some targets take no
+// other order, and the rest choose their own anyway.
+class Convolution {
+ public:
+  Convolution(Sliding sliding, int64_t groups) : sliding_(std::move(sliding)), groups_(groups) {
+    sliding_.resolve();
+  }
+
+  const Sliding& sliding() const { return sliding_; }
+  // Each of the three, from the other two.
+  Value output(const Value& input, const Value& kernel) const;
+  Value input(const Value& output, const Value& kernel) const;
+  Value kernel(const Value& input, const Value& output) const;
+
+ private:
+  Window window(const Dims& strides, const Dims& dilations) const;
+
+  Sliding sliding_;
+  int64_t groups_;
+};
+
+Value run(const Value& x, const Value& kernel, const Window& window, Groups groups) {
+  return convolve(x, kernel, window, groups, opmath(x.dtype()));
+}
 
 Value Convolution::output(const Value& input, const Value& kernel) const {
   return run(input, kernel, window(sliding_.stride, sliding_.dilation), {.features = groups_});
@@ -36,11 +65,6 @@ Value Convolution::kernel(const Value& input, const Value& output) const {
                   rank);
 }
 
-Value Convolution::run(const Value& x, const Value& kernel, const Window& window,
-                       Groups groups) const {
-  return convolve(x, kernel, window, groups, opmath(x.dtype()));
-}
-
 Window Convolution::window(const Dims& strides, const Dims& dilations) const {
   Dims high = sliding_.overhang();
   // A remainder too short for another step needs no cropping.
@@ -50,16 +74,9 @@ Window Convolution::window(const Dims& strides, const Dims& dilations) const {
   return {.strides = strides, .low = sliding_.padding, .high = high, .dilations = dilations};
 }
 
-std::unique_ptr<Convolution> Forms::convolution(Sliding sliding, int64_t groups) const {
-  return std::make_unique<Convolution>(std::move(sliding), groups);
-}
-
-namespace {
-
-std::unique_ptr<Convolution> checked_convolution(const Tensor& input, const Tensor& weight,
-                                                 const Dims& stride, const Dims& padding,
-                                                 const Dims& dilation, bool transposed,
-                                                 const Dims& output_padding, int64_t groups) {
+Convolution checked_convolution(const Tensor& input, const Tensor& weight, const Dims& stride,
+                                const Dims& padding, const Dims& dilation, bool transposed,
+                                const Dims& output_padding, int64_t groups) {
   const int64_t rank = input.rank() - 2;
   require(rank >= 1 && rank <= 3 && weight.rank() == input.rank() && weight.numel() > 0 &&
               groups > 0 && weight.size(0) % groups == 0 && weight.dtype() == input.dtype() &&
@@ -84,7 +101,7 @@ std::unique_ptr<Convolution> checked_convolution(const Tensor& input, const Tens
       require(sliding.input[i] > 0, "the output would be empty");
     }
   }
-  return forms().convolution(sliding, groups);
+  return {sliding, groups};
 }
 
 Value operand(const Value& x) { return is_integer(x.dtype()) && x.dtype() != i64 ? x.to(i32) : x; }
@@ -101,10 +118,10 @@ Tensor result(const Value& value, const Tensor& input, const Tensor& weight) {
 Tensor convolution(const Tensor& input, const Tensor& weight, const Tensor& bias,
                    const Dims& stride, const Dims& padding, const Dims& dilation, bool transposed,
                    const Dims& output_padding, int64_t groups) {
-  const auto convolution = checked_convolution(input, weight, stride, padding, dilation, transposed,
-                                               output_padding, groups);
+  const Convolution convolution = checked_convolution(input, weight, stride, padding, dilation,
+                                                      transposed, output_padding, groups);
   const Value x = as_image(input), kernel = as_kernel(weight);
-  Value y = transposed ? convolution->input(x, kernel) : convolution->output(x, kernel);
+  Value y = transposed ? convolution.input(x, kernel) : convolution.output(x, kernel);
   if (bias.defined()) {
     require(bias.type() == Type{input.dtype(), {y.size(-1)}}, "the bias does not fit");
     y = y + bias.to(y.dtype());
@@ -116,21 +133,21 @@ Tensors convolution_backward(const Tensor& grad, const Tensor& input, const Tens
                              const Dims& stride, const Dims& padding, const Dims& dilation,
                              bool transposed, const Dims& output_padding, int64_t groups,
                              const Dims& wanted) {
-  const auto convolution = checked_convolution(input, weight, stride, padding, dilation, transposed,
-                                               output_padding, groups);
+  const Convolution convolution = checked_convolution(input, weight, stride, padding, dilation,
+                                                      transposed, output_padding, groups);
   const Dims expected =
-      transposed ? join({input.size(0), weight.size(1) * groups}, convolution->sliding().input)
-                 : join({input.size(0), weight.size(0)}, convolution->sliding().output);
+      transposed ? join({input.size(0), weight.size(1) * groups}, convolution.sliding().input)
+                 : join({input.size(0), weight.size(0)}, convolution.sliding().output);
   require(grad.type() == Type{common_float({input}), expected}, "the gradient does not fit");
   const Value g = as_image(grad), x = as_image(input), kernel = as_kernel(weight);
   Tensors grads(3);
   if (wanted[0] != 0) {
     const Value by_input =
-        transposed ? convolution->output(g, kernel) : convolution->input(g, kernel);
+        transposed ? convolution.output(g, kernel) : convolution.input(g, kernel);
     grads[0] = result(move_dim(by_input, x.rank() - 1, 1), input, weight);
   }
   if (wanted[1] != 0) {
-    const Value by_kernel = transposed ? convolution->kernel(g, x) : convolution->kernel(x, g);
+    const Value by_kernel = transposed ? convolution.kernel(g, x) : convolution.kernel(x, g);
     grads[1] =
         result(transpose(by_kernel, inverse_permutation(kernel_order(weight))), input, weight);
   }

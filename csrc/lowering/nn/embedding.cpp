@@ -30,15 +30,35 @@ Value embedding(const Tensor& weight, const Tensor& ids, Unused /*padding_idx*/,
                    unsqueeze(checked_index(ids, weight.size(0), ErrorKind::index), ids.rank()));
 }
 
-Value embedding_backward(const Tensor& grad, const Tensor& ids, int64_t count, int64_t padding_id,
-                         bool by_frequency) {
+// Replaces the rows that the column `ids` names.
+Value with_rows(const Value& table, const Value& ids, const Value& rows, bool are_unique) {
+  return without_widening([&](const Value& x, const Value& updates, const Combiner& combine) {
+    return scatter(x, ids, updates, {.indexed = {0}, .is_unique = are_unique}, combine);
+  })(table, rows, nullptr);
+}
+
+// The gradient of a table of `dtype`, from that of each row that was taken, in its opmath dtype.
+Value table_gradient(const Value& grad, const Value& ids, int64_t count, int64_t padding_id,
+                     bool by_frequency, DType dtype) {
+  const auto totals = [&](const Value& at, int64_t size) {
+    const Value total = add_up(grad, at, size);
+    if (!by_frequency) return total.to(dtype);
+    const Value uses = add_up(full(at.dims(), i32, 1), at, size);
+    return (total / maximum(uses, 1).to(total.dtype())).to(dtype);
+  };
   const Value id = column_of(checked_index(ids, count, ErrorKind::index));
   // Scatter skips what is out of range.
   const Value rows = padding_id < 0 ? id : select(id == padding_id, -1, id);
-  const Value total = add_up(reshape(widen(grad), {ids.numel(), grad.size(-1)}), rows, count);
-  if (!by_frequency) return total.to(grad.dtype());
-  const Value uses = add_up(full(id.dims(), i32, 1), rows, count);
-  return (total / maximum(uses, 1).to(total.dtype())).to(grad.dtype());
+  const Value none = zeros({count, grad.size(1)}, dtype);
+  if (!is_sparse_update(none, grad)) return totals(rows, count);
+  const Slots slots(rows, 0);
+  return with_rows(none, slots.used_index(), totals(slots.of_index, ids.numel()), true);
+}
+
+Value embedding_backward(const Tensor& grad, const Tensor& ids, int64_t count, int64_t padding_id,
+                         bool by_frequency) {
+  return table_gradient(reshape(widen(grad), {ids.numel(), grad.size(-1)}), ids, count, padding_id,
+                        by_frequency, grad.dtype());
 }
 
 Value embedding_renorm(const Tensor& self, const Tensor& ids, const Tensor& limit, double order) {
@@ -46,7 +66,7 @@ Value embedding_renorm(const Tensor& self, const Tensor& ids, const Tensor& limi
   const DType dtype = common_float({self}, true);
   const Value id = column_of(checked_index(ids, self.size(0), ErrorKind::index, true));
   const Value rows = limit_norm(gather(self, id, {{0}}).to(opmath(dtype)), order, {1}, limit);
-  return scatter(self, id, rows.to(dtype), {{0}});
+  return with_rows(self, id, rows.to(dtype), false);
 }
 
 // The bag of each id as a column, with -1 for padding and for what follows the last bag.
@@ -104,13 +124,21 @@ Value bag_dense_backward(const Tensor& grad, const Tensor& ids, const Tensor& of
   Value g = widen(grad);
   if (mode == kMax) {
     const Value id = select(column_of(sizes) > 0, winners.to(index_type(count)), -1);
-    return put_along(zeros({count, g.size(1)}, g.dtype()), 0, id, g, std::plus<>()).to(dtype);
+    const auto totals = [&](const Value& at, int64_t size) {
+      return put_along(zeros({size, g.size(1)}, g.dtype()), 0, at, g, std::plus<>()).to(dtype);
+    };
+    const Value none = zeros({count, g.size(1)}, dtype);
+    if (!is_sparse_update(none, g)) return totals(id, count);
+    const Slots slots(id, 0);
+    return without_widening([&](const Value& x, const Value& updates, const Combiner& /*none*/) {
+      return put_once_along(x, 0, slots.used_index(), updates);
+    })(none, totals(slots.of_index, g.size(0)), nullptr);
   }
   if (mode == kMean) g = g / maximum(column_of(sizes).to(i32), 1).to(g.dtype());
   const Value bag = bags_of(offset2bag, g.size(0), ids, padding_id);
   Value rows = take_rows(pad_dim(g, 0, 0, 1, 0), bag + 1);
   if (scales.defined()) rows = rows * column_of(widen(scales));
-  return embedding_backward(rows, ids, count, padding_id, by_frequency).to(dtype);
+  return table_gradient(rows, ids, count, padding_id, by_frequency, dtype);
 }
 
 Value bag_backward(const Tensor& grad, const Tensor& ids, Unused /*offsets*/,

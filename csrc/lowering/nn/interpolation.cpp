@@ -2,6 +2,7 @@
 // carry one NaN or infinity across its row.
 #include <algorithm>
 
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/core/strides.h"
 #include "lowering/nn/filters.h"
@@ -57,6 +58,26 @@ Value weighted(const Value& x, int64_t dim, const Taps& taps) {
   return taps.used.defined() ? select(along(taps.used), terms, 0) : terms;
 }
 
+// A fixed number of taps are added one by one, which makes one loop.
+Value filtered(const Value& x, int64_t dim, const Taps& taps) {
+  if (taps.used.defined())
+    return sum(weighted(take_slices(x, dim, taps.index), dim, taps), {dim + 1});
+  const Value weights = materialized(taps.weight);
+  Value total;
+  for (int64_t tap = 0; tap < taps.index.size(1); ++tap) {
+    const auto column = [&](const Value& table) { return squeeze(narrow(table, 1, tap, 1), 1); };
+    const Value taken = take_slices(x, dim, column(taps.index));
+    const Value term = taken * broadcast_in_dim(column(weights), taken.dims(), {dim});
+    total = tap == 0 ? term : total + term;
+  }
+  return total;
+}
+
+// The work is done in the order that the image has in memory.
+int64_t channel_place(const Tensor& image) {
+  return image.memory_order().back() == 1 ? image.rank() - 1 : 1;
+}
+
 // Bytes are resized as Pillow does it, with weights in 16-bit fixed point.
 Value resize_bytes(const Value& x, int64_t dim, const Resizing& resizing) {
   Taps taps = taps_of(resizing, facts().has_ieee_float64 ? f64 : f32);
@@ -80,19 +101,19 @@ Tensor resize(const Tensor& self, const Resizings& resizings) {
   if (self.dtype() != u8 || (!nearest && resizings.size() != 2)) common_float({self});
   if (const std::optional<Sliding> tiles = repeats(resizings))
     return in_format_of(self, spread_windows(self, *tiles));
-  Value x = nearest ? Value(self) : widen(self);
-  for (int64_t dim = x.rank() - 1; dim >= 2; --dim) {
-    const Resizing& resizing = resizings[dim - 2];
+  const int64_t channel = channel_place(self), first = channel == 1 ? 2 : 1;
+  Value x = move_dim(nearest ? Value(self) : widen(self), 1, channel);
+  for (int64_t dim = first + std::ssize(resizings) - 1; dim >= first; --dim) {
+    const Resizing& resizing = resizings[dim - first];
     if (is_identity(resizing)) continue;
     if (x.dtype() == u8 && !nearest) {
       if (resizing.input != resizing.output) x = resize_bytes(x, dim, resizing);
       continue;
     }
     const Taps taps = taps_of(resizing, x.dtype());
-    x = take_slices(x, dim, taps.index);
-    if (!nearest) x = sum(weighted(x, dim, taps), {dim + 1});
+    x = nearest ? take_slices(x, dim, taps.index) : filtered(x, dim, taps);
   }
-  return in_format_of(self, x.to(self.dtype()));
+  return in_format_of(self, move_dim(x.to(self.dtype()), channel, 1));
 }
 
 Tensor resize_backward(const Tensor& grad, const Dims& image, const Dims& output,
@@ -102,8 +123,10 @@ Tensor resize_backward(const Tensor& grad, const Dims& image, const Dims& output
   Value g = widen(grad);
   if (const std::optional<Sliding> tiles = repeats(resizings))
     return in_format_of(grad, sum_windows(g, *tiles).to(dtype));
-  for (int64_t dim = 2; dim < grad.rank(); ++dim) {
-    const Resizing& resizing = resizings[dim - 2];
+  const int64_t channel = channel_place(grad), first = channel == 1 ? 2 : 1;
+  g = move_dim(g, 1, channel);
+  for (int64_t dim = first; dim < first + std::ssize(resizings); ++dim) {
+    const Resizing& resizing = resizings[dim - first];
     if (is_identity(resizing)) continue;
     const Taps taps = taps_of(resizing, g.dtype());
     if (!resizing.picks_nearest()) {
@@ -112,7 +135,7 @@ Tensor resize_backward(const Tensor& grad, const Dims& image, const Dims& output
     }
     g = add_slices(g, dim, taps.index, resizing.input);
   }
-  return in_format_of(grad, g.to(dtype));
+  return in_format_of(grad, move_dim(g.to(dtype), channel, 1));
 }
 
 // The schemas take one scale for each spatial dimension.

@@ -9,7 +9,10 @@
 namespace systole::lowering {
 namespace {
 
-constexpr int64_t kMostScores = 1 << 20;
+// The whole matrix of scores is kept below both: a count for one head, and bytes for all together.
+constexpr int64_t kMostScores = 1 << 20, kScoreBytes = 128 << 20;
+// Blocks get shorter, down to a tile, while those of all heads together take more than this.
+constexpr int64_t kMostBlockBytes = 32 << 20;
 constexpr int64_t kLongestBlock = 512;
 // The width of a TPU's tile, and of most heads.
 constexpr int64_t kTile = 128;
@@ -22,6 +25,21 @@ double scale_of(const LongAttention& call) {
 
 Value with_rank_4(const Value& x) { return reshape(x, join(Dims(4 - x.rank(), 1), x.dims())); }
 
+bool has_long_heads(const Tensor& query, const Tensor& key) {
+  return query.size(2) * key.size(2) > kMostScores;
+}
+
+// Of one score in each head of the batch.
+int64_t bytes_per_score(const Tensor& query) {
+  return query.size(0) * query.size(1) * item_size(opmath(query.dtype()));
+}
+
+int64_t longest_block(const Tensor& query) {
+  int64_t length = kLongestBlock;
+  while (length > kTile && length * length * bytes_per_score(query) > kMostBlockBytes) length /= 2;
+  return length;
+}
+
 // Nothing where the Pallas kernel does not apply, or JAX is not installed.
 std::optional<Values> flash(const char* kernel, const LongAttention& call, Values operands) {
   const DType dtype = common_float({call.query, call.key, call.value});
@@ -29,6 +47,10 @@ std::optional<Values> flash(const char* kernel, const LongAttention& call, Value
       std::max(call.key.size(3), call.value.size(3)) > kWidestFlashHead) {
     return std::nullopt;
   }
+  // The kernel compiles for each length. Short lengths that are not whole tiles tend to vary from
+  // batch to batch, and the loops can be bounded.
+  const bool whole_tiles = call.query.size(2) % kTile == 0 && call.key.size(2) % kTile == 0;
+  if (!whole_tiles && !has_long_heads(call.query, call.key)) return std::nullopt;
   operands.insert(operands.end(), {call.query, call.key, call.value});
   if (call.bias.defined()) operands.push_back(with_rank_4(call.bias));
   return call_jax(kernel, {call.is_causal ? 1.0 : 0.0, scale_of(call)}, operands);
@@ -44,9 +66,9 @@ struct Run {
 };
 
 struct Runs {
-  explicit Runs(int64_t length)
+  Runs(int64_t length, int64_t longest)
       : length(length),
-        count(divide_up(length, kLongestBlock)),
+        count(divide_up(length, longest)),
         size(std::min(length, divide_up(length, count * kTile) * kTile)) {}
 
   Run operator[](const Value& i) const {
@@ -87,8 +109,8 @@ class Blocks {
         dtype_(common_float({call.query, call.key, call.value})),
         wide_(opmath(dtype_)),
         scale_(scale_of(call)),
-        queries_(call.query.size(2)),
-        keys_(call.key.size(2)),
+        queries_(call.query.size(2), longest_block(call.query)),
+        keys_(call.key.size(2), longest_block(call.query)),
         query_(grouped(call.query)) {
     if (call.bias.defined()) bias_ = grouped(with_rank_4(call.bias));
   }
@@ -205,12 +227,9 @@ class Blocks {
   // The same mask as that of the whole matrix.
   Value dropped_at(const Dims& dims, const Run& rows, const Run& columns) const {
     if (call_.dropout == 0) return {};
-    const Dims heads = join(drop(dims, {3, 4}), {1, 1}), square{rows.size, columns.size};
-    const DType index = product(heads) * queries_.length * keys_.length <= UINT32_MAX ? u32 : u64;
-    const Value row =
-        flat_iota(heads, index) * queries_.length + rows.positions(square, 0).to(index);
-    const Value position = row * keys_.length + columns.positions(square, 1).to(index);
-    return call_.random.uniform_at(position, f32) < call_.dropout;
+    const Value head = flat_iota(join(drop(dims, {3, 4}), {1, 1}), u32);
+    const Value place = head * keys_.length + columns.positions({1, columns.size}, 1).to(u32);
+    return call_.random.dropped_at(rows.positions({rows.size, 1}, 0).to(u32), place, call_.dropout);
   }
   Value drop_out(const Value& x, const Value& dropped) const {
     return dropped.defined() ? select(dropped, 0, x * (1 / (1 - call_.dropout))) : x;
@@ -230,10 +249,8 @@ class Blocks {
   Value against(const Value& a, const Value& b) const { return multiply(a, {4}, b, {3}); }
   // [b, k, g, t, s] x [b, k, s, d] -> [b, k, g, t, d]
   Value mix(const Value& a, const Value& b) const { return multiply(a, {4}, b, {2}); }
-  // [b, k, g, t, s] x [b, k, g, t, d] -> [b, k, s, d]. This way round, XLA transposes no scores.
-  Value collect(const Value& a, const Value& b) const {
-    return transpose(multiply(b, {2, 3}, a, {2, 3}), {0, 1, 3, 2});
-  }
+  // [b, k, g, t, s] x [b, k, g, t, d] -> [b, k, s, d]
+  Value collect(const Value& a, const Value& b) const { return multiply(a, {2, 3}, b, {2, 3}); }
   Value multiply(const Value& a, const Dims& a_dims, const Value& b, const Dims& b_dims) const {
     return contract(a.to(dtype_), b.to(dtype_), {a_dims, b_dims, {0, 1}, {0, 1}});
   }
@@ -248,7 +265,10 @@ class Blocks {
 }  // namespace
 
 bool is_long_attention(const Tensor& query, const Tensor& key) {
-  return std::min(query.size(2), key.size(2)) > kTile && query.size(2) * key.size(2) > kMostScores;
+  const int64_t queries = query.size(2), keys = key.size(2);
+  // So few scores for each position take about as much memory as its features do.
+  if (std::min(queries, keys) <= kTile || std::max(queries, keys) < 2 * kTile) return false;
+  return has_long_heads(query, key) || queries * keys * bytes_per_score(query) >= kScoreBytes;
 }
 
 Values LongAttention::forward() const {

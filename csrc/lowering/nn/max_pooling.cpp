@@ -38,9 +38,14 @@ Tensors results(const Tensor& self, int64_t rank, const Values& best) {
   return {in_pooled_format(self, rank, best[0]), in_pooled_format(self, rank, best[1].to(i64))};
 }
 
+// The maxima are found apart, so that no indices are carried along where nothing reads them.
 Values window_maxima(const Value& x, const Sliding& sliding) {
-  return forms().reduce_windows(with_indices(x, sliding.rank()), no_winner(x.dtype()), sliding,
-                                winner);
+  const auto larger = [](const Values& a, const Values& b) {
+    return Values{select((b[0] > a[0]) | is_nan(b[0]), b[0], a[0])};
+  };
+  return {forms().reduce_windows({x}, {lowest(x.dtype())}, sliding, larger)[0],
+          forms().reduce_windows(with_indices(x, sliding.rank()), no_winner(x.dtype()), sliding,
+                                 winner)[1]};
 }
 
 Value flat_channels(const Value& x, int64_t rank) {

@@ -148,10 +148,9 @@ Value take_slices(const Value& x, int64_t dim, const Value& index) {
 
 Value add_slices(const Value& slices, int64_t dim, const Value& index, int64_t size) {
   const Value updates = transpose(slices, to_front(slices.rank(), dim, index.rank()));
-  const Value empty =
-      zeros(join({size}, drop(updates.dims(), range(index.rank()))), slices.dtype());
-  return move_dim(scatter(empty, unsqueeze(index, index.rank()), updates, {{0}}, std::plus<>()), 0,
-                  dim);
+  const Dims dims = inserted(drop(updates.dims(), range(index.rank())), dim, size);
+  return forms().put_slices(zeros(dims, slices.dtype()), unsqueeze(index, index.rank()), updates,
+                            {dim}, std::plus<>());
 }
 
 }  // namespace systole::lowering

@@ -3,36 +3,12 @@
 #include <cmath>
 #include <numbers>
 
+#include "hlo/threefry.h"
 #include "lowering/core/context.h"
 #include "lowering/pointwise/floats.h"
 
 namespace systole::lowering {
 namespace {
-
-// Threefry-2x32 with 20 rounds (Salmon et al., 2011). Unlike Philox, it needs no 64-bit multiply.
-std::array<Value, 2> threefry(const RandomKey& key, Value a, Value b) {
-  constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
-  const std::array schedule{key.low, key.high, key.low ^ key.high ^ 0x1BD11BDA};
-  for (int round = 0;; ++round) {
-    if (const int injection = round / 4; round % 4 == 0) {
-      a = a + schedule[injection % 3];
-      b = b + (schedule[(injection + 1) % 3] + injection);
-    }
-    if (round == 20) return {a, b};
-    const int rotation = kRotations[round % 8];
-    a = a + b;
-    b = (b << rotation | b >> (32 - rotation)) ^ a;
-  }
-}
-
-Value indices_of(const Dims& dims) {
-  return flat_iota(dims, product(dims) <= UINT32_MAX ? u32 : u64);
-}
-
-std::array<Value, 2> bits_at(const RandomKey& key, const Value& index) {
-  return threefry(key, index.to(u32),
-                  index.dtype() == u32 ? zeros_like(index) : (index >> 32).to(u32));
-}
 
 // A whole number of `count` random bits, divided by 2^count.
 Value fraction(const std::array<Value, 2>& bits, int count, DType dtype) {
@@ -53,20 +29,31 @@ RandomKey RandomKey::of_call() {
 
 RandomKey RandomKey::fork(const Operand& stream) const {
   // No element has an index this high.
-  const auto [a, b] = threefry(*this, scalar(u32, stream), highest(u32));
+  const auto [a, b] = threefry({low, high}, scalar(u32, stream), highest(u32));
   return {a, b};
 }
 
 std::array<Value, 2> RandomKey::bits(const Dims& dims) const {
-  return bits_at(*this, indices_of(dims));
+  if (product(dims) <= UINT32_MAX)
+    return threefry({low, high}, flat_iota(dims, u32), zeros(dims, u32));
+  const Value index = flat_iota(dims, u64);
+  return threefry({low, high}, index.to(u32), (index >> 32).to(u32));
 }
 
 Value RandomKey::uniform(const Dims& dims, DType dtype) const {
-  return uniform_at(indices_of(dims), dtype);
+  return fraction(bits(dims), significand_bits(dtype), opmath(dtype)).to(dtype);
 }
 
-Value RandomKey::uniform_at(const Value& index, DType dtype) const {
-  return fraction(bits_at(*this, index), significand_bits(dtype), opmath(dtype)).to(dtype);
+Value RandomKey::dropped(const Dims& dims, const Operand& p) const {
+  const int64_t dim = std::max<int64_t>(std::ssize(dims) - 2, 0);
+  if (dims.empty() || std::max(dims[dim], product(with(dims, dim, 1))) > UINT32_MAX)
+    return uniform(dims, f32) < p;
+  return dropped_at(iota(dims, dim, u32), flat_iota(with(dims, dim, 1), u32), p);
+}
+
+Value RandomKey::dropped_at(const Value& row, const Value& place, const Operand& p) const {
+  const Value count = round_even(scalar(f32, p) * kMaskRange).to(i32);
+  return mask_bits({low, high}, row, place).to(i32) < count;
 }
 
 Value RandomKey::open_uniform(const Dims& dims, DType dtype) const {

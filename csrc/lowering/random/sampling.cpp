@@ -98,17 +98,21 @@ Value exponential(const Tensor& self, const Coefficient& rate) {
       .to(self.dtype());
 }
 
-// True with probability `p`.
-Value toss(const Dims& dims, const Tensor& p) {
-  const DType dtype = p.on_host ? f32 : opmath(common_float({p}));
-  const Value chance = p.to(dtype);
+Value checked_probability(const Tensor& p) {
+  const Value chance = p.to(p.on_host ? f32 : opmath(common_float({p})));
   const std::string message = "a probability must be between 0 and 1";
   if (p.on_host) {
     guard({p}, [](auto numbers) { return numbers[0] >= 0 && numbers[0] <= 1; }, message);
   } else {
     raise_if(~((chance >= 0) & (chance <= 1)), ErrorKind::runtime, message);
   }
-  return RandomKey::of_call().uniform(dims, dtype) < broadcast_to(chance, dims);
+  return chance;
+}
+
+// True with probability `p`.
+Value toss(const Dims& dims, const Tensor& p) {
+  const Value chance = checked_probability(p);
+  return RandomKey::of_call().uniform(dims, chance.dtype()) < broadcast_to(chance, dims);
 }
 
 Value bernoulli(const Tensor& self, const Tensor& p) {
@@ -119,7 +123,7 @@ Value bernoulli(const Tensor& self, const Tensor& p) {
 Values dropout(const Tensor& input, const Tensor& p, std::optional<bool> train) {
   if (!train.value_or(true)) return {input, full(input.dims(), pred, 1)};
   const DType dtype = common_float({input}, true);
-  const Value kept = ~toss(input.dims(), p);
+  const Value kept = ~RandomKey::of_call().dropped(input.dims(), checked_probability(p));
   const Value scale = on_host(
       {p}, opmath(dtype), [](auto numbers) { return numbers[0] == 1 ? 0 : 1 / (1 - numbers[0]); });
   return {(widen(input) * kept.to(opmath(dtype)) * scale).to(dtype), kept};
@@ -180,11 +184,7 @@ Value randperm(int64_t n) {
   require(n >= 0 && n <= INT32_MAX && n - 1 <= highest_exact(dtype), "n is out of range");
   // With 64 bits a key, ties are too rare to bias the order.
   const auto [upper, lower] = RandomKey::of_call().bits({n});
-  return sort({upper, lower, iota({n}, 0)}, 0,
-              [](const Values& a, const Values& b) {
-                return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]));
-              })[2]
-      .to(dtype);
+  return sort({upper.to(u64) << 32 | lower.to(u64), iota({n}, 0)}, 0)[1].to(dtype);
 }
 
 Value multinomial(const Tensor& self, int64_t count, bool replacement) {
@@ -209,8 +209,12 @@ Value multinomial(const Tensor& self, int64_t count, bool replacement) {
   const Value totals = select(weights > 0, scan(weights, 0, last, std::plus<>()), 0);
   const Value draws =
       key.uniform(with(weights.dims(), last, count), weights.dtype()) * amax(totals, {last}, true);
-  const Value passed = unsqueeze(totals, last) > unsqueeze(draws, last + 1);
   const Value fallback = amax(select(weights > 0, iota(weights.dims(), last), 0), {last}, true);
+  if (count > facts().longest_linear_search) {
+    const Value rising = scan(totals, 0, last, maximum);
+    return minimum(search_sorted(rising, draws, std::greater<>()), fallback).to(i64);
+  }
+  const Value passed = unsqueeze(totals, last) > unsqueeze(draws, last + 1);
   return minimum(amin(select(passed, iota(passed.dims(), last + 1), highest(i32)), {last + 1}),
                  fallback)
       .to(i64);

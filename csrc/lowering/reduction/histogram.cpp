@@ -1,8 +1,10 @@
 // Counting elements by bin.
 #include <cmath>
 
+#include "lowering/core/forms.h"
 #include "lowering/core/lowering.h"
 #include "lowering/index/sort.h"
+#include "lowering/reduction/reduce.h"
 
 namespace systole::lowering {
 namespace {
@@ -13,8 +15,11 @@ using Ranges = std::optional<std::vector<double>>;
 Value tally(const Value& bins, const Value& weights, int64_t size) {
   require(size <= INT32_MAX && bins.numel() <= INT32_MAX, "too many bins or elements");
   const Value each = weights.defined() ? flatten(weights) : full_like(bins, 1);
-  if (size <= facts().longest_linear_search)
-    return sum(select(iota({size, 1}, 0) == bins, each, 0), {1});
+  if (size <= facts().longest_linear_search) {
+    const Value hits = iota({size, 1}, 0) == bins;
+    return weights.defined() ? fast_sum(select(hits, each, 0), {1})
+                             : integer_sum(hits, {1}).to(i32);
+  }
   return scatter(zeros({size}, each.dtype()), unsqueeze(bins, 1), each, {{0}}, std::plus<>());
 }
 

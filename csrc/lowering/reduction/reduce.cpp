@@ -1,21 +1,25 @@
 // Sums, means, extremes, variances and norms over dimensions.
 #include "lowering/reduction/reduce.h"
 
+#include "lowering/core/alternatives.h"
 #include "lowering/core/forms.h"
-#include "lowering/core/lowering.h"
 
 namespace systole::lowering {
 namespace {
 
 using Over = std::optional<Dims>;
 
+// XLA's CPU backend stores the whole operand of a long reduction, however cheap it is to compute,
+// unless two arrays are reduced together. That is slower, so it is kept for so many elements.
+constexpr int64_t kLeastUncopied = 1 << 23;
+
 Value total(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
   const DType result = accumulated_type(self, dtype);
   const Dims summed = wrap_dims(dims, self.rank());
+  if (result == i64 && !is_inexact(self.dtype())) return integer_sum(self, summed, keepdim);
   // Columns are summed for a bias's gradient, of an array that other ops need in memory anyway.
-  const Value x = accumuland(self, result);
-  return fast_sum(contains(summed, self.rank() - 1) ? x : materialized(x), summed, keepdim)
-      .to(result);
+  const Tensor x = contains(summed, self.rank() - 1) ? self : Tensor(materialized(self));
+  return fast_sum(accumuland(x, result), summed, keepdim).to(result);
 }
 
 Value nansum(const Tensor& self, const Over& dims, bool keepdim, std::optional<DType> dtype) {
@@ -52,15 +56,31 @@ Values aminmax(const Tensor& self, std::optional<Dim> dim, bool keepdim) {
   return {extreme<false>(self, dims, keepdim), extreme<true>(self, dims, keepdim)};
 }
 
+// The first extreme and its position, found without storing an index for each element.
+template <bool kMax>
+Values first_extreme_in_pairs(const Value& x, const Value& position, int64_t dim) {
+  const auto better = [](const Values& a, const Values& b) {
+    const Value beats = (kMax ? a[0] > b[0] : a[0] < b[0]) | (is_nan(a[0]) & ~is_nan(b[0]));
+    const Value ties = (a[0] == b[0]) | (is_nan(a[0]) & is_nan(b[0]));
+    const Value wins = beats | (ties & (a[1] < b[1]));
+    return Values{select(wins, a[0], b[0]), select(wins, a[1], b[1])};
+  };
+  const Value worst = kMax ? lowest(x.dtype()) : highest(x.dtype());
+  return reduce({x, position}, {worst, highest(position.dtype())}, {dim}, better);
+}
+
 // The first extreme along `dim` and its index. A NaN beats any number.
 template <bool kMax>
 Values extreme_at(const Tensor& self, Dim dim, bool keepdim) {
   const Value x = at_least_1d(self), best = extreme<kMax>(x, Dims{dim}, true);
   const DType counter = index_type(x.size(dim));
-  const Value index =
-      amin(select((x == best) | is_nan(x), iota(x.dims(), dim, counter), highest(counter)), {dim});
+  const Value position = iota(x.dims(), dim, counter);
+  const Values both =
+      x.numel() >= kLeastUncopied && item_size(x.dtype()) < item_size(counter)
+          ? first_extreme_in_pairs<kMax>(widen(x), position, dim)
+          : Values{best, amin(select((x == best) | is_nan(x), position, highest(counter)), {dim})};
   const Dims dims = reduced_dims(self, wrap_dims(Dims{dim}, self.rank()), keepdim);
-  return {reshape(best, dims), reshape(index, dims).to(i64)};
+  return {reshape(both[0], dims).to(x.dtype()), reshape(both[1], dims).to(i64)};
 }
 
 template <bool kMax>
@@ -142,7 +162,26 @@ Value norm(const Value& x, double order, const Dims& dims, bool keepdim) {
   return power(sum(power(size, order), dims, keepdim), 1 / order);
 }
 
-Value vector_norm(const Tensor& self, double order, const Over& over, bool keepdim,
+// For a finite order other than 0, 1 and 2.
+Value norm(const Value& x, const Tensor& order, const Dims& dims, bool keepdim) {
+  const int64_t count = product(pick(x.dims(), dims));
+  if (count == 0)
+    guard_positive(
+        order,
+        "a norm of negative order has no identity, so it cannot be taken over an empty dimension");
+  const Value size = abs(x);
+  if (count == 1) return sum(size, dims, keepdim);
+  return power(sum(power(size, constant_until_changed(order, size.dtype())), dims, keepdim),
+               root_for(order, size.dtype()));
+}
+
+Value scaled_to_limit(const Value& x, const Value& size, const Tensor& limit) {
+  const Value most = limit.to(size.dtype());
+  return x * select(size > most, most / (size + 1e-7), 1).to(x.dtype());
+}
+
+template <class Order>
+Value vector_norm(const Tensor& self, const Order& order, const Over& over, bool keepdim,
                   std::optional<DType> asked) {
   const DType dtype = asked.value_or(common_float({self}, true));
   require(is_complex(dtype) == is_complex(common_float({self}, true)) &&
@@ -152,11 +191,32 @@ Value vector_norm(const Tensor& self, double order, const Over& over, bool keepd
       .to(real_type(dtype));
 }
 
-Value renorm(const Tensor& self, double order, Dim dim, const Tensor& limit) {
+Value norm_as(const Tensor& self, std::optional<double> order, const Over& dims, bool keepdim,
+              std::optional<DType> dtype) {
+  return vector_norm(self, order.value_or(2), dims, keepdim, dtype);
+}
+
+template <class Order>
+Value plain_norm(const Tensor& self, const Order& order, const Over& dims, bool keepdim) {
+  if constexpr (std::is_same_v<Order, Tensor>) {
+    return vector_norm(self, order, dims, keepdim, {});
+  } else {
+    return norm_as(self, order, dims, keepdim, {});
+  }
+}
+
+template <class Order>
+Value renorm(const Tensor& self, const Order& order, Dim dim, const Tensor& limit) {
   const DType result = common_float({self}, true);
-  require(order > 0 && self.rank() > 1, "renorm needs a positive order and two dimensions");
+  require(self.rank() > 1, "renorm needs two dimensions");
+  if constexpr (std::is_same_v<Order, Tensor>) {
+    guard_positive(order, "renorm: non-positive-norm not supported");
+  } else {
+    require(order > 0, "renorm needs a positive order");
+  }
   guard_not_negative(limit, "renorm: expected maxnorm to be >= 0");
-  return limit_norm(widen(self), order, drop(range(self.rank()), {dim}), limit).to(result);
+  const Value x = widen(self);
+  return scaled_to_limit(x, norm(x, order, drop(range(x.rank()), {dim}), true), limit).to(result);
 }
 
 const Lowerings lowerings{
@@ -198,18 +258,22 @@ const Lowerings lowerings{
     {"std.correction", spread<true>},
     {"var_mean.correction", spread_and_mean<false>},
     {"std_mean.correction", spread_and_mean<true>},
-    {"linalg_vector_norm", vector_norm},
-    {"norm.ScalarOpt_dim",
-     [](const Tensor& self, std::optional<double> order, const Dims& dims, bool keepdim) {
-       return vector_norm(self, order.value_or(2), dims, keepdim, {});
-     }},
-    {"norm.ScalarOpt_dim_dtype",
-     [](const Tensor& self, std::optional<double> order, const Dims& dims, bool keepdim,
-        DType dtype) { return vector_norm(self, order.value_or(2), dims, keepdim, dtype); }},
-    {"renorm", renorm},
 };
 
 }  // namespace
+
+std::vector<Alternatives> norm_lowerings() {
+  return {
+      {{"linalg_vector_norm", "linalg_vector_norm.out", "norm.ScalarOpt_dim_dtype",
+        "norm.dtype_out"},
+       {"norm", norm_as},
+       {"norm", vector_norm<Tensor>}},
+      {{"norm.ScalarOpt_dim", "norm.out"},
+       {"norm", plain_norm<std::optional<double>>},
+       {"norm", plain_norm<Tensor>}},
+      {{"renorm", "renorm_", "renorm.out"}, {"renorm", renorm<double>}, {"renorm", renorm<Tensor>}},
+  };
+}
 
 Value mean(const Value& x, const Dims& dims, bool keepdim) {
   return fast_sum(x, dims, keepdim) / product(pick(x.dims(), dims));
@@ -234,9 +298,23 @@ Value accumuland(const Tensor& self, DType result) {
   return self.to(result).to(opmath(result));
 }
 
+Value integer_sum(const Value& x, const Dims& dims, bool keepdim) {
+  if (x.numel() < kLeastUncopied || item_size(x.dtype()) == 8)
+    return sum(accumuland(x, i64), dims, keepdim).to(i64);
+  // The sum's two halves, each in 32 bits.
+  const Value low = x.to(u32), none = scalar(u32, 0);
+  const Value high =
+      x.dtype() == pred || is_unsigned(x.dtype()) ? zeros_like(low) : (x.to(i32) >> 31).to(u32);
+  const Values halves =
+      reduce({low, high}, {none, none}, dims, [](const Values& a, const Values& b) {
+        const Value lower = a[0] + b[0];
+        return Values{lower, a[1] + b[1] + (lower < a[0]).to(u32)};
+      });
+  return reshape(halves[1].to(i64) << 32 | halves[0].to(i64), reduced_dims(x, dims, keepdim));
+}
+
 Value limit_norm(const Value& x, double order, const Dims& dims, const Tensor& limit) {
-  const Value size = norm(x, order, dims, true), most = limit.to(size.dtype());
-  return x * select(size > most, most / (size + 1e-7), 1).to(x.dtype());
+  return scaled_to_limit(x, norm(x, order, dims, true), limit);
 }
 
 }  // namespace systole::lowering

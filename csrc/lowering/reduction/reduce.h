@@ -13,6 +13,8 @@ Value corrected_mean(const Value& rough, const Value& mean_error);
 DType accumulated_type(const Tensor& self, std::optional<DType> asked);
 // `self` in the dtype that a sum or product with this result runs in.
 Value accumuland(const Tensor& self, DType result);
+// The int64 sum of integers or bools, which makes no wider copy of a large `x`.
+Value integer_sum(const Value& x, const Dims& dims, bool keepdim = false);
 // `x`, scaled down wherever its norm over `dims` exceeds `limit`.
 Value limit_norm(const Value& x, double order, const Dims& dims, const Tensor& limit);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <ranges>
+#include <utility>
 
 namespace systole::target::cpu {
 namespace {
@@ -27,7 +28,7 @@ Arena::Arena(size_t capacity) {
   capacity_ = capacity / kPage * kPage;
   madvise(base_, capacity_, MADV_HUGEPAGE);
   free_[0] = capacity_;
-  resident_.resize(capacity_ / kPage);
+  pages_.resize(capacity_ / kPage);
 }
 
 void* Arena::allocate(size_t size) {
@@ -42,9 +43,11 @@ void* Arena::allocate(size_t size) {
   used_[offset] = size;
   used_bytes_ += size;
   for (size_t page = offset / kPage; page * kPage < offset + size; ++page) {
-    resident_bytes_ += resident_[page] ? 0 : kPage;
-    resident_[page] = true;
+    resident_bytes_ += pages_[page] == Page::resident ? 0 : kPage;
+    missed_bytes_ += pages_[page] == Page::returned ? kPage : 0;
+    pages_[page] = Page::resident;
   }
+  peak_bytes_ = std::max(peak_bytes_, used_bytes_);
   return base_ + offset;
 }
 
@@ -61,20 +64,41 @@ void Arena::release(void* block) {
   };
   join_next(gap);
   if (gap != free_.begin()) join_next(std::prev(gap));
-  if (resident_bytes_ > used_bytes_ + kMostSpareBytes) return_pages();
+  const size_t spare_bytes = kMostSpareBytes + std::min(missed_bytes_, peak_bytes_ - used_bytes_);
+  if (resident_bytes_ > used_bytes_ + spare_bytes) return_pages(spare_bytes);
+}
+
+void Arena::trim() {
+  const std::lock_guard lock(mutex_);
+  return_pages(0);
+  std::ranges::replace(pages_, Page::returned, Page::untouched);
+  missed_bytes_ = 0;
+  peak_bytes_ = used_bytes_;
 }
 
 // The highest go first, since the lowest are the first to be used again.
-void Arena::return_pages() {
+void Arena::return_pages(size_t spare_bytes) {
   for (const auto& [offset, size] : free_ | std::views::reverse) {
     for (size_t page = (offset + size) / kPage; page-- > round_up(offset, kPage) / kPage;) {
-      if (!resident_[page]) continue;
+      if (pages_[page] != Page::resident) continue;
       madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
-      resident_[page] = false;
+      pages_[page] = Page::returned;
       resident_bytes_ -= kPage;
-      if (resident_bytes_ <= used_bytes_ + kMostSpareBytes) return;
+      if (resident_bytes_ <= used_bytes_ + spare_bytes) return;
     }
   }
+}
+
+void* SmallBlocks::allocate() {
+  const std::lock_guard lock(mutex_);
+  if (free_ != nullptr) return std::exchange(free_, free_->next_free);
+  return ever_used_ < slots_.size() ? &slots_[ever_used_++] : nullptr;
+}
+
+void SmallBlocks::release(void* block) {
+  const std::lock_guard lock(mutex_);
+  auto* const slot = static_cast<Slot*>(block);
+  slot->next_free = std::exchange(free_, slot);
 }
 
 }  // namespace systole::target::cpu

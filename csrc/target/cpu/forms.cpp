@@ -1,6 +1,6 @@
 #include "target/cpu/forms.h"
 
-#include "lowering/linalg/matmul.h"
+#include "lowering/nn/spatial.h"
 #include "target/cpu/sized_forms.h"
 
 namespace systole::target::cpu {
@@ -14,6 +14,28 @@ Value reduced_in_stages(const Value& x, const Value& initial, const Dims& dims, 
   const Value result = reduce(x, initial, dims, combine);
   if (!dims.empty() && x.dtype() == f32) Builder::current().hinted(result, kStages);
   return reshape(result, reduced_dims(x, dims, keepdim));
+}
+
+// One array for each position within `window`, which covers the dimensions from `first` on. For a
+// small window, combining these fuses into one loop.
+Values window_elements(const Value& x, const Operand& fill, int64_t first, Window window) {
+  const int64_t rank = std::ssize(window.sizes);
+  const Dims output = window.resolve(pick(x.dims(), range(first, first + rank))),
+             places = row_major_strides(window.sizes);
+  Dims low(x.rank()), high(x.rank()), gaps(x.rank());
+  for (int64_t i = 0; i < rank; ++i) {
+    low[first + i] = window.low[i];
+    high[first + i] = window.high[i];
+    gaps[first + i] = window.input_dilations[i] - 1;
+  }
+  Values all(product(window.sizes), pad(x, fill, low, high, gaps));
+  for (int64_t element = 0; element < std::ssize(all); ++element) {
+    for (int64_t i = 0; i < rank; ++i) {
+      const int64_t offset = element / places[i] % window.sizes[i] * window.dilations[i];
+      all[element] = narrow(all[element], first + i, offset, output[i], window.strides[i]);
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -36,26 +58,24 @@ Value CpuForms::softmax_shift(const Value& x, int64_t dim) const {
                            [](const Value& a, const Value& b) { return select(b > a, b, a); });
 }
 
-// The plugin multiplies bfloat16 and int8 as they are only with a left operand in row-major order.
-// It checks that before it moves transposes into the product, and then fails at the launch. So no
-// transpose may reach the product from the left.
-Value CpuForms::dot(const Value& a, const Value& b, const Contraction& contraction,
-                    DType dtype) const {
-  const bool stays_narrow = (a.dtype() == bf16 || a.dtype() == i8) && a.dtype() != dtype;
-  return dot_general(stays_narrow ? barrier(a) : a, b, contraction, dtype);
-}
-
-Value CpuForms::matrix_product(const Tensor& a, const Tensor& b) const {
-  // The plugin widens the operands of a product with a transpose anyway, and is then faster at it
-  // than at a copy in another order.
-  const Dims row_major = range(a.rank());
-  const bool widens = a.dtype() == bf16 && b.dtype() == bf16 &&
-                      (a.memory_order() != row_major || b.memory_order() != row_major);
-  const Values operands = widens ? Values{widen(a), widen(b)} : Values{a, b};
-  const Value result = matmul(operands[0], operands[1]);
-  const bool is_left_transposed = a.numel() > 0 && b.numel() > 0 &&
-                                  a.memory_order() == Dims{1, 0} && b.memory_order() == Dims{0, 1};
-  return is_left_transposed ? Builder::current().hinted(result, kTransposedLeft) : result;
+// The channel goes last, where convolution has it.
+Values CpuForms::reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
+                                const Reducer& reducer) const {
+  if (product(sliding.kernel) > kMostFused)
+    return Forms::reduce_windows(inputs, initial, sliding, reducer);
+  const int64_t last = inputs[0].rank() - 1, channel = last - sliding.rank();
+  const Window window{sliding.kernel, sliding.stride, sliding.padding, sliding.overhang(),
+                      sliding.dilation};
+  std::vector<Values> elements(product(sliding.kernel));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Values all =
+        window_elements(move_dim(inputs[i], channel, last), initial[i], channel, window);
+    for (size_t j = 0; j < all.size(); ++j) elements[j].push_back(all[j]);
+  }
+  Values results = elements[0];
+  for (size_t j = 1; j < elements.size(); ++j) results = reducer(results, elements[j]);
+  for (Value& result : results) result = move_dim(result, last, channel);
+  return results;
 }
 
 // Unless `dims` lead, XLA transposes all of `x`, and back. So the dimensions before them become

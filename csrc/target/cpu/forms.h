@@ -13,15 +13,9 @@ class CpuForms final : public Forms {
   Value in_one_loop(const Value& x) const override;
   Value sum(const Value& x, const Dims& dims, bool keepdim) const override;
   Value softmax_shift(const Value& x, int64_t dim) const override;
-  Value dot(const Value& a, const Value& b, const Contraction& contraction,
-            DType dtype) const override;
-  Value matrix_product(const Tensor& a, const Tensor& b) const override;
   Value put_slices(const Value& x, const Value& coordinates, const Value& updates, const Dims& dims,
                    const Combiner& combine) const override;
   DType dtype_for_partial_write(DType dtype, int64_t bytes) const override;
-
-  // In convolution.cpp.
-  std::unique_ptr<Convolution> convolution(Sliding sliding, int64_t groups) const override;
   Values reduce_windows(Values inputs, const Values& initial, const Sliding& sliding,
                         const Reducer& reducer) const override;
 };

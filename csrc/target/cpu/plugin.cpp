@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <span>
 
 #include "target/cpu/arena.h"
+#include "target/cpu/kernel_calls.h"
 
 namespace systole::target::cpu {
 namespace {
@@ -17,17 +19,20 @@ namespace {
 // malloc keeps smaller blocks at hand by itself.
 constexpr size_t kLeastInArena = 32 << 10;
 Arena* arena = nullptr;
-
-// Any other CPU plugin gets the same programs, but is not tampered with.
-bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
+SmallBlocks* small_blocks = nullptr;
 
 int allocate_aligned(void** result, size_t alignment, size_t size) {
-  *result =
-      size >= kLeastInArena && alignment <= Arena::kAlignment ? arena->allocate(size) : nullptr;
+  *result = alignment > Arena::kAlignment ? nullptr
+            : size >= kLeastInArena       ? arena->allocate(size)
+            : size <= SmallBlocks::kBytes ? small_blocks->allocate()
+                                          : nullptr;
   return *result != nullptr ? 0 : posix_memalign(result, alignment, size);
 }
 
-void release(void* block) { arena->owns(block) ? arena->release(block) : free(block); }
+void release(void* block) {
+  if (small_blocks->owns(block)) return small_blocks->release(block);
+  arena->owns(block) ? arena->release(block) : free(block);
+}
 
 // NOLINTBEGIN(performance-no-int-to-ptr): the dynamic linker's tables hold addresses as integers.
 
@@ -84,6 +89,8 @@ class ScopedVariable {
 
 }  // namespace
 
+bool is_cpu_plugin(const std::string& library) { return library.ends_with("/xla_cpu_pjrt.so"); }
+
 pjrt::Client open(const std::string& library, const pjrt::Options& client_options) {
   if (!is_cpu_plugin(library)) return {pjrt::Plugin::load(library), client_options};
   const char* const log_level = "TF_CPP_MIN_LOG_LEVEL";
@@ -93,7 +100,14 @@ pjrt::Client open(const std::string& library, const pjrt::Options& client_option
   const std::string theirs = ScopedVariable::variable("XLA_FLAGS").value_or("");
   const bool names_a_file = theirs.find("--") == std::string::npos && !theirs.empty();
   const ScopedVariable flags("XLA_FLAGS", names_a_file ? theirs : ours + theirs);
-  return {pjrt::Plugin::load(library), client_options};
+  const pjrt::Plugin& plugin = pjrt::Plugin::load(library);
+  register_kernels(plugin);
+  return {plugin, client_options};
+}
+
+void release_spare_memory() {
+  if (arena != nullptr) arena->trim();
+  malloc_trim(0);
 }
 
 void use_arena(const std::string& library) {
@@ -110,6 +124,7 @@ void use_arena(const std::string& library) {
       std::ranges::all_of(allocating, make_writable) && std::ranges::all_of(freeing, make_writable),
       "the imports of ", library, " cannot be rewritten");
   arena = new Arena(static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)));
+  small_blocks = new SmallBlocks;
   // `free` comes first, so that no block of the arena's can reach the real one.
   for (void** slot : freeing) *slot = reinterpret_cast<void*>(release);
   for (void** slot : allocating) *slot = reinterpret_cast<void*>(allocate_aligned);

@@ -2,9 +2,11 @@
 #include "target/target.h"
 
 #include <algorithm>
+#include <bit>
 #include <filesystem>
 #include <fstream>
 
+#include "target/tpu/float64_scalars.h"
 #include "target/tpu/identity.h"
 
 namespace systole::target {
@@ -30,6 +32,26 @@ void require_supported(const hlo::Function& function) {
                 std::ranges::count(kComplex128Opcodes, instruction.opcode) > 0,
             "a TPU has no complex128 ", traits(instruction.opcode).spelling);
   });
+}
+
+// A TPU keeps arrays in tiles of up to 8 rows of 128, and XLA chooses which two dimensions lie in
+// them. This takes it to choose the best two.
+int64_t tiled_bytes(std::span<const int64_t> dims, int64_t item_size) {
+  constexpr int64_t kRows = 8, kColumns = 128;
+  const auto round_up = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
+  int64_t count = 1;
+  for (int64_t size : dims) count *= size;
+  if (count == 0 || dims.size() < 2) return round_up(count, kColumns) * item_size;
+  int64_t least = INT64_MAX;
+  for (const int64_t& columns : dims) {
+    for (const int64_t& rows : dims) {
+      if (&rows == &columns) continue;
+      const auto tile_rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min(rows, kRows)));
+      least = std::min(least, count / (rows * columns) * round_up(rows, tile_rows) *
+                                  round_up(columns, kColumns));
+    }
+  }
+  return least * item_size;
 }
 
 }  // namespace
@@ -61,6 +83,10 @@ Target make_tpu() {
                   // It compares a thousand elements at once, but fetches scattered ones singly.
                   .longest_linear_search = 1024};
   target.require_supported = require_supported;
+  target.passes.push_back(tpu::with_computed_float64_scalars);
+  target.single_op_options = {{"xla_optimization_level", std::string("O1")}};
+  target.most_plain_arguments = 2000;
+  target.stored_bytes = tiled_bytes;
   target.cache_identity = [](const pjrt::Client& client, const std::string& library) {
     return tpu::identity(library, client.kind(client.devices()[0]));
   };

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _C
+from .._capture import is_random
 from .debugging import CompileDebug
-from .grouping import is_random
 from .runner import GraphRunner
 from .updates import Boxed, guarding_weights
 
@@ -51,21 +51,35 @@ def compile_graph(
             debug.note(stage, part)
         return guarding_weights(GraphRunner(part), part)
 
+    trace = aot_autograd(
+        fw_compiler=functools.partial(runner, "post_autograd_fx_forward"),
+        bw_compiler=functools.partial(runner, "post_autograd_fx_backward"),
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
     # Other ranks that are waiting for this one can then say why.
     _C.note_tracing(1)
     try:
-        compiled: Callable[..., Any] = aot_autograd(
-            fw_compiler=functools.partial(runner, "post_autograd_fx_forward"),
-            bw_compiler=functools.partial(runner, "post_autograd_fx_backward"),
-            partition_fn=_partition,
-            keep_inference_input_mutations=True,
-        )(graph, inputs)
+        # PyTorch would trace a backward that the host drives, while that of eager code is a loop.
+        compiled = graph.forward if _differentiates_while_loop(graph) else trace(graph, inputs)
     finally:
         _C.note_tracing(-1)
     if callback is not None:
         debug.note("pre_autograd_fx", graph)
         callback(debug)
     return _with_users_bounds(compiled, inputs)
+
+
+def _differentiates_while_loop(graph: fx.GraphModule) -> bool:
+    return any(
+        getattr(value, "requires_grad", False)
+        for module in graph.modules()
+        if isinstance(module, fx.GraphModule)
+        for node in module.graph.find_nodes(
+            op="call_function", target=torch.ops.higher_order.while_loop
+        )
+        for value in tree_leaves(node.meta.get("example_value"))
+    )
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -3,15 +3,19 @@
 import dataclasses
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from .. import _jax
+from .._capture import LIBRARIES, is_ours, is_random
+from .._control_flow import ops
+from .._control_flow.body import is_pure
 
+# A longer run of device ops is divided, since XLA's compiler might not return from it.
+MOST_NODES = 4096
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_LIBRARIES = {"aten", "prims"}
 
 
 @dataclasses.dataclass
@@ -27,15 +31,24 @@ def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor) and not value.is_meta]
 
 
+def _can_be_captured(node: fx.Node) -> bool:
+    op: Any = node.target
+    if op in ops.BY_OPERATOR:
+        bodies = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
+        values = [operator.attrgetter(name)(node.graph.owning_module) for name in bodies]
+        # A number among the results is the host's to compute.
+        return all(is_pure(x) for x in values if isinstance(x, fx.GraphModule)) and all(
+            x is None or isinstance(x, torch.Tensor) for x in tree_leaves(node.meta.get("val"))
+        )
+    if not isinstance(op, torch._ops.OpOverload) or not is_ours(op):
+        return False
+    # Indexing is tagged so for its masks. With one, its capture fails and it moves to the host.
+    return not _NEEDS_DATA & set(op.tags) or op is torch.ops.aten.index.Tensor
+
+
 def _device_of(node: fx.Node) -> torch.device | None:
     """The device on which the node can be part of a program."""
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload):
-        return None
-    if op.namespace not in _LIBRARIES and op.name() not in _jax.OPS:
-        return None
-    # Indexing is tagged so for its masks. With one, its capture fails and it moves to the host.
-    if _NEEDS_DATA & set(op.tags) and op is not torch.ops.aten.index.Tensor:
+    if not _can_be_captured(node):
         return None
     operands = [x for x in _tensors(*node.all_input_nodes) if not (x.is_cpu and x.dim() == 0)]
     devices = {tensor.device for tensor in operands + _tensors(node)}
@@ -49,7 +62,7 @@ def _is_host_arithmetic(node: fx.Node) -> bool:
     """On sizes or CPU tensors, and with no op of the user's, which might do anything."""
     op = node.target
     if isinstance(op, torch._ops.OpOverload):
-        known = op.namespace in _LIBRARIES
+        known = op.namespace in LIBRARIES
     else:
         known = not isinstance(op, torch._ops.HigherOrderOperator)
     return known and all(tensor.is_cpu for tensor in _tensors(node, *node.all_input_nodes))
@@ -57,10 +70,6 @@ def _is_host_arithmetic(node: fx.Node) -> bool:
 
 def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def groups(nodes: list[fx.Node], on_host: Collection[str] = ()) -> list[Group]:
@@ -75,12 +84,13 @@ def groups(nodes: list[fx.Node], on_host: Collection[str] = ()) -> list[Group]:
         arithmetic = node.name not in on_host and _is_host_arithmetic(node)
         # The host's current group may draw from the CPU's generator, and draws keep their order.
         stays = _writes(node) or (current.device is None and is_random(node))
+        continues = device == current.device and (device is None or len(current.nodes) < MOST_NODES)
         # AOTAutograd writes to inputs only at the end, once all has been computed.
         if arithmetic and node.target is torch.ops.aten.copy_.default and not node.users:
             group = late
         elif arithmetic and not waits and not stays:
             group = early
-        elif device == current.device or (arithmetic and not _tensors(node, *node.all_input_nodes)):
+        elif continues or (arithmetic and not _tensors(node, *node.all_input_nodes)):
             group = current
         else:
             done += [early, current]

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from .. import _C, _settings
-from .._capture import BySignature, Function, Routine, Statement, capture, join
+from .._capture import BySignature, Function, Routine, Statement, capture, is_refusal, join
+from .._control_flow import ops
+from .._control_flow.body import Body, as_list, is_pure
 from .._explain import capture_refusals
 from .grouping import groups
 from .strides import Order, in_order, order_of
@@ -21,8 +23,6 @@ _BY_STRIDES = {
     aten.sym_stride.int,
     aten.sym_storage_offset.default,
 }
-# How a capture says that an op needs the CPU, or a value on the host.
-_REFUSALS = ("cannot be part of a program, because", "the host needs a value of the graph")
 
 
 class GraphRunner:
@@ -59,35 +59,18 @@ def _segmented(
     ]
 
 
-def _cond(predicate: Any, if_true: GraphRunner, if_false: GraphRunner, operands: list[Any]) -> Any:
-    return (if_true if predicate else if_false)(list(operands))
-
-
-def _while_loop(test: GraphRunner, body: GraphRunner, state: list[Any], others: list[Any]) -> Any:
-    # The results must not be the inputs, even if the body never runs.
-    state = [value.clone() if isinstance(value, Tensor) else value for value in state]
-    while test([*state, *others]):
-        state = body([*state, *others])
-    return state
-
-
-# The host reads the condition, and the branches are programs.
-_CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop}
-
-
-def _control_flow(node: fx.Node) -> Callable[..., Any] | None:
-    is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
-    return _CONTROL_FLOW.get(node.target.__name__) if is_higher_order else None  # type: ignore[union-attr]
-
-
 def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
     value = operator.attrgetter(str(node.target))(module)
-    is_branch = isinstance(value, fx.GraphModule) and all(map(_control_flow, node.users))
-    return GraphRunner(value) if is_branch else value
+    if not isinstance(value, fx.GraphModule) or any(
+        x.target not in ops.BY_OPERATOR for x in node.users
+    ):
+        return value
+    runner = GraphRunner(value)
+    return Body(lambda arguments: as_list(runner(arguments)), is_pure(value))
 
 
 def _statement(node: fx.Node) -> Statement:
-    function: Any = _control_flow(node) or node.target
+    function: Any = ops.BY_OPERATOR.get(node.target, node.target)
     # A placeholder lacks its input's gaps, so a view of it may be impossible. The graph writes only
     # to its inputs, so a copy does as well.
     if function in (aten.view.default, aten._unsafe_view.default):
@@ -149,11 +132,6 @@ def _is_whole(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-def _is_refusal(error: RuntimeError) -> bool:
-    text = str(error)
-    return "Systole has a bug:" not in text and any(refusal in text for refusal in _REFUSALS)
-
-
 # Takes a segment's inputs, and those of them that are tensors, all on the device.
 _SegmentCall = Callable[[list[Any], list[Tensor]], list[Any]]
 
@@ -169,7 +147,12 @@ class _Segment:
         self._calls = BySignature[_SegmentCall](self._with_offsets)
         traced = [node.meta.get("val") for node in inputs]
         self._tensors = [i for i, value in enumerate(traced) if isinstance(value, Tensor)]
-        self._numbers = [i for i, value in enumerate(traced) if not isinstance(value, Tensor)]
+        # A branch or a loop's body is the same at each call.
+        self._numbers = [
+            i
+            for i, x in enumerate(inputs)
+            if not isinstance(traced[i], Tensor) and x.op != "get_attr"
+        ]
         self._to_upload = [n for n, i in enumerate(self._tensors) if traced[i].is_cpu]
 
     def __call__(self, values: list[Any]) -> list[Any]:
@@ -194,7 +177,7 @@ class _Segment:
         try:
             captured = capture(run, tensors, self._device.index or 0, self._with_offsets)
         except RuntimeError as error:
-            if "failed_node" not in vars(error) or not _is_refusal(error):
+            if "failed_node" not in vars(error) or not is_refusal(error):
                 raise
             divided = self._divided_around(vars(error)["failed_node"])
             return lambda values, _tensors: divided(values)

@@ -12,6 +12,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from _systole import variables
+
 from .. import _C, _settings
 from .._patches import on_request
 from . import launch
@@ -74,7 +76,9 @@ def coordinates() -> list[Any]:
 
 def _has_xla_collectives() -> bool:
     """Between processes. The CPU plugin has them only between the devices of one."""
-    return _settings.current().lowered_for.links_processes
+    # `_C.runs_on()` would open the plugin.
+    simulated, lowered_for = _C.Target.named("simulated"), _settings.current().lowered_for
+    return (simulated if variables.is_simulated() else lowered_for).links_processes
 
 
 def _create(options: Any, _backend_options: Any) -> Any:

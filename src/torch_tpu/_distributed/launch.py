@@ -26,12 +26,16 @@ class _HostsUnknown(ValueError):
 _pending: list[tuple[_C.Platform, Sequence[str]]] = []
 
 
+def ranks_on_host() -> int:
+    return _number(os.environ, "LOCAL_WORLD_SIZE", 1)
+
+
 def configure(platform: _C.Platform, chips: Sequence[str]) -> None:
     """Gives a rank its one chip, under each index that `set_device(local_rank)` may name.
 
     `chips` are the generations of the host's TPUs, and empty for the CPU plugin.
     """
-    ranks_here = _number(os.environ, "LOCAL_WORLD_SIZE", 1)
+    ranks_here = ranks_on_host()
     if ranks_here > 1:
         platform.device_count, platform.one_chip = min(ranks_here, _MOST_RANKS_A_HOST), True
     if not chips:

@@ -24,12 +24,6 @@ PALLAS_WIDTHS = _declare(
     "jax._src.pallas.pallas_call:_pallas_call(kernel, out_shape, ..., grid_spec, ...)",
     checked_with="jax 0.10.2",
 )
-LIGHTNING_MEMORY = _declare(
-    "lightning_memory",
-    "With `TPUAccelerator`, the batch size finder knows our out-of-memory error",
-    "lightning.pytorch.utilities.memory:is_cuda_out_of_memory(exception)",
-    checked_with="lightning 2.6.6",
-)
 TORCHTITAN_ATTENTION = _declare(
     "torchtitan_attention",
     "TorchTitan gets masked attention for FlexAttention, which only Inductor can compile",
@@ -67,6 +61,16 @@ PREFLIGHT_SHAPES = _declare(
     "Under `--shapes-only`, weights that are loaded or copied take no memory",
     "torch:load(f, ..., mmap, ...)",
     "torch:TypedStorage._deepcopy(self, memo)",
+)
+PREFLIGHT_AGREEMENTS = _declare(
+    "preflight_agreements",
+    "Under `--shapes-only`, DDP's setup and gathered objects get the answers of identical ranks",
+    "torch.distributed:_verify_params_across_processes",
+    "torch.distributed:Reducer._rebuild_buckets",
+    "torch.distributed:all_gather_object(object_list, obj, ...)",
+    "torch.distributed:gather_object(obj, object_gather_list, ...)",
+    "torch.distributed:scatter_object_list"
+    "(scatter_object_output_list, scatter_object_input_list, ...)",
 )
 PREFLIGHT_RENDEZVOUS = _declare(
     "preflight_rendezvous",

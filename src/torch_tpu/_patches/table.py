@@ -5,6 +5,7 @@ from _systole.variables import SKIP_PATCHES
 from . import (
     accelerate,
     compiling,
+    control_flow,
     distributed,
     host_copies,
     on_request,
@@ -19,6 +20,7 @@ PATCHES = [
     *host_copies.PATCHES,
     *training.PATCHES,
     *compiling.PATCHES,
+    *control_flow.PATCHES,
     *distributed.PATCHES,
     *saving.PATCHES,
     *safetensors.PATCHES,

@@ -45,6 +45,13 @@ def _step_or_reset(
         raise
 
 
+def _on_this_thread(run_backward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_idle():
+        return run_backward(*args, **kwargs)
+    with torch.autograd.set_multithreading_enabled(False):
+        return run_backward(*args, **kwargs)
+
+
 def _marking_buffers(method: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     result = method(module, *args, **kwargs)
     if not _is_idle():
@@ -69,6 +76,12 @@ PATCHES = [
         "grad_scaler",
         "After a failed step, a `GradScaler` does not take the next gradients to be unscaled",
         {"torch.amp:GradScaler.step(self, optimizer, ...)": _step_or_reset},
+        when=When.FIRST_USE,
+    ),
+    Patch(
+        "backward_thread",
+        "`backward()` runs on the thread that calls it, where Ctrl-C can interrupt its waits",
+        {"torch.autograd:_engine_run_backward(t_outputs, ...)": _on_this_thread},
         when=When.FIRST_USE,
     ),
     Patch(

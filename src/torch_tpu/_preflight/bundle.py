@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from _systole import cache, variables
-from _systole.chips import tpus_on_bus
+from _systole.chips import Slice, tpus_on_bus
 
 from .. import _C, __version__
 from . import targets
-from .targets import Slice
 
 FORMAT, VERSION = "systole bundle", 1
 _MANIFEST, _MOST_MANIFEST_BYTES = "manifest.json", 1 << 16

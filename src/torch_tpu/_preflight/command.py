@@ -14,10 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from _systole import variables
+from _systole.chips import Slice
+
 from .. import _C
 from . import bundle, files, page, report, targets, wording
 from .compiling import Libtpu, Outcome
-from .targets import Slice
 from .trace import Job, Trace
 
 _DRY_RUN = "import sys, torch_tpu._preflight.dry_run as d; d.main(sys.argv[1])"
@@ -36,6 +38,24 @@ def _check_paths(options: argparse.Namespace) -> None:
             )
 
 
+def _dump_folder() -> Path | None:
+    if not (name := variables.DUMP_DIR.read()):
+        return None
+    try:
+        Path(name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=name).close()
+    except OSError as error:
+        raise ValueError(
+            f"{variables.DUMP_DIR.name} must name a folder that can be written to: {error}"
+        ) from None
+    return Path(name)
+
+
+def _dump(trace: Trace, folder: Path) -> None:
+    for number, program in trace.programs.items():
+        (folder / f"program-{os.getpid()}-{number}.mlir").write_text(program.text, "utf-8")
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     partial = Path(f"{path}.{os.getpid()}.partial")
@@ -52,6 +72,12 @@ def _dry_run(job: Job, output: IO[str]) -> Trace:
     job_file.write_bytes(pickle.dumps(job))
     # A script that uses JAX itself must not look for a TPU either.
     environment = {"JAX_PLATFORMS": "cpu"} | os.environ
+    # This process writes the dumps. The script's may be unable to, and its children would add
+    # programs for the CPU plugin.
+    environment.pop(variables.DUMP_DIR.name, None)
+    if not job.has_real_values:
+        # An import may ask for it before the script's writes are redirected, as dill's does.
+        environment["TMPDIR"] = str(job.scratch)
     command = [sys.executable, "-P", "-c", _DRY_RUN, str(job_file)]
     confine = None if job.has_real_values else functools.partial(files.make_read_only, job.scratch)
     try:
@@ -66,6 +92,8 @@ def _dry_run(job: Job, output: IO[str]) -> Trace:
         ) from None
     if job.trace_file.exists():
         trace: Trace = pickle.loads(job.trace_file.read_bytes())
+        if trace.bad_setting:
+            raise ValueError(trace.bad_setting)
         return trace
     killed = " If this machine ran out of memory, pass --shapes-only." * (status == -9)
     return Trace(error=f"ended its process, with status {status}, before the report.{killed}")
@@ -99,14 +127,16 @@ def run(options: argparse.Namespace) -> bool:
     """Returns whether the job passed. Raises ValueError for what is wrong with the command."""
     target = Slice.named(options.target)
     _check_paths(options)
-    targets.library()
+    dumps = _dump_folder()
     # So that the script's process and the scratch folder go too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with (
         contextlib.closing(Libtpu(target)) as libtpu,
         tempfile.TemporaryDirectory(prefix="systole-preflight-") as scratch,
     ):
-        ranks, kind, capacity = libtpu.describe()
+        ranks, kind, capacity = (
+            targets.as_published(target) if options.no_compile else libtpu.describe()
+        )
         job = Job(
             options.script,
             options.arguments,
@@ -117,9 +147,15 @@ def run(options: argparse.Namespace) -> bool:
             options.shapes_only,
             options.steps,
             Path(scratch),
+            options.no_compile,
         )
         trace = _dry_run(job, sys.stderr if options.json else sys.stdout)
-        outcomes = _compile(libtpu, trace, serialize=options.bundle is not None)
+        if dumps:
+            _dump(trace, dumps)
+        if job.no_compile:
+            outcomes = {number: Outcome() for number in trace.programs}
+        else:
+            outcomes = _compile(libtpu, trace, serialize=options.bundle is not None)
 
     found = report.make(job, trace, outcomes)
     if options.bundle and found["passed"]:

@@ -14,22 +14,26 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from _systole import variables
+from _systole.chips import Slice
 
 from .. import _C
 from .._distributed.groups import Chip
 from .._settings import Option
 from . import targets
-from .targets import Analysis, Slice
+from .targets import Analysis
 from .trace import Call, Program, Trace
 
 _T = TypeVar("_T")
 _SET_PARENT_DEATH_SIGNAL = 1
 _OUT_OF_HBM = re.compile(r"out of memory (on|in memory space) hbm|HbmOom|exceed.*hbm", re.I)
 _NEEDED = re.compile(r"(?:\(|Used )([\d.]+[KMGT])")
+_WAY_OUT = "Or pass --no-compile, for the parts of the report that need no libtpu."
 
 
 @dataclasses.dataclass
 class Outcome:
+    """It has neither an analysis nor an error if libtpu was not asked."""
+
     analysis: Analysis | None = None
     cpu_seconds: float = 0
     error: str = ""
@@ -115,11 +119,15 @@ class Libtpu:
     def describe(self) -> tuple[list[Chip], str, int]:
         """The id of each rank's device, their kind, and the bytes of HBM of one."""
         try:
+            library = targets.library()
+        except ValueError as error:
+            raise ValueError(f"{error} {_WAY_OUT}") from None
+        try:
             return self._call(_describe, self.target)
         except RuntimeError as error:
             raise ValueError(
-                f"{targets.library()} cannot compile for {self.target}: {error}\n"
-                "Run `pip install --upgrade libtpu`, and check TPU_LIBRARY_PATH."
+                f"{library} cannot compile for {self.target}: {error}\n"
+                f"Run `pip install --upgrade libtpu`, and check TPU_LIBRARY_PATH. {_WAY_OUT}"
             ) from None
 
     def _try(self, text: str, options: dict[str, Option], serialize: bool = False) -> Outcome:

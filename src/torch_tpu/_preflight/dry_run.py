@@ -12,9 +12,9 @@ import torch
 from .. import _C, _xla_options
 from .._distributed import groups
 from .._patches import on_request
-from . import host_placeholders
+from . import agreements, host_placeholders
 from .files import Overlay
-from .trace import Job
+from .trace import Job, Trace
 from .uploads import Uploads
 from .watcher import EnoughSteps, Watcher
 
@@ -82,8 +82,14 @@ def main(job_file: str) -> None:
         on_request.PREFLIGHT_SHAPES.apply(host_placeholders.install)
     if job.target.chips > 1:
         groups.stand_in_for_world(job.ranks)
+        if job.shapes_only:
+            on_request.PREFLIGHT_AGREEMENTS.apply(agreements.install)
     watcher = Watcher(job.steps)
-    _open_device(job, watcher)
+    try:
+        _open_device(job, watcher)
+    except RuntimeError as refusal:
+        job.trace_file.write_bytes(pickle.dumps(Trace(bad_setting=str(refusal))))
+        return
 
     process = os.getpid()
     error = _run_script(job)

@@ -75,12 +75,13 @@ def _timeline(report: Report) -> str:
             parts.append(f'<text x="{x + 4:.2f}" y="{bottom + 16}">{name}</text>')
             labelled = x
         step = point["step"]
+    bars = "HBM" if wording.was_compiled(report) else "Arrays in HBM"
     parts.append(f'<polyline points="{" ".join(corners)}"/>')
     parts += [rule(capacity, "capacity")] if capacity < top else []
     return (
         f'<h2>Memory timeline</h2><svg viewBox="0 0 {_LEFT + _WIDTH + 30} {bottom + 24}" '
-        f'role="img" aria-label="HBM at each launch">{"".join(parts)}</svg>'
-        '<p><span style="color: var(--hbm)">&#9632;</span> HBM at each launch &emsp;'
+        f'role="img" aria-label="{bars} at each launch">{"".join(parts)}</svg>'
+        f'<p><span style="color: var(--hbm)">&#9632;</span> {bars} at each launch &emsp;'
         '<span style="color: var(--live)">&#9473;</span> Live tensors, computed yet or not &emsp;'
         f'<span style="color: var(--bad)">&#9477;</span> Capacity, {size(capacity)}'
         f"{'' if capacity < top else ', far above this chart'}</p>"
@@ -97,7 +98,7 @@ def render(report: Report) -> str:
         " content=\"default-src 'none'; style-src 'unsafe-inline'\">",
         f"<title>Preflight: {title}</title><style>{_STYLE}</style>",
         f"<h1 class={'passed' if report['passed'] else 'failed'}>{title}</h1>",
-        f"<p class=quiet>{wording.DISCLAIMER}</p>",
+        f"<p class=quiet>{wording.disclaimer(report)}</p>",
         *(f"<p class=problem>{escape(problem)}</p>" for problem in report["problems"]),
         f"<dl>{''.join(facts)}</dl>",
         *(f"<p class=quiet>{escape(note)}</p>" for note in report["notes"]),

@@ -1,9 +1,10 @@
-"""Turns a trace, and what libtpu made of its programs, into the report's JSON."""
+"""Turns a trace, and what libtpu made of its programs if it was asked, into the report's JSON."""
 
 import bisect
 import collections
 import itertools
 import shlex
+from fractions import Fraction
 from typing import Any
 
 from . import tiles
@@ -16,6 +17,13 @@ Report = dict[str, Any]
 # Compiles are expected in two steps: the first makes the optimizer's state, the second uses it.
 WARM_UP_STEPS = 2
 _MOST_POINTS, _MOST_TENSORS = 1000, 10
+# The figures of a program, and of a step, that only a compile gives.
+_COMPILED_BYTES = ("argument_bytes", "result_bytes", "scratch_bytes", "code_bytes")
+_COMPILED_COSTS = ("flops", "bytes_moved", "compute_seconds", "memory_seconds", "roofline_seconds")
+_NOT_COMPILED = (
+    "Nothing was compiled for the TPU, so scratch memory and code are not counted. "
+    "A job that passes here may still not compile, or not fit."
+)
 
 
 def size(bytes: float) -> str:
@@ -30,7 +38,7 @@ def _is_collective(call: Call) -> bool:
 
 
 def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
-    """A program's arguments, results and scratch memory. A lower bound if it did not compile."""
+    """A program's arguments, results and scratch memory. A lower bound with no analysis."""
     if outcome.analysis:
         return outcome.analysis.data
     everything = sum(arrays.bytes * arrays.number for arrays in trace.programs[number].arrays)
@@ -38,23 +46,34 @@ def _own_bytes(number: int, trace: Trace, outcome: Outcome) -> int:
     return max(everything - others, outcome.bytes_wanted)
 
 
-def _timeline(trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
+def _padding_factor(program: Program) -> Fraction:
+    """How much the tiles add to all the arrays of its fullest launch. Others are taken as alike."""
+    plain = sum(arrays.bytes * arrays.number for arrays in program.arrays)
+    padded = sum(tiles.padded_bytes_of(arrays.type) * arrays.number for arrays in program.arrays)
+    return Fraction(padded, plain) if plain else Fraction(1)
+
+
+def _timeline(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> list[Report]:
     own: dict[int, int] = {}
+    padding: dict[int, Fraction] = {}
     points: list[Report] = []
     code = 0
     for index, launch in enumerate(trace.launches):
-        if launch.program not in own:
-            outcome = outcomes[launch.program]
-            own[launch.program] = _own_bytes(launch.program, trace, outcome)
+        if (number := launch.program) not in own:
+            outcome = outcomes[number]
+            own[number] = _own_bytes(number, trace, outcome)
+            if job.no_compile:
+                padding[number] = _padding_factor(trace.programs[number])
             code += outcome.analysis.code if outcome.analysis else 0
+        data = int((launch.other_bytes + own[number]) * padding.get(number, 1))
         points.append(
             {
                 "launch": index,
                 "step": bisect.bisect_right(trace.step_ends, index) + 1,
-                "program": launch.program,
-                "hbm_bytes": launch.other_bytes + own[launch.program] + code,
+                "program": number,
+                "hbm_bytes": data + code,
                 "tensor_bytes": launch.tensors,
-                "code_bytes": code,
+                "code_bytes": None if job.no_compile else code,
             }
         )
     return points
@@ -91,7 +110,7 @@ def _fullest(points: list[Report]) -> Report:
 
 
 def _memory(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
-    points = _timeline(trace, outcomes)
+    points = _timeline(job, trace, outcomes)
     tensors = max([trace.most_tensor_bytes, *(launch.tensors for launch in trace.launches)])
     stride = -(-len(points) // _MOST_POINTS) or 1
     memory: Report = {
@@ -120,10 +139,10 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         "line": program.line,
         "ops": len(program.calls),
         "launches": launches,
-        "compile_cpu_seconds": outcome.cpu_seconds,
+        "compile_cpu_seconds": None if job.no_compile else outcome.cpu_seconds,
         "error": None,
     }
-    if (analysis := outcome.analysis) is None:
+    if outcome.analysis is None and not job.no_compile:
         culprit = outcome.culprit
         row["error"], row["too_large"] = outcome.error, outcome.too_large
         row["culprit"] = {"op": culprit.op, "line": culprit.line} if culprit else None
@@ -134,6 +153,15 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         if _is_collective(call)
         for type in call.results
     )
+    row |= {
+        "collective_bytes": sum(sent),
+        "product_flops": program.work.flops,
+        "product_seconds": program.work.as_bf16 / facts.bf16_flops_per_second,
+        "has_loop": any(call.has_loop for call in program.calls),
+        "calls_jax": program.work.calls_jax,
+    }
+    if (analysis := outcome.analysis) is None:
+        return row | dict.fromkeys(_COMPILED_BYTES + _COMPILED_COSTS)
     compute = analysis.flops * tiles.mean_passes(program.calls) / facts.bf16_flops_per_second
     traffic = analysis.bytes_accessed / facts.hbm_bytes_per_second
     return row | {
@@ -143,15 +171,13 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         "code_bytes": analysis.code,
         "flops": analysis.flops,
         "bytes_moved": analysis.bytes_accessed,
-        "collective_bytes": sum(sent),
         "compute_seconds": compute,
         "memory_seconds": traffic,
         "roofline_seconds": max(compute, traffic),
-        "has_loop": any(call.has_loop for call in program.calls),
     }
 
 
-def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
+def _step_estimate(job: Job, trace: Trace, programs: dict[int, Report]) -> Report | None:
     """Of the last step of training, the costliest step of another loop, or else the whole run."""
     if not programs or any(row["error"] for row in programs.values()):
         return None
@@ -159,15 +185,20 @@ def _step_estimate(trace: Trace, programs: dict[int, Report]) -> Report | None:
         [programs[launch.program] for launch in trace.launches[start:end]]
         for start, end in itertools.pairwise([0, *(trace.step_ends or [len(trace.launches)])])
     ]
-    costs = [sum(row["roofline_seconds"] for row in rows) for rows in steps]
+    time = "product_seconds" if job.no_compile else "roofline_seconds"
+    costs = [sum(row[time] for row in rows) for rows in steps]
     index = len(steps) - 1 if trace.has_optimizer else costs.index(max(costs))
     rows = steps[index]
-    totals = ("flops", "bytes_moved", "collective_bytes")
-    times = ("compute_seconds", "memory_seconds", "roofline_seconds")
-    return {name: sum(row[name] for row in rows) for name in totals + times} | {
+    known = ["collective_bytes", "product_flops", "product_seconds"]
+    known += [] if job.no_compile else _COMPILED_COSTS
+    totals: Report = {name: sum(row[name] for row in rows) for name in known}
+    return {
+        **dict.fromkeys(_COMPILED_COSTS),
+        **totals,
         "step": index + 1 if trace.step_ends else None,
         "launches": len(rows),
         "has_loop": any(row["has_loop"] for row in rows),
+        "calls_jax": any(row["calls_jax"] for row in rows),
     }
 
 
@@ -205,11 +236,21 @@ def _problems(job: Job, trace: Trace, memory: Report, programs: list[Report]) ->
         else:
             problems.append(f"The program of {row['line']} does not compile: {message}")
     if memory["peak_bytes"] > job.capacity:
+        needed = "at least " * job.no_compile + size(memory["peak_bytes"])
         problems.append(
-            f"The job needs {size(memory['peak_bytes'])}, and a device has {hbm}. Use smaller "
+            f"The job needs {needed}, and a device has {hbm}. Use smaller "
             "batches, bfloat16 or activation checkpointing, or shard it over more chips."
         )
     return list(dict.fromkeys(problems))
+
+
+def _fits(job: Job, trace: Trace, memory: Report, outcomes: dict[int, Outcome]) -> bool | None:
+    """None if only a compile could tell."""
+    if memory["peak_bytes"] > job.capacity:
+        return False
+    if job.no_compile:
+        return None
+    return not trace.out_of_memory and not any(each.too_large for each in outcomes.values())
 
 
 def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
@@ -219,12 +260,11 @@ def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
     problems = _problems(job, trace, memory, list(programs.values()))
     calls = [call for program in trace.programs.values() for call in program.calls]
     distinct = {id(call): call for call in trace.compiled_calls + calls}.values()
-    failed = [outcome for outcome in outcomes.values() if outcome.error]
-    too_large = trace.out_of_memory or any(outcome.too_large for outcome in failed)
-    notes = list(trace.notes)
+    notes = [_NOT_COMPILED] * job.no_compile + trace.notes
     top = memory["fullest_launch"]
     if top and top["hbm_bytes"] <= job.capacity < memory["peak_bytes"]:
-        notes.append("Each launch fits, but the runtime refuses live tensors beyond the capacity.")
+        fitting = "The arrays of each launch fit" if job.no_compile else "Each launch fits"
+        notes.append(f"{fitting}, but the runtime refuses live tensors beyond the capacity.")
     if job.target.chips > 1 and calls and not any(map(_is_collective, calls)):
         notes.append("The script ran no collective, so this is what each chip needs by itself.")
     return {
@@ -232,15 +272,16 @@ def make(job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> Report:
         "command": shlex.join([job.script, *job.arguments]),
         "target": {"name": str(job.target), "kind": job.kind, "ranks": len(job.ranks)},
         "shapes_only": job.shapes_only,
+        "no_compile": job.no_compile,
         "passed": not problems,
-        "compiles": not failed,
-        "fits": memory["peak_bytes"] <= job.capacity and not too_large,
+        "compiles": None if job.no_compile else not any(row["error"] for row in programs.values()),
+        "fits": _fits(job, trace, memory, outcomes),
         "problems": problems,
         "notes": notes,
         "steps": len(trace.step_ends),
         "step_ends_at": "optimizer.step()" if trace.has_optimizer else "a wait for the device",
         "memory": memory,
-        "step_estimate": _step_estimate(trace, programs),
+        "step_estimate": _step_estimate(job, trace, programs),
         "programs": list(programs.values()),
         "fallbacks": [
             {"op": op, "count": count, "line": line, "why": why}

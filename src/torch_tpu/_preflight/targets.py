@@ -1,47 +1,15 @@
-"""The slices that can be compiled for, and what libtpu says of a program on one."""
-
-from __future__ import annotations
+"""What libtpu says of a program on a slice, and what is known of a slice without it."""
 
 import dataclasses
 import functools
-import math
+import itertools
 import os
 from collections.abc import Mapping
 
-from _systole.chips import GENERATIONS, Generation
+from _systole.chips import Slice
 
 from .. import _C, _platform, _settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Slice:
-    """Chips of one generation that are wired together, as `--target` names them."""
-
-    generation: str
-    shape: str
-
-    @staticmethod
-    def named(name: str) -> Slice:
-        lines = []
-        for generation, facts in GENERATIONS.items():
-            targets = {str(t): t for t in (Slice(generation, shape) for shape in facts.shapes)}
-            if name in targets:
-                return targets[name]
-            if targets:
-                lines.append("  " + " ".join(targets))
-        valid = "\n".join(lines)
-        raise ValueError(f"{name!r} is not a target. These are, as GENERATION-CHIPS:\n{valid}")
-
-    def __str__(self) -> str:
-        return f"{self.generation}-{self.chips}"
-
-    @property
-    def chips(self) -> int:
-        return math.prod(map(int, self.shape.split("x")))
-
-    @property
-    def facts(self) -> Generation:
-        return GENERATIONS[self.generation]
+from .._distributed.groups import Chip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +28,13 @@ class Analysis:
     @property
     def data(self) -> int:
         return self.arguments + self.outputs - self.aliased + self.scratch
+
+
+def as_published(target: Slice) -> tuple[list[Chip], str, int]:
+    """What `Libtpu.describe` gives, with the chips numbered along x, then y, then z."""
+    x, y, z = (*map(int, target.shape.split("x")), 1)[:3]
+    places = (list(reversed(place)) for place in itertools.product(range(z), range(y), range(x)))
+    return list(enumerate(places)), target.facts.kind, target.facts.hbm_bytes
 
 
 def library() -> str:

@@ -21,19 +21,36 @@ def shape_of(type: str) -> list[int]:
     return [int(size) for size in re.findall(r"\d+", type.partition("[")[2])]
 
 
-def bytes_of(type: str) -> int:
+def _item_bytes(type: str) -> int:
     bits = int(re.findall(r"\d+", type)[0]) * (2 if type.startswith("complex") else 1)
-    return max(bits // 8, 1) * math.prod(shape_of(type))
+    return max(bits // 8, 1)
+
+
+def bytes_of(type: str) -> int:
+    return _item_bytes(type) * math.prod(shape_of(type))
+
+
+def _padded_elements(shape: list[int]) -> int:
+    """If XLA lays the array out in the best way, so it takes no less."""
+
+    def with_innermost(minor: int, major: int) -> int:
+        rows = min(SUBLANES, 1 << (major - 1).bit_length())
+        others = math.prod(shape) // (minor * major)
+        return others * _round_up(minor, LANES) * _round_up(major, rows)
+
+    if 0 in shape:
+        return 0
+    pairs = itertools.permutations(shape, 2)
+    return min(itertools.starmap(with_innermost, pairs), default=_round_up(math.prod(shape), LANES))
+
+
+def padded_bytes_of(type: str) -> int:
+    return _item_bytes(type) * _padded_elements(shape_of(type))
 
 
 def fill(shape: list[int]) -> float:
-    """The part of its tiles that an array fills, if XLA lays it out in the best way."""
-
-    def of_pair(minor: int, major: int) -> float:
-        rows = min(SUBLANES, 1 << (major - 1).bit_length())
-        return minor / _round_up(minor, LANES) * major / _round_up(major, rows)
-
-    return max(itertools.starmap(of_pair, itertools.permutations(shape, 2)), default=1)
+    """The part of its tiles that an array fills."""
+    return math.prod(shape) / _padded_elements(shape)
 
 
 def mean_passes(calls: Iterable[Call]) -> float:

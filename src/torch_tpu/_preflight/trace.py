@@ -4,8 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+from _systole.chips import Slice
+
 from .._settings import Option
-from .targets import Slice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Job:
     shapes_only: bool
     steps: int | None
     scratch: Path
+    no_compile: bool = False
 
     @property
     def has_real_values(self) -> bool:
@@ -41,6 +43,15 @@ class Product(NamedTuple):
     flops: float
     # How many products of bfloat16 it takes.
     passes: int
+
+
+class Work(NamedTuple):
+    """Of the products that a program's results need. Those in a function from JAX are left out."""
+
+    flops: float
+    # The FLOPs of bfloat16 that take as long.
+    as_bf16: float
+    calls_jax: bool
 
 
 class Call(NamedTuple):
@@ -71,6 +82,7 @@ class Program:
     calls: list[Call]
     # All that is on the device during its fullest launch.
     arrays: list[Arrays]
+    work: Work
     line: str
     why: str
     repeats_earlier: bool
@@ -102,3 +114,5 @@ class Trace:
     # Why the script failed, if it did.
     error: str | None = None
     out_of_memory: bool = False
+    # Why the device did not open, so that the script never started.
+    bad_setting: str | None = None

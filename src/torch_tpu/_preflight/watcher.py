@@ -14,7 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _C, _explain, _settings
-from .trace import Arrays, Call, Launch, Product, Program, Trace
+from .trace import Arrays, Call, Launch, Product, Program, Trace, Work
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -37,7 +37,7 @@ def _instances(kind: type[_T]) -> list[_T]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
-def _traced_line() -> _explain._Line | None:
+def _traced_line() -> _explain.Line | None:
     """While a compiled graph is captured, the line that its current node came from."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and _explain._is_library(frame.f_code.co_filename):
@@ -46,15 +46,25 @@ def _traced_line() -> _explain._Line | None:
                 r'File "(.*)", line (\d+)', frame.f_locals["node"].stack_trace or ""
             )
             own = [place for place in places if not _explain._is_library(place[0])]
-            return _explain._Line(own[-1][0], int(own[-1][1])) if own else None
+            return _explain.Line(own[-1][0], int(own[-1][1])) if own else None
         frame = frame.f_back
     return None
+
+
+def _call_has_waited() -> bool:
+    """Whether the user's call into PyTorch has been here before, as `all_gather_object` will."""
+    call = sys._getframe()
+    while call.f_back is not None and _explain._is_library(call.f_back.f_code.co_filename):
+        call = call.f_back
+    # A flag that only tracers read is the mark. Keeping the frame would keep its tensors alive.
+    has_waited, call.f_trace_lines = not call.f_trace_lines, False
+    return has_waited
 
 
 class Watcher:
     def __init__(self, most_steps: int | None) -> None:
         self.most_steps = most_steps
-        self.sites = {_explain._Line("<unknown>", 0): 0}
+        self.sites = {_explain.Line("<unknown>", 0): 0}
         # By autograd's number for a node, the site of its forward op.
         self.forward_sites: dict[int, int] = {}
         self.reads: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -69,11 +79,11 @@ class Watcher:
 
     def attach(self) -> None:
         """Call once the device is open. Its own hook then launches a step before ours counts."""
-        _C.observe(self.before_compile, self.after_wait)
+        _C.observe(self.before_compile, self.after_wait, _explain.after_departure)
         register_optimizer_step_post_hook(self.after_step)
 
     def _site(self) -> int:
-        return self.sites.setdefault(_explain._users_line(), len(self.sites))
+        return self.sites.setdefault(_explain.users_line(), len(self.sites))
 
     @_untraced
     def locate(self) -> int:
@@ -114,6 +124,9 @@ class Watcher:
     def after_wait(self, cause: str) -> None:
         _explain.after_cut(cause)
         waits = self.waited[self._site()]
+        # A call that waits several times ends one step, at its last wait.
+        if _call_has_waited():
+            del waits[-1:]
         self._pause(waits)
         if self._enough(waits) and not self.stepped and not self._has_optimizer:
             raise EnoughSteps
@@ -177,7 +190,10 @@ class Watcher:
                     for (type, _op, site, size), count in kinds.items()
                 ]
                 own = [calls[position] for position in positions]
-                trace.programs[number] = Program(text, options, own, arrays, *self.misses[number])
+                work = Work(*log["work"][number])
+                trace.programs[number] = Program(
+                    text, options, own, arrays, work, *self.misses[number]
+                )
         if skipped := log["skipped_host_ops"]:
             trace.notes.append(f"{skipped} ops on large CPU tensors were skipped, and left zeros.")
         return trace

@@ -2,6 +2,8 @@
 
 import torch
 
+from _systole import variables
+
 from .. import _C
 from .attention import CacheShape
 from .runner import Limits
@@ -15,10 +17,10 @@ _LOGITS_AT_ONCE = 8
 def cache_bytes(cache: CacheShape, limits: Limits, vocabulary: int, fraction: float) -> int:
     """With the weights loaded. They, the cache and sampling may take `fraction` of the memory."""
     torch.accelerator.synchronize()
-    _, total = torch.accelerator.get_memory_info()
+    free, total = torch.accelerator.get_memory_info()
     sampling = _LOGITS_AT_ONCE * limits.sequences * vocabulary * torch.float32.itemsize
-    left = max(int(total * fraction) - torch.accelerator.memory_allocated() - sampling, 0)
-    if not _C.runs_on().shares_host:
+    left = max(int(total * fraction) - (total - free) - sampling, 0)
+    if not (_C.runs_on().shares_host or variables.is_simulated()):
         return left
     sequence = (limits.length + 2 * cache.page_size) * cache.token_bytes
     return min(left, max(_BYTES_ON_A_HOST, sequence), limits.sequences * sequence)

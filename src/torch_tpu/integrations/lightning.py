@@ -8,22 +8,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities import memory
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .. import _tpu
-from .._patches import on_request
-from .._patches.patch import wrap
 
 __all__ = ["TPUAccelerator"]
-
-
-def _is_out_of_memory(original: Any, exception: BaseException) -> bool:
-    return isinstance(exception, torch.OutOfMemoryError) or bool(original(exception))
-
-
-# Lightning knows this error only by the word CUDA in it.
-on_request.LIGHTNING_MEMORY.apply(lambda: wrap(memory, "is_cuda_out_of_memory", _is_out_of_memory))
 
 
 def _for_tpu(scaler: torch.amp.GradScaler, is_users: bool) -> torch.amp.GradScaler:

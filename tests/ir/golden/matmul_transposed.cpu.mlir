@@ -1,7 +1,5 @@
 func.func @main(%in0: tensor<64x32xf32>, %in1: tensor<64x4xf32>) -> (tensor<32x4xf32>) {
-  %v0 = "stablehlo.transpose"(%in0) {permutation = array<i64: 1, 0>} : (tensor<64x32xf32>) -> (tensor<32x64xf32>)
-  %v1 = "stablehlo.dot_general"(%in1, %v0) {dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [], rhs_batching_dimensions = [], lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [1]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]} : (tensor<64x4xf32>, tensor<32x64xf32>) -> (tensor<4x32xf32>)
-  %v2 = "stablehlo.optimization_barrier"(%v1) : (tensor<4x32xf32>) -> (tensor<4x32xf32>)
-  %v3 = "stablehlo.transpose"(%v2) {permutation = array<i64: 1, 0>} : (tensor<4x32xf32>) -> (tensor<32x4xf32>)
-  return %v3 : tensor<32x4xf32>
+  %v0 = "stablehlo.custom_call"(%in1, %in0) {call_target_name = "systole_kernel_1", api_version = 4 : i32, backend_config = {numbers = array<i64: 0, 11, 11, 0, 1, 128, 0, 0, 1, 4, 1, 1, 64, 4, 0, 0, 1, 32, 1, 1, 64, 32, 0, 0, 1, 4, 32, 0>}} : (tensor<64x4xf32>, tensor<64x32xf32>) -> (tensor<4x32xf32>)
+  %v1 = "stablehlo.transpose"(%v0) {permutation = array<i64: 1, 0>} : (tensor<4x32xf32>) -> (tensor<32x4xf32>)
+  return %v1 : tensor<32x4xf32>
 }

@@ -1,31 +1,12 @@
 func.func @main(%in0: tensor<1x1x1x3xf32>) -> (tensor<1x1x1x2xf32>) {
   %v0 = "stablehlo.constant"() {value = dense<0xff800000> : tensor<f32>} : () -> (tensor<f32>)
-  %v1 = "stablehlo.constant"() {value = dense<-2147483648> : tensor<i32>} : () -> (tensor<i32>)
-  %v2 = "stablehlo.not"(%v1) : (tensor<i32>) -> (tensor<i32>)
-  %v3 = "stablehlo.iota"() {iota_dimension = 0 : i64} : () -> (tensor<1x3xi32>)
-  %v4 = "stablehlo.iota"() {iota_dimension = 1 : i64} : () -> (tensor<1x3xi32>)
-  %v5 = "stablehlo.constant"() {value = dense<3> : tensor<i32>} : () -> (tensor<i32>)
-  %v6 = "stablehlo.broadcast_in_dim"(%v5) {broadcast_dimensions = array<i64>} : (tensor<i32>) -> (tensor<1x3xi32>)
-  %v7 = "stablehlo.multiply"(%v3, %v6) : (tensor<1x3xi32>, tensor<1x3xi32>) -> (tensor<1x3xi32>)
-  %v8 = "stablehlo.add"(%v7, %v4) : (tensor<1x3xi32>, tensor<1x3xi32>) -> (tensor<1x3xi32>)
-  %v9 = "stablehlo.broadcast_in_dim"(%v8) {broadcast_dimensions = array<i64: 2, 3>} : (tensor<1x3xi32>) -> (tensor<1x1x1x3xi32>)
-  %v10, %v11 = "stablehlo.reduce_window"(%in0, %v9, %v0, %v2) ({
-  ^bb0(%v12: tensor<f32>, %v13: tensor<i32>, %v14: tensor<f32>, %v15: tensor<i32>):
-  %v16 = "stablehlo.compare"(%v15, %v13) {comparison_direction = #stablehlo<comparison_direction LT>, compare_type = #stablehlo<comparison_type SIGNED>} : (tensor<i32>, tensor<i32>) -> (tensor<i1>)
-  %v17 = "stablehlo.compare"(%v14, %v12) {comparison_direction = #stablehlo<comparison_direction EQ>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
-  %v18 = "stablehlo.and"(%v17, %v16) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
-  %v19 = "stablehlo.compare"(%v14, %v12) {comparison_direction = #stablehlo<comparison_direction GT>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
-  %v20 = "stablehlo.or"(%v19, %v18) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
-  %v21 = "stablehlo.compare"(%v15, %v13) {comparison_direction = #stablehlo<comparison_direction GT>, compare_type = #stablehlo<comparison_type SIGNED>} : (tensor<i32>, tensor<i32>) -> (tensor<i1>)
-  %v22 = "stablehlo.compare"(%v12, %v12) {comparison_direction = #stablehlo<comparison_direction NE>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
-  %v23 = "stablehlo.not"(%v22) : (tensor<i1>) -> (tensor<i1>)
-  %v24 = "stablehlo.or"(%v23, %v21) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
-  %v25 = "stablehlo.compare"(%v14, %v14) {comparison_direction = #stablehlo<comparison_direction NE>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
-  %v26 = "stablehlo.and"(%v25, %v24) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
-  %v27 = "stablehlo.or"(%v20, %v26) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
-  %v28 = "stablehlo.select"(%v27, %v14, %v12) : (tensor<i1>, tensor<f32>, tensor<f32>) -> (tensor<f32>)
-  %v29 = "stablehlo.select"(%v27, %v15, %v13) : (tensor<i1>, tensor<i32>, tensor<i32>) -> (tensor<i32>)
-  "stablehlo.return"(%v28, %v29) : (tensor<f32>, tensor<i32>) -> ()
-  }) {window_dimensions = array<i64: 1, 1, 1, 2>, window_strides = array<i64: 1, 1, 1, 1>, window_dilations = array<i64: 1, 1, 1, 1>, base_dilations = array<i64: 1, 1, 1, 1>, padding = dense<[[0, 0], [0, 0], [0, 0], [0, 0]]> : tensor<4x2xi64>} : (tensor<1x1x1x3xf32>, tensor<1x1x1x3xi32>, tensor<f32>, tensor<i32>) -> (tensor<1x1x1x2xf32>, tensor<1x1x1x2xi32>)
-  return %v10 : tensor<1x1x1x2xf32>
+  %v1 = "stablehlo.reduce_window"(%in0, %v0) ({
+  ^bb0(%v2: tensor<f32>, %v3: tensor<f32>):
+  %v4 = "stablehlo.compare"(%v3, %v3) {comparison_direction = #stablehlo<comparison_direction NE>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
+  %v5 = "stablehlo.compare"(%v3, %v2) {comparison_direction = #stablehlo<comparison_direction GT>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
+  %v6 = "stablehlo.or"(%v5, %v4) : (tensor<i1>, tensor<i1>) -> (tensor<i1>)
+  %v7 = "stablehlo.select"(%v6, %v3, %v2) : (tensor<i1>, tensor<f32>, tensor<f32>) -> (tensor<f32>)
+  "stablehlo.return"(%v7) : (tensor<f32>) -> ()
+  }) {window_dimensions = array<i64: 1, 1, 1, 2>, window_strides = array<i64: 1, 1, 1, 1>, window_dilations = array<i64: 1, 1, 1, 1>, base_dilations = array<i64: 1, 1, 1, 1>, padding = dense<[[0, 0], [0, 0], [0, 0], [0, 0]]> : tensor<4x2xi64>} : (tensor<1x1x1x3xf32>, tensor<f32>) -> (tensor<1x1x1x2xf32>)
+  return %v1 : tensor<1x1x1x2xf32>
 }

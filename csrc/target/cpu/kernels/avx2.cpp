@@ -1,0 +1,32 @@
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "target/cpu/kernels/multiplying.h"
+
+namespace systole::target::cpu {
+namespace {
+
+struct Int16Arithmetic {
+  static constexpr int kLanes = 8;
+  // Unsigned, so that a sum may wrap around.
+  using Number = Word;
+  using Words = Vector<Word, kLanes>;
+  using Numbers = Words;
+
+  static Numbers multiply_add(Words a, Words b, Numbers sum) {
+    return sum + Numbers(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  }
+};
+
+}  // namespace
+
+Tiles avx2_tiles() {
+  Tiles tiles = float_tiles<8, 2>();
+  tiles.int8_pairs = routines_of<Int8Pairs, Int16Arithmetic, 2>();
+  return tiles;
+}
+
+}  // namespace systole::target::cpu
+
+#endif

@@ -1,0 +1,138 @@
+#pragma once
+
+#include "target/cpu/kernels/tiles.h"
+
+// For the files that are compiled for one instruction set. All that they use is private to each and
+// none of it is the standard library's, or the linker might pick their copy for other callers.
+namespace systole::target::cpu {
+namespace {
+
+template <class Element, int kLanes>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from an alias.
+  typedef Element Type __attribute__((vector_size(kLanes * sizeof(Element))));
+};
+template <class Element, int kLanes>
+using Vector = VectorOf<Element, kLanes>::Type;
+
+template <class T>
+[[gnu::always_inline]] inline T load(const void* address) {
+  T value;
+  __builtin_memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+[[gnu::always_inline]] inline void store(void* address, const T& value) {
+  __builtin_memcpy(address, &value, sizeof value);
+}
+
+// The four vectors of four become the columns of a square, whose rows are `pitch` apart.
+template <class Four, class Element>
+[[gnu::always_inline]] inline void store_transposed(Four a, Four b, Four c, Four d, Element* out,
+                                                    int64_t pitch) {
+  const auto ab_low = __builtin_shufflevector(a, b, 0, 4, 1, 5);
+  const auto cd_low = __builtin_shufflevector(c, d, 0, 4, 1, 5);
+  const auto ab_high = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+  const auto cd_high = __builtin_shufflevector(c, d, 2, 6, 3, 7);
+  store(out, __builtin_shufflevector(ab_low, cd_low, 0, 1, 4, 5));
+  store(out + pitch, __builtin_shufflevector(ab_low, cd_low, 2, 3, 6, 7));
+  store(out + 2 * pitch, __builtin_shufflevector(ab_high, cd_high, 0, 1, 4, 5));
+  store(out + 3 * pitch, __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7));
+}
+
+constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <int kNumber>
+struct Constant {
+  static constexpr int kValue = kNumber;
+};
+
+// Calls `body` with `count`, which is from 1 to `kMost`, as a constant.
+template <int kMost, class Body>
+[[gnu::always_inline]] inline void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(Constant<kMost>());
+}
+
+inline bool are_adjacent(const int64_t* offsets, int64_t count) {
+  for (int64_t i = 1; i < count; ++i) {
+    if (offsets[i] != offsets[0] + i) return false;
+  }
+  return true;
+}
+
+// How elements become words. A word has `kDepth` of them, and the first is in its low bits.
+struct Float32 {
+  using Element = uint32_t;
+  static constexpr int kDepth = 1, kShift = 0;
+};
+struct WidenedBfloat16 {
+  using Element = uint16_t;
+  static constexpr int kDepth = 1, kShift = 16;
+};
+struct Bfloat16Pairs {
+  using Element = uint16_t;
+  static constexpr int kDepth = 2, kShift = 0;
+};
+// Each becomes an int16.
+struct Int8Pairs {
+  using Element = int8_t;
+  static constexpr int kDepth = 2, kShift = 0;
+};
+
+template <class Wide, int kLanes, class Narrow>
+[[gnu::always_inline]] inline Vector<Wide, kLanes> load_widened(const Narrow* address) {
+  const auto narrow = load<Vector<Narrow, kLanes>>(address);
+#ifdef __AVX2__
+  // GCC would convert each half apart.
+  if constexpr (sizeof(Narrow) < sizeof(Wide) && kLanes * sizeof(Wide) >= 16) {
+    const auto& memory = *reinterpret_cast<const Narrow(*)[kLanes]>(address);
+    Vector<Wide, kLanes> wide;
+    if constexpr (sizeof(Narrow) == 2) {
+      asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(memory));
+    } else if constexpr (sizeof(Wide) == 2) {
+      asm("vpmovsxbw %1, %0" : "=v"(wide) : "m"(memory));
+    } else {
+      asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(memory));
+    }
+    return wide;
+  }
+#endif
+  return __builtin_convertvector(narrow, Vector<Wide, kLanes>);
+}
+
+// Word `k` of the adjacent lines that start at `line`.
+template <class Format, int kLanes>
+[[gnu::always_inline]] inline Vector<Word, kLanes> words_across(const Block& block, int64_t line,
+                                                                int64_t k) {
+  const auto* data = static_cast<const Format::Element*>(block.data) + block.lines[line];
+  const auto at = [&](int64_t step) {
+    return load_widened<Word, kLanes>(data + block.steps[step]);
+  };
+  if constexpr (Format::kDepth == 1) return at(k) << Format::kShift;
+  const auto low = at(2 * k) & 0xFFFF;
+  return 2 * k + 1 < block.depth ? low | at(2 * k + 1) << 16 : low;
+}
+
+// The words of one line from `k` on, if its steps are adjacent.
+template <class Format, int kLanes>
+[[gnu::always_inline]] inline Vector<Word, kLanes> words_along(const typename Format::Element* line,
+                                                               int64_t k) {
+  if constexpr (Format::kDepth == 1) {
+    return load_widened<Word, kLanes>(line + k) << Format::kShift;
+  } else {
+    return __builtin_bit_cast(Vector<Word, kLanes>,
+                              load_widened<uint16_t, 2 * kLanes>(line + 2 * k));
+  }
+}
+
+template <class Format>
+[[gnu::always_inline]] inline const Format::Element* start_of(const Block& block, int64_t line) {
+  return static_cast<const Format::Element*>(block.data) + block.lines[line] + block.steps[0];
+}
+
+}  // namespace
+}  // namespace systole::target::cpu

@@ -1,0 +1,1 @@
+"""`cond`, `while_loop` and `scan` on the device, for eager code and for compiled graphs."""

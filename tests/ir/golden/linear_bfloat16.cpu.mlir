@@ -1,8 +1,0 @@
-func.func @main(%in0: tensor<2x3xbf16>, %in1: tensor<4x3xbf16>) -> (tensor<2x4xbf16>) {
-  %v0 = "stablehlo.transpose"(%in1) {permutation = array<i64: 1, 0>} : (tensor<4x3xbf16>) -> (tensor<3x4xbf16>)
-  %v1 = "stablehlo.convert"(%in0) : (tensor<2x3xbf16>) -> (tensor<2x3xf32>)
-  %v2 = "stablehlo.convert"(%v0) : (tensor<3x4xbf16>) -> (tensor<3x4xf32>)
-  %v3 = "stablehlo.dot_general"(%v1, %v2) {dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [], rhs_batching_dimensions = [], lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [0]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]} : (tensor<2x3xf32>, tensor<3x4xf32>) -> (tensor<2x4xf32>)
-  %v4 = "stablehlo.convert"(%v3) : (tensor<2x4xf32>) -> (tensor<2x4xbf16>)
-  return %v4 : tensor<2x4xbf16>
-}

@@ -1,0 +1,1 @@
+"""Tests that hold, delay, fail and count the simulated TPU's work."""
