@@ -1,26 +1,36 @@
-"""Prints each figure beside its target. Exits with status 1 if one is missed."""
+"""Prints each figure beside its target, and writes JSON. Exits with status 1 if one is missed."""
 
 from __future__ import annotations
 
 import argparse
-import os
+import fnmatch
+import json
+import math
+import signal
 import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from . import alone, report
 from .attention import long_attention
 from .compilation import disk_cache, many_programs
 from .distributed import large_worlds, two_ranks
 from .dynamic_shapes import bounded_steps, growing_cache
 from .eager_modes import memory, row_write, tiny_ops
-from .real_models import bytes_moved, compile_by_depth, decoding, six_models, ten_times
+from .parts import Options, Row
+from .pipeline import pipeline
+from .real_models import bytes_moved, compile_by_depth, decoding, ten_times
+from .report import PARTS
 from .serving import serving_speed, serving_step
 from .timing import Figure, tpu
 
+# Unlike the parts, these have figures but no rows.
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        six_models,
         decoding,
         compile_by_depth,
         bytes_moved,
@@ -32,6 +42,7 @@ BENCHMARKS = {
         row_write,
         disk_cache,
         many_programs,
+        pipeline,
         long_attention,
         two_ranks,
         large_worlds,
@@ -41,24 +52,107 @@ BENCHMARKS = {
 NAMED = BENCHMARKS | {"serving_speed": serving_speed, "serving_step": serving_step}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(NAMED))
-    parser.add_argument("--rounds", type=int, default=12)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMED):
-        parser.error(f"no benchmark {unknown.pop()!r}; there are {', '.join(NAMED)}")
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    print(f"XLA device: {tpu.get_device_name()}; CPU baseline: {torch.get_num_threads()} threads")
-    figures = [f for name in options.names or BENCHMARKS for f in NAMED[name](options.rounds)]
-    figures.append(Figure("CPU fallbacks", sum(tpu.metrics()["fallbacks"].values()), at_most=0))
+def selected(words: Sequence[str], quick: bool) -> dict[str, list[str]]:
+    """The rows to measure, by part. A word is a name, or as in "ops:linear/*,sort/*"."""
+    chosen: dict[str, list[str]] = {}
+    for word in words or (
+        [name for name in PARTS if PARTS[name].quick] if quick else [*PARTS, *BENCHMARKS]
+    ):
+        name, _, patterns = word.partition(":")
+        if name not in PARTS and name not in NAMED:
+            raise ValueError(f"no benchmark {name!r}; there are {', '.join([*PARTS, *NAMED])}")
+        known = PARTS[name].rows if name in PARTS else ()
+        rows = chosen.setdefault(name, [])
+        if not patterns and name in PARTS:
+            rows += (quick and PARTS[name].quick) or known
+        for pattern in filter(None, patterns.split(",")):
+            if not (matches := fnmatch.filter(known, pattern)):
+                raise ValueError(
+                    f"{name} has no row {pattern!r}; it has {', '.join(known) or 'none'}"
+                )
+            rows += matches
+    return {name: list(dict.fromkeys(rows)) for name, rows in chosen.items()}
 
-    print()
-    met = [figure.at_least <= figure.value <= figure.at_most for figure in figures]
-    for (name, value, at_least, at_most), is_met in zip(figures, met, strict=True):
-        target = f"at least {at_least}" if at_least >= 0 else f"at most {at_most}"
-        print(f"{name:52}{value:8.2f}   {target:14}{'' if is_met else 'MISSED'}")
-    sys.exit(0 if all(met) else 1)
+
+def _measure(part: str, row: str, options: Options, limit: int) -> Row:
+    """A row that fails is recorded as that, and does not cost the others."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"it took over {limit} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(limit)
+    try:
+        return PARTS[part].measure(row, options)
+    except (ChildProcessError, TimeoutError, ValueError) as error:
+        return {"failed": str(error)}
+    finally:
+        signal.alarm(0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = f"{', '.join([*PARTS, *NAMED])}. first_step:bert,gpt2 or 'ops:conv*' picks rows"
+    parser.add_argument("names", nargs="*", metavar="name", help=names)
+    parser.add_argument("--list", action="store_true", help="print the rows, and measure nothing")
+    parser.add_argument("--quick", action="store_true", help="a few rows of most parts")
+    parser.add_argument("--rounds", type=int, help="12, or 3 with --quick")
+    parser.add_argument("--scale", type=float, help="the jobs' length: 1, or 0.2 with --quick")
+    parser.add_argument("--timeout", type=int, default=1800, help="the seconds that a row may take")
+    parser.add_argument("--output", type=Path, default=report.RESULTS, help="the JSON file")
+    return parser
+
+
+def main(command_line: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    given = parser.parse_intermixed_args(command_line)
+    rounds, scale = (3, 0.2) if given.quick else (12, 1.0)
+    options = Options(
+        rounds if given.rounds is None else given.rounds,
+        scale if given.scale is None else given.scale,
+    )
+    if options.rounds < 1 or given.timeout < 1 or not 0 <= options.scale < math.inf:
+        parser.error("--rounds and --timeout must be positive, and --scale a number from 0 up")
+    try:
+        chosen = selected(given.names, given.quick)
+    except ValueError as error:
+        parser.error(str(error))
+    if given.list:
+        print(*(f"{name}: {' '.join(rows)}" for name, rows in chosen.items()), sep="\n")
+        return
+
+    # A process of its own, since an accelerator that this one opened would be closed to the rows'.
+    machine = alone.call(report.machine)
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    run: dict[str, Any] = {"version": report.VERSION, "machine": machine, **options._asdict()}
+    run |= {"parts": {}, "figures": []}
+    figures: list[Figure] = []
+
+    def save() -> None:
+        run["figures"] = list(map(report.as_json, figures))
+        given.output.parent.mkdir(parents=True, exist_ok=True)
+        given.output.write_text(json.dumps(run, indent=1, allow_nan=False) + "\n")
+
+    for name, rows in chosen.items():
+        if name in PARTS:
+            print(f"\n{name}", *report.table_head(name), sep="\n", flush=True)
+            table = run["parts"][name] = {}
+            for row in rows:
+                table[row] = _measure(name, row, options, given.timeout)
+                print(report.table_row(name, row, table[row]), flush=True)
+                save()
+            figures += [
+                f._replace(name=f"{name}: {f.name}") for f in report.figures_of(name, table)
+            ]
+        else:
+            torch.set_num_threads(machine["cores"])
+            figures += NAMED[name](options.rounds)
+        save()
+    if chosen.keys() & NAMED:
+        figures.append(Figure("CPU fallbacks", sum(tpu.metrics()["fallbacks"].values()), at_most=0))
+        save()
+    print("", *report.figure_table(figures), f"\nwrote {given.output}", sep="\n")
+    sys.exit(0 if all(map(report.is_met, figures)) else 1)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,22 @@
-"""Trains one model in a process of its own, for what only a fresh process can show."""
+"""Runs work in a process of its own, for what only a fresh process can show."""
 
 from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks.models import MODES, step_of
-from benchmarks.timing import resident_bytes, tpu
+from benchmarks.timing import open_device, resident_bytes, tpu
 
 PROJECT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = os.environ | {
@@ -30,17 +33,16 @@ class Usage(NamedTuple):
     peak_bytes: int
 
 
-def _high_water_bytes() -> int:
+def high_water_bytes() -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024
 
 
 def _train(model: str, mode: str, sizes: dict[str, int]) -> Usage:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
     device, eager_mode, transform = MODES[mode]
     before = resident_bytes()
     if device == "tpu":
-        torch.ones(64, 64, device=device).exp().sum().item()
+        open_device()
     fixed_bytes, fixed_seconds = resident_bytes() - before, tpu.metrics()["compile_seconds"]
     with tpu.set_eager_mode("fused" if device == "cpu" else eager_mode):
         step = step_of(model, device, transform, **sizes)
@@ -53,22 +55,52 @@ def _train(model: str, mode: str, sizes: dict[str, int]) -> Usage:
                 first_step = time.perf_counter() - start
     del loss
     compile_seconds = tpu.metrics()["compile_seconds"] - fixed_seconds
-    return Usage(first_step, compile_seconds, _high_water_bytes() - fixed_bytes)
+    return Usage(first_step, compile_seconds, high_water_bytes() - fixed_bytes)
 
 
-def arguments(model: str, mode: str, **sizes: int) -> list[str]:
-    return [__file__, model, mode, json.dumps(sizes)]
+def usage(model: str, mode: str, caches: str, **sizes: int) -> Usage:
+    return Usage(*call(_train, model, mode, sizes, caches=caches))
 
 
-def run(arguments: list[str], caches: str) -> Any:
-    """What Python prints as JSON, with our compiled code and Inductor's in the folder `caches`."""
-    folders = {
-        "TORCH_TPU_CACHE_DIR": f"{caches}/systole",
-        "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
-    }
-    command = [sys.executable, *arguments]
-    return json.loads(subprocess.check_output(command, env=ENVIRONMENT | folders))
+def arguments(model: str, mode: str) -> list[str]:
+    """The same training as a script, for preflight."""
+    return [__file__, model, mode]
+
+
+def call(function: Callable[..., Any], *values: Any, caches: str = "", **variables: str) -> Any:
+    """Calls a module's function in a new process that has these environment variables.
+
+    Its arguments and result travel as JSON. Our compiled code and Inductor's are kept in the
+    folder `caches`, and without one both start cold.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {
+            "TORCH_TPU_CACHE_DIR": f"{caches or scratch}/systole",
+            "TORCHINDUCTOR_CACHE_DIR": f"{caches or scratch}/inductor",
+        }
+        result = Path(scratch, "result.json")
+        request = json.dumps([f"{function.__module__}:{function.__name__}", values, str(result)])
+        command = [sys.executable, "-c", "from benchmarks.alone import answer; answer()", request]
+        child = subprocess.run(
+            command,
+            env=ENVIRONMENT | folders | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if child.returncode != 0:
+            print(child.stdout, file=sys.stderr)
+            last_line = child.stdout.strip().rpartition("\n")[2]
+            raise ChildProcessError(f"exit status {child.returncode}: {last_line}")
+        return json.loads(result.read_text())
+
+
+def answer() -> None:
+    """The other side of `call`."""
+    name, values, result = json.loads(sys.argv[1])
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    Path(result).write_text(json.dumps(pkgutil.resolve_name(name)(*values)))
 
 
 if __name__ == "__main__":
-    print(json.dumps(_train(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))))
+    _train(sys.argv[1], sys.argv[2], {})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+from .alone import high_water_bytes
 from .compilation import in_new_process
 from .timing import Figure, Work, interleaved, resident_bytes, tpu
 
@@ -32,8 +32,7 @@ def peak_growth(length: int) -> list[float]:
     gradients = _step(length, is_causal=True)()
     tpu.synchronize()
     del gradients
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return [int(peak) * 1024 - before]
+    return [high_water_bytes() - before]
 
 
 def long_attention(rounds: int) -> Iterator[Figure]:

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
+from . import alone
 from .models import SIX, step_of
 from .timing import Figure, resident_bytes, tpu
 
 
 def in_new_process(function: Callable[..., list[float]], cache: str, *args: int) -> list[float]:
-    name = function.__name__
-    program = f"from {function.__module__} import {name}; print({name}(*{args}))"
-    environment = os.environ | {"TORCH_TPU_CACHE_DIR": cache, "TORCH_TPU_PLATFORM": "cpu"}
-    command = [sys.executable, "-W", "ignore", "-c", program]
-    numbers: list[float] = json.loads(subprocess.check_output(command, env=environment))
+    variables = {"TORCH_TPU_CACHE_DIR": cache, "TORCH_TPU_PLATFORM": "cpu"}
+    numbers: list[float] = alone.call(function, *args, **variables)
     return numbers
 
 

@@ -1,48 +1,92 @@
-"""Writes the six models' figures as a table and a plot."""
+"""Writes the tables and the plot of docs/performance.md from the JSON of `make bench`.
+
+A part replaces what is between its two marks in the page. Those that no file holds are left alone.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from .alone import PROJECT, Usage
-from .models import MODES
-from .timing import tpu
+from . import report
+from .alone import PROJECT
 
-FOLDER = PROJECT / "build" / "bench"
-Seconds = Mapping[str, float]
-_COLOURS = ("#9a9a9a", "#555555", "#a9c7e8", "#2b6cb0", "#dd6b20")
-
-
-def rows(model: str, seconds: Seconds, usage: Mapping[str, Usage]) -> list[str]:
-    cells = {
-        f"{model} | Step, ms": [f"{seconds[mode] * 1e3:.0f}" for mode in MODES],
-        "| First step, s": [f"{usage[mode].first_step_seconds:.1f}" for mode in MODES],
-        "| Peak memory, MiB": [str(usage[mode].peak_bytes >> 20) for mode in MODES],
-    }
-    return [f"| {' | '.join([title, *values])} |" for title, values in cells.items()]
+Run = Mapping[str, Any]
+# The parts that have a plot, with the field that it shows and what that means.
+_PLOTS = {
+    "training": ("speed", "Training speed in float32, over the tuned CPU's"),
+    "first_step": ("cold_steps", "The first training step from cold, in tuned CPU steps"),
+}
 
 
-def write(seconds: Mapping[str, Seconds], usage: Mapping[str, Mapping[str, Usage]]) -> None:
+def _source(part: str, run: Run) -> str:
+    rows, machine = run["parts"][part], run["machine"]
+    return (
+        "Measured on {cores} cores of {processor} ({vectors}) and the XLA device `{device}`, "
+        "with torch {torch}, at commit {commit},\n".format(**machine)
+        + f'by `make bench ARGS="{part} --rounds {run["rounds"]} --scale {run["scale"]:g}"`: '
+        + f"{len(rows)} of its {len(report.PARTS[part].rows)} rows."
+    )
+
+
+def _plot(values: Mapping[str, float], meaning: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    lines = [f"| Model | | {' | '.join(MODES)} |", "|---" * (len(MODES) + 2) + "|"]
-    lines += [row for model in seconds for row in rows(model, seconds[model], usage[model])]
-    (FOLDER / "models.md").write_text("\n".join(lines) + "\n")
-
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    names = sorted(values, key=values.__getitem__)
+    figure = Figure(figsize=(7, 1 + 0.22 * len(names)), layout="constrained")
     axes = figure.subplots()
-    for position, (mode, colour) in enumerate(zip(MODES, _COLOURS, strict=True)):
-        places = [i + (position - 2) * 0.17 for i in range(len(seconds))]
-        speeds = [row["CPU eager"] / row[mode] for row in seconds.values()]
-        axes.bar(places, speeds, 0.16, label=mode, color=colour)
-    axes.axhline(1, color="black", linewidth=0.5)
-    axes.set_xticks(range(len(seconds)), list(seconds))
-    axes.set_ylabel("Speed over CPU eager")
-    axes.set_title(f"A training step, on the XLA device {tpu.get_device_name()!r}")
+    axes.bar_label(axes.barh(names, [values[n] for n in names], color="#2b6cb0"), fmt=" %.3g")
+    axes.axvline(1, color="black", linewidth=0.5)
+    axes.set_xlabel(meaning)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(MODES), frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "systole"}):
-        figure.savefig(FOLDER / "models.svg", metadata={"Date": None, "Creator": None})
-    print(f"wrote models.md and models.svg in {FOLDER}")
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def _section(part: str, run: Run, folder: Path) -> str:
+    rows = run["parts"][part]
+    blocks = [
+        [_source(part, run)],
+        report.figure_table(report.figures_of(part, rows)),
+        report.table_head(part) + [report.table_row(part, *item) for item in rows.items()],
+    ]
+    if part in _PLOTS and (good := report.measured(rows)):
+        field, meaning = _PLOTS[part]
+        _plot({name: row[field] for name, row in good.items()}, meaning, folder / f"{part}.svg")
+        blocks.insert(2, [f"![{meaning}]({part}.svg)"])
+    return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def publish(runs: Sequence[Run], page: Path) -> list[str]:
+    """Returns the parts that it wrote. A part comes from the last run that has it."""
+    latest = {part: run for run in runs for part in run["parts"]}
+    text = page.read_text()
+    for part, run in latest.items():
+        marks = re.search(f"<!-- {part} -->\n(.*?)<!-- end -->", text, re.DOTALL)
+        if marks is None:
+            raise ValueError(f"{page} needs the lines <!-- {part} --> and <!-- end -->")
+        section = _section(part, run, page.parent)
+        text = f"{text[: marks.start(1)]}{section}\n\n{text[marks.end(1) :]}"
+    page.write_text(text)
+    return list(latest)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, default=[report.RESULTS])
+    parser.add_argument("--page", type=Path, default=PROJECT / "docs" / "performance.md")
+    options, runs = parser.parse_args(), []
+    for path in options.files:
+        try:
+            runs.append(report.read(path))
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot read {path}: {error}")
+    print(f"{options.page}: wrote {', '.join(publish(runs, options.page)) or 'no part'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -6,24 +6,24 @@ import functools
 import importlib.util
 import json
 import math
-import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import alone, publish
+from . import alone
 from .alone import Usage
 from .models import MODES, SIX, step_of
-from .timing import Figure, Work, interleaved, tpu
+from .parts import Options, Part, Row, Rows, highest, summary
+from .timing import Figure, interleaved, tpu
 
 
-def step_seconds(model: str, modes: list[str], rounds: int, sizes: dict[str, int]) -> str:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+def step_seconds(model: str, modes: list[str], rounds: int, sizes: dict[str, int]) -> Row:
     rivals = {}
     for mode in modes:
         device, eager_mode, transform = MODES[mode]
@@ -31,7 +31,7 @@ def step_seconds(model: str, modes: list[str], rounds: int, sizes: dict[str, int
     seconds = interleaved(rivals, rounds, least_calls=2)
     if fallbacks := tpu.metrics()["fallbacks"]:
         raise RuntimeError(f"{model} ran these on the CPU: {fallbacks}")
-    return json.dumps(dict(zip(modes, seconds.values(), strict=True)))
+    return dict(zip(modes, seconds.values(), strict=True))
 
 
 def _measure(
@@ -39,42 +39,90 @@ def _measure(
 ) -> tuple[dict[str, float], dict[str, Usage]]:
     """Each mode alone, and then all in turns from what that compiled."""
     with tempfile.TemporaryDirectory() as folder:
-        usage = {m: Usage(*alone.run(alone.arguments(model, m, **sizes), folder)) for m in modes}
-        call = f"step_seconds{(model, list(modes), rounds, sizes)!r}"
-        program = f"from benchmarks.real_models import step_seconds; print({call})"
-        return alone.run(["-c", program], folder), usage
+        usage = {mode: alone.usage(model, mode, folder, **sizes) for mode in modes}
+        return alone.call(step_seconds, model, modes, rounds, sizes, caches=folder), usage
 
 
-def six_models(rounds: int) -> Iterator[Figure]:
-    seconds, usage = {}, {}
-    for model in SIX:
-        seconds[model], usage[model] = _measure(model, list(MODES), rounds)
-        print(*publish.rows(model, seconds[model], usage[model]), sep="\n", flush=True)
-    publish.write(seconds, usage)
-
-    for ours, theirs, mean, lowest in (
-        ("Fused", "Strict", 2, 1.1),
-        ("Fused", "CPU eager", 1.2, 0.8),
-        ("Compiled", "Inductor", 1.1, None),
-    ):
-        speeds = [row[theirs] / row[ours] for row in seconds.values()]
-        name = f"six models, {ours} speed over {theirs}"
-        yield Figure(f"{name}, mean", geometric_mean(speeds), at_least=mean)
-        if lowest is not None:
-            yield Figure(f"{name}, lowest", min(speeds), at_least=lowest)
-    memory = [row["Fused"].peak_bytes / row["CPU eager"].peak_bytes for row in usage.values()]
-    yield Figure("six models, peak memory over CPU's, mean", geometric_mean(memory), at_most=1.2)
+def _in_every_mode(model: str, options: Options) -> Row:
+    seconds, usage = _measure(model, list(MODES), options.rounds)
+    return {
+        "ms": {mode: seconds[mode] * 1e3 for mode in MODES},
+        "first_seconds": {mode: usage[mode].first_step_seconds for mode in MODES},
+        "mib": {mode: usage[mode].peak_bytes >> 20 for mode in MODES},
+        "over_strict": seconds["Strict"] / seconds["Fused"],
+        "over_cpu": seconds["CPU eager"] / seconds["Fused"],
+        "over_inductor": seconds["Inductor"] / seconds["Compiled"],
+    }
 
 
-def generation(device: str, tokens: int, **options: Any) -> Work:
-    """SmolLM2's greedy continuation of 16 tokens, in float32."""
+def _speeds(rows: Rows) -> Iterator[Figure]:
+    yield from summary("Fused speed over Strict", rows, "over_strict", 2, 1.1)
+    yield from summary("Fused speed over default CPU eager", rows, "over_cpu", 1.2, 0.8)
+    yield from summary("Compiled speed over Inductor", rows, "over_inductor", 1.1)
+
+
+SIX_MODELS = Part(
+    SIX,
+    (),
+    _in_every_mode,
+    {
+        mode: f"{{ms[{mode}]:.0f}} ms, {{first_seconds[{mode}]:.1f}} s, {{mib[{mode}]}} MiB"
+        for mode in MODES
+    },
+    _speeds,
+)
+
+
+def _peaks(model: str, _options: Options) -> Row:
+    mib = {"cpu": alone.usage(model, "CPU eager", "").peak_bytes / 2**20}
+    for mode in ("Fused", "Strict"):
+        with tempfile.TemporaryDirectory() as folder:
+            for cache in ("cold", "warm"):
+                mib[f"{mode} {cache}"] = alone.usage(model, mode, folder).peak_bytes / 2**20
+    return {
+        "mib": mib,
+        "over_cpu": mib["Fused cold"] / mib["cpu"],
+        "over_strict": mib["Fused warm"] / mib["Strict warm"],
+    }
+
+
+def _peak_figures(rows: Rows) -> Iterator[Figure]:
+    mean = geometric_mean(row["over_cpu"] for row in rows.values())
+    yield Figure("Peak memory over CPU eager's, cold, mean", mean, at_most=1.15)
+    yield highest("Peak memory over Strict's, warm", rows, "over_strict", 1.25)
+
+
+PEAK_MEMORY = Part(
+    SIX,
+    ("mingpt",),
+    _peaks,
+    {
+        "CPU, MiB": "{mib[cpu]:.0f}",
+        "Fused, cold": "{mib[Fused cold]:.0f}",
+        "Fused, warm": "{mib[Fused warm]:.0f}",
+        "Strict, warm": "{mib[Strict warm]:.0f}",
+        "Cold over CPU": "{over_cpu:.2f}",
+        "Warm over Strict": "{over_strict:.2f}",
+    },
+    _peak_figures,
+)
+
+
+def smollm2(device: str, dtype: torch.dtype = torch.float32) -> Any:
     from transformers import AutoModelForCausalLM
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model.to(device)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return model.to(device)
+
+
+def generation(
+    device: str, tokens: int, batch: int = 1, dtype: torch.dtype = torch.float32, **options: Any
+) -> Callable[[], Tensor]:
+    """SmolLM2's greedy continuation of prompts of 16 tokens."""
+    model, prompts = smollm2(device, dtype), torch.arange(1000, 1000 + 16 * batch).view(batch, -1)
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    return lambda: model.generate(torch.arange(1000, 1016).view(1, -1).to(device), **options)
+    return lambda: model.generate(prompts.to(device), **options)
 
 
 def decoding(rounds: int) -> Iterator[Figure]:
@@ -95,9 +143,7 @@ def decoding(rounds: int) -> Iterator[Figure]:
 
 def compile_by_depth(_rounds: int) -> Iterator[Figure]:
     def seconds(layers: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = alone.arguments("llama", "Fused", layers=layers)
-            return Usage(*alone.run(arguments, folder)).compile_seconds
+        return alone.usage("llama", "Fused", "", layers=layers).compile_seconds
 
     shallow, deep = seconds(6), seconds(24)
     print(f"llama, cold compile: {shallow:.1f} s for 6 layers, {deep:.1f} s for 24")

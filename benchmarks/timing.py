@@ -29,7 +29,18 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _seconds_per_call(work: Work, mode: str, calls: int) -> float:
+def open_device() -> None:
+    """Loads the plugin and runs one small op, which a process pays for once whatever it does."""
+    torch.ones(64, 64, device="tpu").exp().sum().item()
+
+
+def programs() -> int:
+    """How many have been compiled, or loaded from the disk cache."""
+    metrics = tpu.metrics()
+    return int(metrics["compiles"] + metrics["disk_hits"])
+
+
+def seconds_per_call(work: Work, mode: str, calls: int) -> float:
     with tpu.set_eager_mode("fused" if mode == "cpu" else mode):
         start = time.perf_counter()
         for _ in range(calls):
@@ -51,15 +62,15 @@ def interleaved(
     modes = {name: name.split()[0] for name in rivals}
     calls = {}
     for name, work in rivals.items():
-        _seconds_per_call(work, modes[name], least_calls)
-        estimate = _seconds_per_call(work, modes[name], least_calls)
+        seconds_per_call(work, modes[name], least_calls)
+        estimate = seconds_per_call(work, modes[name], least_calls)
         calls[name] = max(round(turn_seconds / estimate), least_calls)
-        _seconds_per_call(work, modes[name], calls[name])
+        seconds_per_call(work, modes[name], calls[name])
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     # The order changes, so that no rival always inherits the same other one's threads.
     orders = list(itertools.permutations(rivals))
     random.Random(0).shuffle(orders)
     for order in itertools.islice(itertools.cycle(orders), rounds):
         for name in order:
-            samples[name].append(_seconds_per_call(rivals[name], modes[name], calls[name]))
+            samples[name].append(seconds_per_call(rivals[name], modes[name], calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
