@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,20 +21,36 @@ from .timing import Figure, programs, tpu
 COMPARED = 8
 # A job's peak does not grow with its length.
 MEMORY_SCALE = 0.2
+# Where sizes vary, Strict compiles each op for each size, and could take hours.
+STRICT_PATIENCE = 2
 
 
-def _run(name: str, mode: str, scale: float) -> Row:
+class _OutOfTime(BaseException):
+    """No library's handler of errors catches it."""
+
+
+def _stop(*_: object) -> None:
+    raise _OutOfTime
+
+
+def _run(name: str, mode: str, scale: float, most_seconds: float = 0) -> Row:
+    """A job that is stopped after `most_seconds` has no results."""
     job = jobs.load(name) if name in jobs.JOBS else irregular.job(int(name))
     # The first optimizer would import it, inside the timing.
     importlib.import_module("torch._dynamo")
     if mode == "cpu":
         keep_freed_memory()
     with tpu.set_eager_mode("fused" if mode == "cpu" else mode):
-        start = time.perf_counter()
-        results = job("cpu" if mode == "cpu" else "tpu", scale)
+        start, results = time.perf_counter(), []
+        signal.signal(signal.SIGALRM, _stop)
+        signal.setitimer(signal.ITIMER_REAL, most_seconds)
+        with contextlib.suppress(_OutOfTime):
+            results = job("cpu" if mode == "cpu" else "tpu", scale)
+            signal.setitimer(signal.ITIMER_REAL, 0)
         seconds = time.perf_counter() - start
     return {
         "seconds": seconds,
+        "note": "" if results else ", stopped",
         "mib": alone.high_water_bytes() / 2**20,
         "programs": programs(),
         "fallbacks": tpu.metrics()["fallbacks"],
@@ -48,10 +66,12 @@ def _download(name: str) -> None:
 def _whole_time(name: str, options: Options) -> Row:
     _download(name)
     run = functools.partial(alone.call, _run, name, HF_HUB_OFFLINE="1", **HUGE_PAGES)
-    cpu, fused, strict = (run(mode, options.scale) for mode in ("cpu", "fused", "strict"))
-    want, *got = (torch.tensor(row.pop("results")) for row in (cpu, fused, strict))
+    cpu, fused = (run(mode, options.scale) for mode in ("cpu", "fused"))
+    strict = run("strict", options.scale, STRICT_PATIENCE * fused["seconds"])
+    results = [row.pop("results") for row in (cpu, fused, strict)]
+    want, *got = map(torch.tensor, results[:2] if strict["note"] else results)
     if name not in jobs.SAMPLING:
-        checked_error(got, [want, want], 1e-3)
+        checked_error(got, [want] * len(got), 1e-3)
     elif not torch.cat(got).isfinite().all():
         raise ValueError(f"wrong results: {got}")
     return {
@@ -87,7 +107,7 @@ def _over_both(rows: Rows) -> Iterator[Figure]:
 _SEEDS = tuple(map(str, range(8)))
 _TIMES = {
     "CPU, s": "{cpu[seconds]:.1f}",
-    "Strict, s": "{strict[seconds]:.1f}",
+    "Strict, s": "{strict[seconds]:.1f}{strict[note]}",
     "Fused, s": "{fused[seconds]:.1f}",
     "Strict's programs": "{strict[programs]}",
     "Fused's programs": "{fused[programs]}",

@@ -214,6 +214,8 @@ Dims BoundChoice::rounded(double headroom) const {
 // Sizes that vary by themselves would each pass their bounds at another step. Those that trade off,
 // as a batch and its length do under a budget of tokens, would be huge with both at their peaks.
 Dims BoundChoice::roomy() const {
+  // Closer bounds would take another program for each kind of op, and might serve this tape alone.
+  if (history_.is_irregular) return rounded(1);
   double largest = work_at(closest_).bytes;
   for (const Dims& bounds : history_.programs) largest = std::max(largest, work_at(bounds).bytes);
   const bool keeps_growing = groups_.size() >= kLeastSizesForHeadroom &&

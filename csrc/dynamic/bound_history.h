@@ -27,6 +27,8 @@ struct BoundHistory {
   size_t least_for_groups = 0;
   // How many tapes in a row had padded inputs, and had to copy large ones to another layout.
   int padded_runs = 0, copying_runs = 0;
+  // Whether it began among many new families, with which it will share small programs.
+  bool is_irregular = false;
 };
 
 }  // namespace systole::dynamic

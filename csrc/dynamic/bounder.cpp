@@ -312,6 +312,7 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   const bool is_open_to_clues = !family.varies() && !family.has_restarted() &&
                                 (family.runs() == 1 || family.started_padded());
   if (!is_open_to_clues) clues.clear();
+  if (is_open_to_clues && family.runs() == 1) known.observe_made_sizes(tape, clues);
   const bool has_padding = std::ranges::any_of(tape.inputs(), [](const ArrayPtr& input) {
     return input->layout && input->layout->stored != *input->type;
   });
@@ -331,6 +332,7 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   }
   if (!is_new_size && clues.empty() && !(family.varies() && has_padding)) return exact();
 
+  if (family.runs() == 1) family.history.is_irregular = known.note_guessed_start();
   try {
     if (!family.varies()) family.assume(tape, clues);
     // What backward takes from forward is far too much to copy even once.

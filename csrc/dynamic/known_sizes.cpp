@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "dynamic/thresholds.h"
-
 namespace systole::dynamic {
 namespace {
 
@@ -33,7 +31,7 @@ Dims kind_of_upload(const Tape& tape, Slot input, int64_t first_user) {
 void KnownSizes::Dimension::observe(std::set<int64_t> sizes, int64_t tape) {
   repeats = sizes == last ? repeats + 1 : 0;
   if (ever.empty() || repeats >= kRunsToConfirm || tape - last_tape > kRecentTapes)
-    *this = {.always = sizes};
+    *this = {.least_new_sizes = least_new_sizes, .always = sizes};
   if (!varies() && !std::ranges::includes(ever, sizes)) {
     ++tapes_with_new_sizes;
     ever.insert(sizes.begin(), sizes.end());
@@ -43,8 +41,6 @@ void KnownSizes::Dimension::observe(std::set<int64_t> sizes, int64_t tape) {
   last = std::move(sizes);
   last_tape = tape;
 }
-
-bool KnownSizes::Dimension::varies() const { return tapes_with_new_sizes >= kLeastNewSizes; }
 
 Clues KnownSizes::observe(const Tape& tape, const std::vector<Place>& input_places) {
   ++tapes_;
@@ -89,8 +85,43 @@ Clues KnownSizes::observe(const Tape& tape, const std::vector<Place>& input_plac
   return clues;
 }
 
+void KnownSizes::observe_made_sizes(const Tape& tape, Clues& clues) {
+  std::map<Dims, Clues> by_kind;
+  for (int64_t i = 0; i < std::ssize(tape.nodes()); ++i) {
+    const Node& node = tape.nodes()[i];
+    const hlo::Fragment& fragment = *node.fragment;
+    const bool is_slice = node.view && !node.view.is_written;
+    if (fragment.results.empty() || (!is_slice && fragment.array_count > 0)) continue;
+    const Dims& dims = fragment.results[0]->dims;
+    const Dims whole =
+        is_slice ? fragment.function.types[fragment.function.body.parameters[0]].dims : Dims();
+    for (int64_t dim = 0, outer = 1; dim < std::ssize(dims); outer *= dims[dim++]) {
+      if (dims[dim] < 2 || contains(whole, dims[dim])) continue;
+      by_kind[{static_cast<int64_t>(fragment.skeleton->structure), dim}].push_back(
+          {result_place(tape, i, 0) + dim, dims[dim], outer, 0});
+    }
+  }
+  if (made_.size() >= kMostEntries) made_.clear();
+  for (auto& [kind, all] : by_kind) {
+    std::set<int64_t> sizes;
+    for (const Clue& clue : all) sizes.insert(clue.size);
+    Dimension& known = made_.try_emplace(kind, kLeastNewMadeSizes).first->second;
+    known.observe(std::move(sizes), tapes_);
+    for (Clue& clue : all) {
+      clue.bound = known.peak;
+      if (known.varies() && !known.always.contains(clue.size)) clues.push_back(clue);
+    }
+  }
+}
+
 bool KnownSizes::is_unsettled() const {
   return last_change_ && tapes_ - *last_change_ <= kRecentTapes;
+}
+
+bool KnownSizes::note_guessed_start() {
+  guessed_starts_.push_back(tapes_);
+  while (tapes_ - guessed_starts_.front() > kRecentTapes) guessed_starts_.pop_front();
+  return std::ssize(guessed_starts_) >= kLeastIrregularStarts;
 }
 
 void KnownSizes::note_weight(const Type& type) {

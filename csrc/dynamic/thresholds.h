@@ -21,8 +21,12 @@ inline constexpr int kRunsToAdapt = 2;
 inline constexpr int64_t kRunsToConfirm = 8;
 // New code is expected to vary as other code has in so many of the last tapes.
 inline constexpr int64_t kRecentTapes = 64;
+// Code is irregular if so many of those tapes were new code with sizes that vary.
+inline constexpr int64_t kLeastIrregularStarts = 6;
 // An upload's dimension varies once so many tapes have each brought a new size in it.
 inline constexpr int64_t kLeastNewSizes = 3;
+// A slice's needs more, since regular code has a few different tapes, each with slices of its own.
+inline constexpr int64_t kLeastNewMadeSizes = 4;
 // Smaller sizes are too often equal by chance for a guess to go by their values.
 inline constexpr int64_t kLeastTellingSize = 16;
 

@@ -112,7 +112,10 @@ class Convolver {
         attributes.groups.features == 1 && product(window_.input_dilations) == 1 &&
         (groups_in_batch_ || product(window_.sizes) > product(pick(result.dims, space_)));
     by_lanes_ = groups_ > 1 && out_ == 1 && (groups_in_batch_ ? result.dims[0] : in_) == 1;
-    image_ = image_of(x, pass);
+    const bool multiplies_pairs = x.dtype() == bf16 && !by_lanes_ &&
+                                  (is_gradient_ || in_ % 2 == 0) &&
+                                  host_tiles().bfloat16_pairs.multiply != nullptr;
+    image_ = image_of(x, multiplies_pairs ? bf16 : f32, pass);
     kernel_ = pass.view(kernel);
     if (!suits(kernel_, rank_ + 1) || !kernel_.reshaped(grouped_kernel_dims()))
       kernel_ = Strided::dense(kernel.dtype() == bf16 && !by_lanes_ ? kernel : kernel.to(f32));
@@ -154,7 +157,7 @@ class Convolver {
   }
 
   // With zeros around it. If it has to be copied, the channels go last.
-  Strided image_of(const Value& x, StridedRebuilder& pass) {
+  Strided image_of(const Value& x, DType dtype, StridedRebuilder& pass) {
     Dims high;
     for (int64_t i = 0; i < rank_; ++i) {
       const int64_t gap = window_.input_dilations[i];
@@ -167,11 +170,12 @@ class Convolver {
     Strided view = pass.view(x);
     const bool is_pointwise =
         product(is_gradient_ ? pick(result_.dims, space_) : window_.sizes) == 1;
-    const bool is_fast = view.base.dtype() == f32 && (is_pointwise || view.stride(channel) <= 1);
+    const bool is_fast = view.base.dtype() == dtype && (is_pointwise || view.stride(channel) <= 1);
     if (std::ranges::max(join(margins_, high)) == 0 && suits(view, channel) && is_fast) return view;
-    view.base = view.base.to(f32);
+    view.base = view.base.to(dtype);
     // Pixels a power of two apart would compete for the same places in the cache.
-    const int64_t channels = x.size(channel), spare = channels % 128 == 0 && !is_pointwise ? 16 : 0;
+    const int64_t channels = x.size(channel),
+                  spare = channels % 128 == 0 && !is_pointwise ? 64 / item_size(dtype) : 0;
     Strided padded =
         Strided::dense(copy_by_kernel(view.transposed(around(rank_ + 1 - channel, space_, channel)),
                                       around(0, margins_, 0), around(0, high, spare)));

@@ -69,6 +69,16 @@ bool is_transposed(const Matrices& rows) {
   return !rows.lines.empty() && rows.lines.back().stride == 1 && !is_adjacent(rows.depth);
 }
 
+// Whether each two steps through these rows are one word, at a whole number of words from the
+// first.
+bool lies_in_pairs(const Product& product) {
+  const Axes& depth = product.left.depth;
+  const auto is_even = [](const Axis& axis) { return axis.stride % 2 == 0; };
+  return !depth.empty() && depth.back().stride == 1 && depth.back().size % 2 == 0 &&
+         std::all_of(depth.begin(), depth.end() - 1, is_even) &&
+         std::ranges::all_of(product.left.lines, is_even);
+}
+
 class Multiplier {
  public:
   Multiplier(const Products& products, const Tiles& tiles)
@@ -89,7 +99,9 @@ class Multiplier {
     if (products.left == bf16 && products.right == bf16 && !has_few_rows_ &&
         tiles.bfloat16_pairs.multiply != nullptr)
       left_ = right_ = &tiles.bfloat16_pairs;
-    packs_rows_ = products.left != f32 || is_transposed(first.left);
+    reads_pairs_ = left_ == &tiles.bfloat16_pairs && depth_ % 2 == 0 &&
+                   std::ranges::all_of(products.parts, lies_in_pairs);
+    packs_rows_ = !reads_pairs_ && (products.left != f32 || is_transposed(first.left));
     const bool is_small = matrix_count() * rows_ * columns_ <= kSmallWork / (depth_ + 1);
     const int64_t most = products.by_lanes ? kLaneDepth
                          : has_few_rows_   ? kFewRowsDepth
@@ -213,11 +225,16 @@ class Multiplier {
   }
 
   Block as_words(const Block& rows, const Matrices& left, Scratch& scratch) const {
-    if (!packs_rows_) return rows;
+    if (!packs_rows_ && !reads_pairs_) return rows;
     const int64_t words = divide_up(rows.depth, left_->depth_per_word);
     Block packed{scratch.rows.data(), scratch.packed_rows.data(), rows.count,
                  scratch.adjacent.data(), words};
-    if (is_transposed(left)) {
+    if (reads_pairs_) {
+      for (int64_t i = 0; i < rows.count; ++i) scratch.packed_rows[i] = rows.lines[i] / 2;
+      for (int64_t k = 0; k < words; ++k) scratch.packed_steps[k] = rows.steps[2 * k] / 2;
+      packed.data = rows.data;
+      packed.steps = scratch.packed_steps.data();
+    } else if (is_transposed(left)) {
       left_->interleave_rows(rows, scratch.rows.data());
       for (int64_t i = 0; i < rows.count; ++i)
         scratch.packed_rows[i] = i / kTileRows * kTileRows * words + i % kTileRows;
@@ -237,7 +254,7 @@ class Multiplier {
   const Routines *left_, *right_;
   // The rows and the depth are the most of any part and piece.
   int64_t batch_, columns_, rows_ = 0, depth_ = 0;
-  bool has_few_rows_, packs_rows_;
+  bool has_few_rows_, reads_pairs_, packs_rows_;
   int64_t block_depth_, task_rows_ = 0, task_columns_ = 0;
 };
 
