@@ -161,6 +161,19 @@ def applied(ops, x):
     return x
 
 
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_slice_that_moves_in_steps_that_never_repeat(trains):
+    def program(device):
+        draw = random.Random(0)
+        for start in draw.sample(range(2, 126), 40):
+            x = torch.randn(128, 3).to(device).requires_grad_(trains)
+            y = applied(draw.choices(OPS[:4], k=6), x)
+            y = torch.cat([y[:start], applied(draw.choices(OPS[:4], k=4), y[start:])])
+            yield torch.autograd.grad(y.square().sum(), x)[0] if trains else y
+
+    assert_settles(program, warm_up=20, most=3)
+
+
 def test_a_step_that_turns_regular_is_one_program_again():
     draw, x = random.Random(0), torch.randn(5)
     for _ in range(6):

@@ -119,6 +119,10 @@ class Convolver {
     kernel_ = pass.view(kernel);
     if (!suits(kernel_, rank_ + 1) || !kernel_.reshaped(grouped_kernel_dims()))
       kernel_ = Strided::dense(kernel.dtype() == bf16 && !by_lanes_ ? kernel : kernel.to(f32));
+    // With the channels innermost, the image's pairs are read where they lie.
+    if (multiplies_pairs && !is_gradient_ && result.numel() > result.dims.back() * out_ &&
+        kernel_.memory_order(range(rank_ + 1)).back() != rank_)
+      kernel_ = Strided::dense(copy_by_kernel(kernel_));
     kernel_ = *kernel_.reshaped(grouped_kernel_dims());
   }
 
