@@ -1,7 +1,9 @@
 #include "hlo/recomputation.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/cache_key.h"
 #include "hlo/attributes.h"
@@ -66,6 +68,25 @@ std::vector<bool> find_recomputations(const Function& function) {
   return found;
 }
 
+// What a recomputation after `stretch` waits for: its last product, and those that make a large
+// operand small and lead to no other. Put off, a weight's gradient would keep its block alive.
+Ids last_products(const Function& function, std::span<const Instruction> stretch) {
+  Ids products;
+  std::unordered_set<Id> factors;
+  for (const Instruction& instruction : stretch | std::views::reverse) {
+    const auto is_larger = [&](Id id) {
+      return function.types[id].bytes() > function.types[instruction.results[0]].bytes();
+    };
+    const bool is_factor =
+        std::ranges::any_of(instruction.results, [&](Id id) { return factors.contains(id); });
+    if (!is_factor && !is_product(instruction)) continue;
+    factors.insert(instruction.operands.begin(), instruction.operands.end());
+    if (!is_factor && (products.empty() || std::ranges::any_of(instruction.operands, is_larger)))
+      products.push_back(instruction.results[0]);
+  }
+  return products;
+}
+
 }  // namespace
 
 Function with_recomputation_kept(const Function& original) {
@@ -76,26 +97,36 @@ Function with_recomputation_kept(const Function& original) {
   Function result = function;
   result.body.instructions.clear();
   std::vector<bool> is_recomputed(function.types.size());
-  // The latest product that is computed for the first time, and what has been hidden since.
-  Ids latest;
+  const std::span<const Instruction> instructions = function.body.instructions;
+  // What has been computed for the first time since the last recomputation, up to its last product.
+  size_t begin = 0, end = 0;
+  Ids awaited;
   std::unordered_map<Id, Id> hidden;
   const auto hide = [&](Id id) {
+    if (begin < end) {
+      // The forward pass may be long, and nothing in it is worth keeping for a wait.
+      if (awaited.empty()) begin = end - 1;
+      awaited = last_products(function, instructions.subspan(begin, end - begin));
+      hidden.clear();
+      end = begin;
+    }
     if (const auto found = hidden.find(id); found != hidden.end()) return found->second;
     Instruction barrier{Opcode::optimization_barrier, {id}, {}, nullptr, {}};
-    if (!latest.empty() && latest[0] != id) barrier.operands.push_back(latest[0]);
+    std::ranges::remove_copy(awaited, std::back_inserter(barrier.operands), id);
     for (Id operand : barrier.operands)
       barrier.results.push_back(define(result, function.types[operand]));
     return hidden[id] = result.body.instructions.emplace_back(std::move(barrier)).results[0];
   };
-  for (size_t i = 0; Instruction instruction : function.body.instructions) {
-    if (is_recomputation[i++]) {
+  for (size_t i = 0; i < instructions.size(); ++i) {
+    Instruction instruction = instructions[i];
+    if (is_recomputation[i]) {
       for (Id& id : instruction.operands) {
         if (!is_recomputed[id] && function.types[id].bytes() >= kLeastHiddenBytes) id = hide(id);
       }
       for (Id id : instruction.results) is_recomputed[id] = true;
     } else if (is_product(instruction)) {
-      latest = instruction.results;
-      hidden.clear();
+      if (begin == end) begin = i;
+      end = i + 1;
     }
     result.body.instructions.push_back(std::move(instruction));
   }

@@ -44,7 +44,7 @@ def test_checkpointing_holds_one_block(compiled):
             return x.square().mean()
 
         run = torch.compile(loss) if compiled and device.type == "tpu" else loss
-        with whole_within(56 * MIB):
+        with whole_within(44 * MIB):
             run(torch.randn(4096, 8).to(device)).backward()
         return [weight.grad for weight in blocks.parameters()]
 
