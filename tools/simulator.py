@@ -27,6 +27,7 @@ TOTALS = (
     "compile_nanoseconds",
     "compiling_nanoseconds",
     "round_trips",
+    "downloads_begun",
 )
 DEADLINE_SECONDS = 120
 

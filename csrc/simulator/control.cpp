@@ -128,6 +128,7 @@ void download_began(bool buffer_is_ready) {
   const std::lock_guard lock(state.mutex);
   const bool shares_a_trip = state.downloads > 0 || (state.trip_is_open && !buffer_is_ready);
   if (!shares_a_trip) add("round_trips", 1);
+  add("downloads_begun", 1);
   ++state.downloads;
   state.trip_is_open = true;
 }

@@ -168,7 +168,7 @@ def test_a_timed_event_neither_blocks_nor_ends_early():
 
 def test_a_read_travels_with_its_check():
     table, index = torch.arange(5.0).to("tpu"), torch.tensor([3]).to("tpu")
-    downloads, trips = Counted(DOWNLOAD), Counted("round_trips")
+    downloads, trips = Counted("downloads_begun"), Counted("round_trips")
     with simulator.held("launch"), in_background(lambda: table[index].item()) as value:
         downloads.reach(2)
         simulator.reset()
