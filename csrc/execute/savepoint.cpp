@@ -51,6 +51,13 @@ void Savepoint::validate() {
   settle(lock, lock.queue().latest());
 }
 
+void Savepoint::rule_out_skipping() {
+  DeviceLock lock(device_);
+  lock.scheduler().wait_for(lock, last_job_before_);
+  lock.launches().wait(lock, lock.launches().last_up_to(last_job_before_));
+  raise_failures(lock.failures().pending(step_->thread));
+}
+
 // Whether only running it can tell.
 bool Savepoint::is_in_doubt(const DeviceLock& lock, const Job& job) const {
   if (!job.tape) return false;

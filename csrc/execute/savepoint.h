@@ -21,6 +21,12 @@ class Savepoint {
   // Call once the step is recorded. Raises any failure that its thread has not been told of. If it
   // returns, each value of the step is either known to have failed, or will pass.
   void validate();
+  // Under the device's lock: whether it was given the array, or an optimizer's step has written
+  // that over one that it was given. Only those keep their values if the step is skipped after
+  // `commit`.
+  bool follows(const Array& array) const { return array.step == step_->id; }
+  // Waits for the launches before the step, and raises their failures.
+  void rule_out_skipping();
   // Gives up the arrays, and launches what waited for that.
   void commit();
   // Under the device's lock: an array that it was given, or null if the buffer has been donated.

@@ -307,7 +307,8 @@ void bind_reports(py::module_& module) {
 void bind_recovery(py::module_& module) {
   using aten::Snapshot, aten::Tensors;
   py::class_<Snapshot>(module, "Snapshot", py::module_local())
-      .def("validate", released([](Snapshot& snapshot) { snapshot.validate(); }))
+      .def("validate",
+           released([](Snapshot& snapshot, const Tensors& made) { snapshot.validate(made); }))
       .def("commit", released([](Snapshot& snapshot) { snapshot.commit(); }))
       .def("restore", released([](Snapshot& snapshot) { snapshot.restore(); }));
   module.def("snapshot", released([](const Tensors& tensors) {

@@ -33,12 +33,16 @@ def transaction(
     tensors: list[torch.Tensor],
     should_undo: Callable[[BaseException], bool] = lambda _: True,
     undo_the_rest: Callable[[], None] = lambda: None,
-) -> Iterator[None]:
-    """Raises at its end if the step has failed. After an error the tensors are unchanged."""
+) -> Iterator[list[torch.Tensor]]:
+    """Raises at its end if the step has failed. After an error the tensors are unchanged.
+
+    It yields a list, for any new tensors that the step keeps.
+    """
     snapshot = _C.snapshot(tensors)
+    made: list[torch.Tensor] = []
     try:
-        yield
-        snapshot.validate()
+        yield made
+        snapshot.validate(made)
     except BaseException as error:
         if should_undo(error):
             undo_the_rest()
@@ -78,12 +82,16 @@ def step_or_restore(optimizer: Optimizer, step: Callable[[], Any], has_closure: 
         for history, items in histories:
             history[:] = items
 
-    with transaction(tensors_in(weights + values), should_undo, restore_tables):
+    saved = tensors_in(weights + values)
+    with transaction(saved, should_undo, restore_tables) as made:
         _stepping.add(id(optimizer))
         try:
-            return step()
+            result = step()
         finally:
             _stepping.discard(id(optimizer))
+        known = set(map(id, saved))
+        made += [x for x in tensors_in(optimizer.state.values()) if id(x) not in known]
+    return result
 
 
 def _is_from_the_device(error: BaseException) -> bool:

@@ -144,6 +144,68 @@ def test_a_skipped_step_of_an_irregular_optimizer_keeps_the_weights():
     assert [weight.tolist() for weight in weights] == before
 
 
+class Momentum(torch.optim.Optimizer):
+    """It replaces tensors where PyTorch's optimizers write to them."""
+
+    def __init__(self, weights, form):
+        super().__init__(weights, {})
+        self.form = form
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            if self.form == "rebinds state":
+                state["velocity"] = 0.9 * state.get("velocity", 0) + weight.grad
+                weight.sub_(0.1 * state["velocity"])
+            elif self.form == "copies":
+                weight.copy_(weight - 0.1 * weight.grad)
+            else:
+                weight.data = weight - 0.1 * weight.grad
+
+
+REPLACING = {
+    "rprop": torch.optim.Rprop,
+    "copies": lambda weights: Momentum(weights, "copies"),
+    "sets data": lambda weights: Momentum(weights, "sets data"),
+    "rebinds state": lambda weights: Momentum(weights, "rebinds state"),
+    "first step": torch.optim.Adam,
+}
+
+
+@pytest.mark.parametrize("eager_mode", ["fused", "strict"])
+@pytest.mark.parametrize("form", REPLACING)
+def test_a_late_failure_costs_nothing_that_a_step_replaces(form, eager_mode):
+    weight = torch.nn.Parameter(torch.ones(3).to("tpu"))
+    optimizer = REPLACING[form]([weight])
+
+    def step():
+        weight.grad = weight.detach().exp()
+        cut()
+        optimizer.step()
+
+    def state():
+        moments = [x for one in optimizer.state.values() for x in one.values() if x.is_tpu]
+        return [x.tolist() for x in (weight, *moments)]
+
+    with torch.tpu.set_eager_mode(eager_mode):
+        for _ in range(3):
+            step()
+        if form == "first step":
+            optimizer.state.clear()
+        before = state()
+        simulator.fail(EXECUTE, late=True)
+        # A step that did not wait would have returned by then.
+        simulator.delay("launch", 0.05)
+        with pytest.raises(RuntimeError, match="injected"):
+            step()
+            torch.tpu.synchronize()
+        forget_errors()
+        assert state() == before
+        step()
+        assert weight[0].item() < before[0][0]
+
+
 def test_an_update_whose_scalars_are_lost_keeps_the_weights(trainer, states):
     trainer.backward()
     torch.tpu.synchronize()

@@ -47,7 +47,8 @@ void raise_if_failed(const std::vector<at::Tensor>& tensors) {
   }
 }
 
-Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device) {
+Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device)
+    : phase_(phase) {
   trace::context.thread = users_thread();
   std::map<execute::Device*, std::pair<std::vector<Saved>, std::vector<trace::ArrayPtr>>> by_device;
   if (device != nullptr) by_device[device];
@@ -57,7 +58,8 @@ Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute:
         Recording recording(*Place(tensor).allocation.device);
         auto& [saved, arrays] = by_device[&recording.device()];
         arrays.push_back(array_of(recording, tensor));
-        saved.push_back({tensor, address_of(tensor), arrays.back().get()});
+        saved.push_back({tensor, phase == Phase::optimizer ? tensor.variable_data() : at::Tensor(),
+                         address_of(tensor), arrays.back().get()});
       } else if (is_plain(tensor) && tensor.is_cpu() && tensor.is_contiguous()) {
         on_host_.emplace_back(tensor, std::string(static_cast<const char*>(tensor.const_data_ptr()),
                                                   tensor.nbytes()));
@@ -68,10 +70,24 @@ Snapshot::Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute:
   });
 }
 
+bool Snapshot::OnDevice::has_replaced_any(const std::vector<at::Tensor>& others) const {
+  const auto is_replaced = [&](const at::Tensor& tensor) {
+    if (!has_allocation(tensor)) return false;
+    const Allocation& allocation = Place(tensor).allocation;
+    if (allocation.device != &device) return false;
+    const DeviceLock lock(device);
+    return allocation.array && !savepoint.follows(*allocation.array);
+  };
+  return std::ranges::any_of(saved, is_replaced, &Saved::tensor) ||
+         std::ranges::any_of(others, is_replaced);
+}
+
 void Snapshot::validate(const std::vector<at::Tensor>& others) {
   try {
     for (OnDevice& one : devices_) {
       one.savepoint.validate();
+      if (phase_ == Phase::optimizer && one.has_replaced_any(others))
+        one.savepoint.rule_out_skipping();
       for (const Saved& saved : one.saved) raise_known_failure(saved.tensor);
     }
     for (const at::Tensor& tensor : others) raise_known_failure(tensor);
@@ -97,6 +113,8 @@ void Snapshot::restore() {
   std::vector<execute::Device*> restored;
   for (OnDevice& one : devices_) {
     for (const Saved& saved : one.saved) {
+      if (saved.data.defined() && !saved.tensor.is_alias_of(saved.data))
+        saved.tensor.set_data(saved.data);
       if (address_of(saved.tensor) != saved.address) continue;
       const DeviceLock lock(one.device);
       if (trace::ArrayPtr array = one.savepoint.saved(saved.array))

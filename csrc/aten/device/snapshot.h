@@ -22,7 +22,8 @@ class Snapshot {
   // `device` is validated even if none of the tensors is on it.
   Snapshot(Phase phase, const std::vector<at::Tensor>& tensors, execute::Device* device = nullptr);
 
-  // Raises if the step has failed, or one of the tensors or of `others` has.
+  // Raises if the step has failed, or one of the tensors has, or one of `others`, which it has
+  // made.
   void validate(const std::vector<at::Tensor>& others = {});
   void commit();
   void restore();
@@ -30,6 +31,8 @@ class Snapshot {
  private:
   struct Saved {
     at::Tensor tensor;
+    // For an optimizer, which may give the tensor another storage: its `data` as it was.
+    at::Tensor data;
     const void* address;
     const trace::Array* array;
   };
@@ -38,11 +41,14 @@ class Snapshot {
              const std::vector<trace::ArrayPtr>& arrays)
         : device(device), saved(std::move(saved)), savepoint(device, phase, arrays) {}
 
+    bool has_replaced_any(const std::vector<at::Tensor>& others) const;
+
     execute::Device& device;
     std::vector<Saved> saved;
     execute::Savepoint savepoint;
   };
 
+  const Phase phase_;
   std::list<OnDevice> devices_;
   std::vector<std::pair<at::Tensor, std::string>> on_host_;
   bool has_failed_ = false;
