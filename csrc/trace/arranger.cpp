@@ -1,6 +1,7 @@
 #include "trace/arranger.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "hlo/products.h"
 
@@ -270,8 +271,11 @@ bool Arranger::has_lost_bets_on(std::span<const int64_t> symbols) const {
 
 void Arranger::note_run(Stretch& stretch, uint64_t hash, int64_t length) {
   const int64_t interval = tapes_ - std::exchange(stretch.last_run, tapes_);
-  const bool is_periodic = std::exchange(stretch.interval, interval) == interval;
   ++stretch.runs;
+  // Sooner or later two intervals are equal by chance, so they are compared ever more rarely.
+  const bool is_periodic =
+      std::exchange(stretch.interval, interval) == interval &&
+      (stretch.runs < kRunsToWin || std::has_single_bit(static_cast<uint64_t>(stretch.runs)));
   if (stretch.way == Way::whole && stretch.runs == kRunsToWin) {
     const auto won = std::ranges::find(bets_, hash, &Bet::stretch);
     for (Bet& bet : bets_)

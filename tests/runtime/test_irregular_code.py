@@ -187,6 +187,20 @@ def test_a_step_that_turns_regular_is_one_program_again():
     assert total("launches") - before == 1
 
 
+def test_steps_that_come_at_equal_intervals_by_chance_stay_in_pieces():
+    draw, x = random.Random(0), torch.randn(5).to("tpu")
+
+    def launches(ops):
+        before = total("launches")
+        applied(ops, x).cpu()
+        return total("launches") - before
+
+    steps = [draw.choices(OPS, k=30) for _ in range(14)]
+    for ops in steps + draw.choices(steps[6:], k=300):
+        launches(ops)
+    assert sum(launches(ops) == 1 for ops in steps[6:]) <= 4
+
+
 def test_pieces_that_keep_following_each_other_are_joined():
     draw, x = random.Random(0), torch.randn(1 << 18).to("tpu")
     blocks = [[OPS[i], OPS[2], OPS[3], OPS[i + 1]] * 2 for i in (0, 3)]
