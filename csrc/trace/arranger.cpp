@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <unordered_set>
 
 #include "hlo/products.h"
 
@@ -18,6 +19,9 @@ constexpr int64_t kMostBeforeModel = 32;
 // A tape in which so many different runs of three calls occur, and so many for each kind of call,
 // compiles much faster call by call. A model has about one for each kind.
 constexpr int64_t kLeastTriples = 64, kLeastTriplesPerKind = 3;
+// So does one that has more than a plain loop, and costs so many times as much to compile as a
+// program for each kind of call.
+constexpr int64_t kMostTriplesPerKindOfLoop = 2, kMostCostOverPieces = 3;
 // These are counted in launches: passing bytes from one program to the next, and compiling.
 constexpr int64_t kBytesPerLaunch = 64 << 10, kCostOfProgram = 2000, kCostOfInstruction = 100;
 
@@ -134,10 +138,23 @@ class Arranger::Calls {
     return begin;
   }
 
+  bool has_list_call(int64_t begin, int64_t end) const {
+    return std::ranges::any_of(nodes(begin, end),
+                               [](const Node& node) { return !!node.list_call; });
+  }
+
   int64_t cost_of_compiling(int64_t begin, int64_t end) const {
     int64_t cost = kCostOfProgram;
     for (const Node& node : nodes(begin, end))
       cost += kCostOfInstruction * std::ssize(node.fragment->function.body.instructions);
+    return cost;
+  }
+
+  int64_t cost_of_compiling_each_kind(int64_t begin, int64_t end) const {
+    std::unordered_set<int64_t> seen;
+    int64_t cost = 0;
+    for (int64_t i = begin; i < end; ++i)
+      cost += seen.insert(symbols_[i]).second ? cost_of_compiling(i, i + 1) : 0;
     return cost;
   }
 
@@ -240,9 +257,14 @@ Arranger::Stretch Arranger::choose_way(const Calls& calls, int64_t begin, int64_
   if (!is_resized && 4 * (best.before + best.after) >= 3 * length && !is_loop()) return best;
   if (!is_resized && has_lost_bets_on(symbols)) return {Way::in_pieces};
   Dims distinct = sorted_set(symbols);
-  if (!is_resized && count_triples(symbols) >=
-                         std::max(kLeastTriples, kLeastTriplesPerKind * std::ssize(distinct)))
-    return {.way = Way::in_pieces, .is_on_trial = true};
+  const int64_t triples = count_triples(symbols), kinds = std::ssize(distinct);
+  const bool is_varied = triples >= std::max(kLeastTriples, kLeastTriplesPerKind * kinds);
+  // An optimizer's update also has few kinds of call, but it comes again.
+  const bool is_costly = triples > kMostTriplesPerKindOfLoop * kinds &&
+                         !calls.has_list_call(begin, end) &&
+                         calls.cost_of_compiling(begin, end) >
+                             kMostCostOverPieces * calls.cost_of_compiling_each_kind(begin, end);
+  if (!is_resized && (is_varied || is_costly)) return {.way = Way::in_pieces, .is_on_trial = true};
   if (bets_.size() == kMostBets) bets_.pop_front();
   bets_.push_back({hash, structure, cut_, {symbols.begin(), symbols.end()}, std::move(distinct)});
   return {Way::whole};
