@@ -152,9 +152,10 @@ class Follower {
     }
     if (!leader) return leader;
     const Dims& order = stored_.at(*leader).order;
-    // Steps along adjacent elements do not vectorise.
+    // Steps along adjacent elements do not vectorise. A pooling steps along the others first, and
+    // to follow it that far would be to transpose each element of its window apart.
     if (instruction.opcode == Opcode::slice &&
-        attributes_of<attr::Slice>(instruction).steps[order.back()] > 1)
+        product(attributes_of<attr::Slice>(instruction).steps) > 1)
       return std::nullopt;
     int votes = 0;
     for (Id id : instruction.operands) {

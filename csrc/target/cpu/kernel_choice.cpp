@@ -93,8 +93,10 @@ class KernelChooser final : public StridedRebuilder {
     }
     Values results = by_kernel(instruction, operands);
     if (!results.empty() && results[0].defined()) return results;
-    results = follow(instruction,
-                     reads_all(instruction, operands) ? copied_where_faster(operands) : operands);
+    const Values read = read_by(instruction, operands);
+    ++depth_;
+    results = follow(instruction, read);
+    --depth_;
     if (instruction.opcode == Opcode::bitcast_convert && results[0].rank() == operands[0].rank())
       bitcast_from_[results[0].id()] = operands[0];
     return results;
@@ -120,6 +122,16 @@ class KernelChooser final : public StridedRebuilder {
       default:
         return {};
     }
+  }
+
+  // The elements of a pooling's window are slices of one array, which share a copy. One that is
+  // made in a region cannot be used outside it.
+  Values read_by(const Instruction& instruction, const Values& operands) {
+    if (!reads_all(instruction, operands)) return operands;
+    if (instruction.opcode != Opcode::slice || depth_ > 0) return copied_where_faster(operands);
+    Value& copy = copies_for_slices_[operands[0].id()];
+    if (!copy.defined()) copy = copied_if_faster(operands[0]);
+    return {copy};
   }
 
   // False for what takes a part, or is a view itself. XLA leaves a transpose out of a reduction.
@@ -224,7 +236,8 @@ class KernelChooser final : public StridedRebuilder {
     return {lowering::take_along(all, x.rank() - 1, places), places};
   }
 
-  std::unordered_map<Id, Value> bitcast_from_;
+  std::unordered_map<Id, Value> bitcast_from_, copies_for_slices_;
+  int depth_ = 0;
 };
 
 }  // namespace

@@ -67,6 +67,17 @@ Item ranked(int32_t bits, int64_t place) {
   return Item{order} << 32 | static_cast<uint32_t>(~place);
 }
 
+// Far into a long row, hardly any block has a candidate. This finds that out in vectors. A later
+// float that only equals the bar's does not beat it.
+constexpr int64_t kBlock = 16;
+bool has_better(const int32_t* block, Item bar) {
+  const auto least = static_cast<int32_t>(bar >> 32 ^ 0x80000000U);
+  int32_t found = 0;
+  for (int64_t i = 0; i < kBlock; ++i)
+    found |= (block[i] ^ (block[i] >> 31 & INT32_MAX)) > least ? -1 : 0;
+  return found != 0;
+}
+
 // Candidates pile up until there are several times as many as wanted, and only then are the best
 // kept.
 void find_best(std::span<const int32_t> row, int64_t k, int32_t* places, std::vector<Item>& items) {
@@ -79,10 +90,14 @@ void find_best(std::span<const int32_t> row, int64_t k, int32_t* places, std::ve
     count = k;
     bar = items[k - 1];
   };
-  for (int64_t i = 0; i < std::ssize(row); ++i) {
-    items[count] = ranked(row[i], i);
-    count += items[count] > bar ? 1 : 0;
-    if (count == room) keep_best();
+  for (int64_t start = 0; start < std::ssize(row); start += kBlock) {
+    const int64_t end = std::min(start + kBlock, std::ssize(row));
+    if (bar != 0 && end - start == kBlock && !has_better(&row[start], bar)) continue;
+    for (int64_t i = start; i < end; ++i) {
+      items[count] = ranked(row[i], i);
+      count += items[count] > bar ? 1 : 0;
+      if (count == room) keep_best();
+    }
   }
   keep_best();
   std::sort(items.begin(), items.begin() + k, std::greater<>());
