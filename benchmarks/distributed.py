@@ -26,6 +26,9 @@ from torch_tpu._distributed import groups
 from .timing import WARM_UP_CALLS, Figure, Work, tpu
 
 VOCABULARY, TOKENS, BATCH = 128, 128, 4
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def _on_ranks(function: Callable[..., Any], ranks: int, rounds: int) -> Any:
@@ -116,8 +119,8 @@ def _bytes_between_steps(ranks: int) -> int:
 
 def _collectives(x: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
     dist.all_reduce(x, group=group)
-    dist.reduce_scatter_single(part, x, group=group)
-    dist.all_gather_single(x, part, group=group)
+    _reduce_scatter(part, x, group=group)
+    _all_gather(x, part, group=group)
 
 
 def _stand_in(_rank: int, _store: str, rounds: int) -> tuple[dict[str, float], dict[int, int]]:
@@ -132,14 +135,32 @@ def _stand_in(_rank: int, _store: str, rounds: int) -> tuple[dict[str, float], d
     return seconds, {ranks: _bytes_between_steps(ranks) for ranks in (1, 2, 8, 64)}
 
 
+def _compiled_steps(_rank: int, _store: str, rounds: int) -> dict[str, float]:
+    from tools.llama_simple_fsdp import training
+
+    groups.stand_in_for_world([(number, []) for number in range(256)])
+    dist.init_process_group()
+    rivals = {}
+    for ranks in (8, 256):
+        grid = torch.arange(ranks).view(-1, 2)
+        mesh = DeviceMesh("tpu", grid, mesh_dim_names=("data", "tensor"))
+        rivals[str(ranks)] = training("tiny", mesh)
+    return _in_turns(rivals, rounds, 10, time.thread_time)
+
+
 def large_worlds(rounds: int) -> list[Figure]:
     """One process stands for a rank: it records the XLA transport's programs, and has no peers."""
     seconds, held = _on_ranks(_stand_in, 1, rounds)
     print("host µs a collective: " + ", ".join(f"{k}: {v / 3e-6:.1f}" for k, v in seconds.items()))
     print("FSDP2's MB a rank: " + ", ".join(f"{k}: {v / 1e6:.2f}" for k, v in held.items()))
+    steps = _on_ranks(_compiled_steps, 1, rounds)
+    print("host ms a compiled step: " + ", ".join(f"{k}: {1e3 * v:.1f}" for k, v in steps.items()))
     growth = seconds["256"] / seconds["2"]
     return [
         Figure("A collective's host time, 256 ranks over 2", growth, at_most=1.1),
+        Figure(
+            "A compiled step's host time, 256 ranks over 8", steps["256"] / steps["8"], at_most=1.1
+        ),
         *(
             Figure(
                 f"FSDP2's memory on {n} ranks, times {n}, over 1",

@@ -7,14 +7,14 @@ import os
 import torch
 
 from tests.support import dumped_programs
-from torch_tpu import _C, _platform, _settings
+from torch_tpu import _C, _libtpu, _platform, _settings
 
 TPU = _C.Target.named("tpu")
 
 
 @functools.cache
 def topology(generation):
-    os.environ.update(_platform.OFFLINE_LIBTPU, TPU_LOG_DIR="disabled")
+    os.environ.update(_libtpu.OFFLINE, TPU_LOG_DIR="disabled")
     return _C.Topology(_platform.library_of("tpu"), f"{generation}:2x2")
 
 

@@ -79,8 +79,39 @@ def llama(targets: list[str], flags: list[str]) -> None:
         )
 
 
+def overlap(jobs: list[str], flags: list[str]) -> None:
+    """A job is a size, a target and its ranks of tensor parallelism, with commas between."""
+    waits = "Reads", "Launches with collectives"
+    row(
+        "Model",
+        "Target",
+        "Mesh",
+        "Programs",
+        "Launches",
+        *waits,
+        "Bytes beside products",
+        "Peak HBM",
+    )
+    row(*["---"] * 9)
+    for job in jobs or ["8b,v6e-8,2", "70b,v5p-256,4"]:
+        size, target, tensor = job.split(",")
+        script = "tools/llama_simple_fsdp.py", size, f"--tensor-parallel={tensor}"
+        report = preflight(target, *flags, "--steps", "3", *script)
+        memory, step = report["memory"], report["step_estimate"]
+        share = step["collective_bytes_with_products"] / step["collective_bytes"]
+        row(
+            size,
+            target,
+            f"{report['target']['ranks'] // int(tensor)} x {tensor}",
+            *(step[key] for key in ("programs", "launches", "host_reads")),
+            step["launches_with_collectives"],
+            f"{share:.1%} of {gib(step['collective_bytes'])}",
+            f"{memory['peak_bytes'] / 2**30:.1f} of {gib(memory['capacity_bytes'])}",
+        )
+
+
 def main() -> None:
-    tables = {"examples": examples, "llama": llama}
+    tables = {"examples": examples, "llama": llama, "overlap": overlap}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=list(tables))
     parser.add_argument("rows", nargs="*", help="examples or targets; default: those of the docs")

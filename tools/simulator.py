@@ -125,6 +125,13 @@ def set_capacity(bytes: int) -> None:
     _library.simulator_set_capacity(c_int64(bytes))
 
 
+def set_patience(seconds: float) -> None:
+    """How long a launch waits for the other chips that its program is assigned to."""
+    if not 0 <= seconds <= 1e6:
+        raise ValueError(f"Patience is from 0 to a million seconds, and not {seconds}")
+    _library.simulator_set_patience(c_double(seconds))
+
+
 def overrun_structs(overrun: bool) -> None:
     """Device_MemoryStats then writes 8 bytes past its arguments, as a newer plugin does."""
     _library.simulator_overrun_structs(c_bool(overrun))

@@ -23,7 +23,11 @@ bool is_small(const Tape& tape, const target::Target& target) {
 std::string cache_key(const std::string& identity, const std::string& text,
                       const pjrt::Options& options) {
   const std::string settings = pjrt::compile_options(options);
-  return concat(identity, settings.size(), ' ', settings, text);
+  const auto* const shape = options.contains(pjrt::kSliceShape)
+                                ? std::get_if<std::string>(&options.at(pjrt::kSliceShape))
+                                : nullptr;
+  return concat(identity, shape != nullptr ? *shape + '\n' : "", settings.size(), ' ', settings,
+                text);
 }
 
 Compiler::Compiler(const pjrt::Client& client, const target::Target& runs_on,
@@ -113,7 +117,12 @@ void Compiler::print(Task& task) const {
   // The user's own choice of an option stands.
   if (const target::Target& target = tape.settings().compile->lowered_for; is_small(tape, target))
     task.options.insert(target.small_program_options.begin(), target.small_program_options.end());
-  if (rendezvous != nullptr) task.options[pjrt::kReplicaChips] = rendezvous->replicas->chips;
+  if (rendezvous != nullptr) {
+    const ChipAssignment& chips = *rendezvous->chips;
+    task.options.insert(chips.options.begin(), chips.options.end());
+    if (rendezvous->scope != Rendezvous::Scope::collective)
+      task.options.insert(chips.overlap_options.begin(), chips.overlap_options.end());
+  }
   // One more argument may hold the scalars.
   if (std::ssize(tape.input_types()) >= tape.settings().compile->lowered_for.most_plain_arguments)
     task.options[pjrt::kTupledArguments] = true;
@@ -121,9 +130,9 @@ void Compiler::print(Task& task) const {
 
   if (task.order.local_options != nullptr) task.options = *task.order.local_options;
   // With no peers, the program runs on this chip alone, with stand-ins for its collectives.
-  if (rendezvous != nullptr && rendezvous->replicas->absent && !task.order.only_prints) {
-    task.source = source_of(tape, program.scalars, rendezvous->stand_ins);
-    task.options.erase(pjrt::kReplicaChips);
+  if (rendezvous != nullptr && rendezvous->chips->absent && !task.order.only_prints) {
+    task.source = source_of(tape, program.scalars, /*has_peers=*/false);
+    task.options.erase(pjrt::kChips);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "hlo/collectives.h"
 #include "hlo/inlining.h"
 #include "hlo/movement.h"
 #include "target/target.h"
@@ -121,7 +122,7 @@ bool ScalarPlan::shares_fit(const Tape& tape) const {
       shared_, [&](uint32_t i) { return tape.words()[i] == tape.words()[passed_[positions_[i]]]; });
 }
 
-Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins) {
+Source source_of(const Tape& tape, const ScalarPlan& scalars, bool has_peers) {
   hlo::Function program;
   Ids inputs, passed, slots, checks;
   for (const Type* type : tape.input_types()) inputs.push_back(add_parameter(program, *type));
@@ -138,9 +139,7 @@ Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& st
     };
     std::ranges::copy(inline_formula(program, passed, decode), std::back_inserter(arguments));
     codes.before(node, arguments);
-    const hlo::Fragment* fragment = node.fragment.get();
-    if (stand_ins.contains(fragment)) fragment = stand_ins.at(fragment).get();
-    const Ids results = inline_call(program, fragment->function, arguments, node.precision);
+    const Ids results = inline_call(program, node.fragment->function, arguments, node.precision);
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
     checks.insert(checks.end(), first_check, results.end());
@@ -153,6 +152,8 @@ Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& st
     const auto status = [](const hlo::Values& all) { return hlo::Values{hlo::stack(all, 0)}; };
     program.body.results.push_back(inline_formula(program, checks, status)[0]);
   }
+  if (!has_peers) program = hlo::without_peers(program);
+  if (tape.rendezvous()) hlo::assign_chips(program, tape.rendezvous()->chips->members);
   return module_text(std::move(program), tape.settings().compile->lowered_for, tape.outputs());
 }
 
@@ -171,6 +172,8 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   }
   program.body.results = inline_call(program, function, arguments, precision);
   program.body.results.resize(fragment.results.size());
+  // Preflight compiles each op of a refused program by itself, on one chip.
+  if (hlo::received_bytes(program) > 0) program = hlo::without_peers(program);
   const std::string& other = lowered_for.exports_for;
   return module_text(std::move(program), other.empty() ? lowered_for : target::named(other))
       .with_definitions();

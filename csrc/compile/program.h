@@ -40,7 +40,8 @@ class ScalarPlan {
 
 // Of a sealed tape, or of its outline. The program takes the tape's inputs and then, if any are
 // passed, the words. It returns the tape's outputs and then, if there are checks, their results.
-Source source_of(const Tape& tape, const ScalarPlan& scalars, const StandIns& stand_ins = {});
+// Without peers, stand-ins take the place of its collectives.
+Source source_of(const Tape& tape, const ScalarPlan& scalars, bool has_peers = true);
 
 // A module for any StableHLO consumer: the scalars are constants, and the checks are left out.
 std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32_t> words,

@@ -76,26 +76,26 @@ class Backend final : public c10d::Backend {
   Backend(Membership membership, std::unique_ptr<Transport> transport, Duration timeout,
           bool is_world)
       : c10d::Backend(membership.position, static_cast<int>(membership.ranks.size())),
-        group_(std::move(membership), std::move(transport), timeout),
+        group_(std::make_shared<Group>(std::move(membership), std::move(transport), timeout)),
         is_world_(is_world) {}
 
   const std::string getBackendName() const override { return "tpu_dist"; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<Options>(getBackendName(), group_.timeout());
+    return c10::make_intrusive<Options>(getBackendName(), group_->timeout());
   }
-  void setTimeout(Duration timeout) override { group_.set_timeout(timeout); }
+  void setTimeout(Duration timeout) override { group_->set_timeout(timeout); }
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return group_.sequence_number(); }
+  uint64_t getSequenceNumberForGroup() override { return group_->sequence_number(); }
   c10d::ErrorType getError() override {
-    return group_.failure() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+    return group_->failure() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
   }
-  void waitForPendingWorks() override { group_.drain(); }
+  void waitForPendingWorks() override { group_->drain(); }
   void shutdown() override {
-    group_.drain();
-    if (is_world_) group_.membership().watchdog->leave("");
+    group_->drain();
+    if (is_world_) group_->membership().watchdog->leave("");
   }
   void abort() override {
-    const Membership& membership = group_.membership();
+    const Membership& membership = group_->membership();
     membership.watchdog->fail(membership.group, concat("tpu_dist: rank ", membership.world_rank(),
                                                        " aborted group ", membership.group));
   }
@@ -148,7 +148,7 @@ class Backend final : public c10d::Backend {
                 outputs);
   }
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
-    return work({group_.barrier(options.timeout)}, {});
+    return work({group_->barrier(options.timeout)}, {});
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -199,7 +199,7 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override { batch_.emplace(); }
   WorkPtr endCoalescing() override {
     Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch());
-    for (OperationPtr& operation : transfer({group_, {}}, std::move(batch.messages)))
+    for (OperationPtr& operation : transfer({*group_, {}}, std::move(batch.messages)))
       batch.operations.push_back(std::move(operation));
     return c10::make_intrusive<Work>(std::move(batch.operations), std::move(batch.outputs));
   }
@@ -211,7 +211,7 @@ class Backend final : public c10d::Backend {
     Tensors outputs;
   };
 
-  Context with(const auto& options) { return {group_, options.timeout}; }
+  Context with(const auto& options) { return {*group_, options.timeout}; }
 
   WorkPtr work(std::vector<OperationPtr> operations, Tensors outputs, Lists by_rank = {}) {
     if (batch_) {
@@ -235,12 +235,12 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr post(const Message& message) {
-    if (!batch_) return work(transfer({group_, {}}, {message}), {message.tensor});
+    if (!batch_) return work(transfer({*group_, {}}, {message}), {message.tensor});
     batch_->messages.push_back(message);
     return work({}, {message.tensor});
   }
 
-  Group group_;
+  const std::shared_ptr<Group> group_;
   const bool is_world_;
   std::optional<Batch> batch_;
 };

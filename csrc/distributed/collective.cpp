@@ -1,9 +1,8 @@
 #include "distributed/collective.h"
 
-#include <optional>
-
+#include "base/invariant.h"
 #include "execute/runtime.h"
-#include "hlo/attributes.h"
+#include "hlo/collectives.h"
 #include "trace/relay.h"
 
 namespace systole::distributed {
@@ -13,39 +12,14 @@ using hlo::Opcode;
 using hlo::Value;
 using Kind = Collective::Kind;
 
-Value combine(Reduction reduction, const Value& a, const Value& b) {
+using Groups = hlo::ReplicaGroups;
+
+hlo::Combiner combiner_of(Reduction reduction) {
   constexpr std::array opcodes{Opcode::add,     Opcode::multiply, Opcode::minimum, Opcode::maximum,
                                Opcode::bit_and, Opcode::bit_or,   Opcode::bit_xor};
-  return hlo::binary(opcodes[static_cast<size_t>(reduction)], a, b);
-}
-
-// The size of a group, and the number of replicas in all groups.
-struct Ranks {
-  int64_t count, replicas;
-  operator int64_t() const { return count; }
-  hlo::ReplicaGroups groups() const { return {replicas / count, count}; }
-};
-
-Value among_all(Opcode opcode, const Value& x, const Dims& dims, hlo::Attributes&& attributes,
-                std::optional<Reduction> reduction = {}) {
-  std::vector<hlo::Block> regions;
-  if (reduction) {
-    const Type element{x.dtype(), {}};
-    regions.push_back(hlo::Builder::current().region({element, element}, [&](const auto& pair) {
-      return hlo::Values{combine(*reduction, pair[0], pair[1])};
-    }));
-  }
-  return hlo::emit(opcode, {x}, {x.dtype(), dims}, std::move(attributes), std::move(regions));
-}
-
-Value all_gather(const Value& x, Ranks ranks) {
-  return among_all(Opcode::all_gather, x, with(x.dims(), 0, x.size(0) * ranks),
-                   hlo::attr::AllGather{.dim = 0, .groups = ranks.groups()});
-}
-
-Value all_to_all(const Value& x, Ranks ranks) {
-  return among_all(Opcode::all_to_all, x, x.dims(),
-                   hlo::attr::AllToAll{.split_dim = 0, .concat_dim = 0, .groups = ranks.groups()});
+  return [opcode = opcodes[static_cast<size_t>(reduction)]](const Value& a, const Value& b) {
+    return hlo::binary(opcode, a, b);
+  };
 }
 
 Value by_rank(const Value& joined, int64_t ranks) {
@@ -59,8 +33,7 @@ Value reduce_parts(Reduction reduction, const Value& joined, int64_t ranks) {
                          : reduction == Reduction::product ? hlo::scalar(dtype, 1)
                          : reduction == Reduction::bit_and ? ~hlo::scalar(dtype, 0)
                                                            : hlo::scalar(dtype, 0);
-  return hlo::reduce(by_rank(joined, ranks), identity, {0},
-                     [&](const Value& a, const Value& b) { return combine(reduction, a, b); });
+  return hlo::reduce(by_rank(joined, ranks), identity, {0}, combiner_of(reduction));
 }
 
 // A TPU holds such a number as two halves, which its links can move but not combine.
@@ -71,72 +44,56 @@ bool reduces_natively(Reduction reduction, const Value& x) {
   return !is_wide(x) && reduction < Reduction::bit_and;
 }
 
-Value all_reduce(Reduction reduction, const Value& x, Ranks ranks) {
-  if (!reduces_natively(reduction, x)) return reduce_parts(reduction, all_gather(x, ranks), ranks);
-  return among_all(Opcode::all_reduce, x, x.dims(), hlo::attr::AllReduce{ranks.groups()},
-                   reduction);
+Value all_reduce(Reduction reduction, const Value& x, const Groups& groups) {
+  return reduces_natively(reduction, x)
+             ? hlo::all_reduce(x, groups, combiner_of(reduction))
+             : reduce_parts(reduction, hlo::all_gather(x, groups), groups.size);
 }
 
-// XLA's own broadcast is in neither plugin. Adding bits keeps every value as it is.
-Value broadcast(const Value& x, int root, Ranks ranks) {
-  if (is_wide(x)) return hlo::narrow(all_gather(x, ranks), 0, root * x.size(0), x.size(0));
+// XLA's own broadcast is in neither plugin. The largest of some bits and zeros is those bits.
+Value broadcast(const Value& x, int root, const Value& is_root, const Groups& groups) {
+  if (is_wide(x)) return hlo::narrow(hlo::all_gather(x, groups), 0, root * x.size(0), x.size(0));
   const bool is_pred = x.dtype() == pred;
   const Value bits = is_pred ? x.to(u8) : hlo::bitcast(x, unsigned_of_size(item_size(x.dtype())));
-  const Value is_root = hlo::emit(Opcode::replica_id, {}, {u32, {}}) == root;
-  const Value total = all_reduce(Reduction::sum, hlo::select(is_root, bits, 0), ranks);
-  return is_pred ? total.to(pred) : hlo::bitcast(total, x.dtype());
+  const Value sent = all_reduce(Reduction::max, hlo::select(is_root, bits, 0), groups);
+  return is_pred ? sent.to(pred) : hlo::bitcast(sent, x.dtype());
 }
 
-Value formula(const Collective& collective, const Value& x, Ranks ranks) {
+Value formula(const Collective& collective, const Value& x, const Value& gives,
+              const Groups& groups) {
+  const Reduction reduction = collective.reduction;
   switch (collective.kind) {
     case Kind::all_reduce:
-      return all_reduce(collective.reduction, x, ranks);
+      return all_reduce(reduction, x, groups);
     case Kind::all_gather:
-      return all_gather(x, ranks);
+      return hlo::all_gather(x, groups);
     case Kind::reduce_scatter:
-      if (!reduces_natively(collective.reduction, x))
-        return reduce_parts(collective.reduction, all_to_all(x, ranks), ranks);
-      return among_all(Opcode::reduce_scatter, x, collective.result_dims(x.dims(), ranks),
-                       hlo::attr::ReduceScatter{.dim = 0, .groups = ranks.groups()},
-                       collective.reduction);
+      return reduces_natively(reduction, x)
+                 ? hlo::reduce_scatter(x, groups, combiner_of(reduction))
+                 : reduce_parts(reduction, hlo::all_to_all(x, groups), groups.size);
     case Kind::all_to_all:
-      return all_to_all(x, ranks);
+      return hlo::all_to_all(x, groups);
     case Kind::broadcast:
-      return broadcast(x, collective.root, ranks);
+      return broadcast(x, collective.root, gives != 0, groups);
     case Kind::transfer:
       break;
   }
-  return hlo::emit(Opcode::collective_permute, {x}, x.type(),
-                   hlo::attr::CollectivePermute{.source = 0, .target = 1});
-}
-
-Value formula_alone(const Collective& collective, const Value& x, Ranks ranks) {
-  const Dims dims = collective.result_dims(x.dims(), ranks);
-  if (collective.kind == Kind::all_gather)
-    return hlo::reshape(hlo::broadcast_to(x, join({ranks.count}, x.dims())), dims);
-  const Value part = hlo::narrow(x, 0, 0, dims[0]);
-  return collective.sums() ? part * ranks.count : part;
+  broken("a send is no program");
 }
 
 const Memos::Kind<hlo::Fragment> kFragments(48 << 20, [](const hlo::Fragment& fragment) {
   return fragment.host_bytes();
 });
 
-hlo::FragmentPtr build(const Collective& collective, const Type& type, Ranks ranks, bool alone) {
-  const auto key = CacheKey::of(collective.kind, collective.reduction, collective.root, ranks.count,
-                                ranks.replicas, alone, type);
+hlo::FragmentPtr build(const Collective& collective, const Type& type, const Groups& groups,
+                       bool relays) {
+  const auto key = CacheKey::of(collective.kind, collective.reduction, collective.root, groups.slot,
+                                groups.size, relays, type);
   return execute::Runtime::get().memos().get(kFragments, key, [&] {
     hlo::FragmentBuilder builder;
     const Value x = builder.array(type);
-    const auto run = alone ? formula_alone : formula;
-    const Value result = run(collective, x, ranks);
-    const Collective of_codes = collective.kind == Kind::transfer
-                                    ? collective
-                                    : Collective{Kind::all_reduce, Reduction::max};
-    trace::add_relay(builder, [&](const Value& code) {
-      return hlo::reshape(run(of_codes, hlo::reshape(code, {1}), ranks), {});
-    });
-    return builder.finish({result}).fragment;
+    const Value gives = relays ? trace::add_relay(builder, groups) : builder.scalar(i32);
+    return builder.finish({formula(collective, x, gives, groups)}).fragment;
   });
 }
 
@@ -148,13 +105,22 @@ Dims Collective::result_dims(Dims dims, int64_t ranks) const {
   return dims;
 }
 
-hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
-                       int64_t replicas) {
-  return build(collective, type, {ranks, replicas}, false);
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t slot,
+                       int64_t ranks) {
+  return build(collective, type, {slot, ranks}, /*relays=*/true);
 }
 
-hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks) {
-  return build(collective, type, {ranks, ranks}, true);
+hlo::FragmentPtr lower_without_relay(const Collective& collective, const Type& type, int64_t slot,
+                                     int64_t ranks) {
+  return build(collective, type, {slot, ranks}, /*relays=*/false);
+}
+
+const trace::Op& op_of(const Collective& collective) {
+  static const auto& ops =
+      *new std::array{trace::Op("c10d::all_reduce"), trace::Op("c10d::all_gather"),
+                      trace::Op("c10d::reduce_scatter"), trace::Op("c10d::all_to_all"),
+                      trace::Op("c10d::broadcast")};
+  return ops.at(static_cast<size_t>(collective.kind));
 }
 
 }  // namespace systole::distributed

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/fragment.h"
+#include "trace/tape.h"
 
 namespace systole::distributed {
 
@@ -15,7 +15,7 @@ struct Collective {
     reduce_scatter,
     all_to_all,
     broadcast,
-    // From the first of two ranks to the second.
+    // From the first of two ranks to the second, always through the host.
     transfer
   };
 
@@ -34,11 +34,13 @@ struct Collective {
   Dims result_dims(Dims dims, int64_t ranks) const;
 };
 
-// The collective within each run of `ranks` among a program's replicas. Its scalars are a
+// Among the `ranks` members of the program's process group in that slot. Its scalars are a
 // trace::Role.
-hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t ranks,
-                       int64_t replicas);
-// A result of the right type, and nearly that of ranks which all hold the same values.
-hlo::FragmentPtr stand_in(const Collective& collective, const Type& type, int64_t ranks);
+hlo::FragmentPtr lower(const Collective& collective, const Type& type, int64_t slot, int64_t ranks);
+// For a compiled graph, which relays its failures once. Its scalar, if it has one, is the role's
+// `gives`.
+hlo::FragmentPtr lower_without_relay(const Collective& collective, const Type& type, int64_t slot,
+                                     int64_t ranks);
+const trace::Op& op_of(const Collective& collective);
 
 }  // namespace systole::distributed

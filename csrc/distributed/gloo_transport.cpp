@@ -148,7 +148,7 @@ std::string gist(std::string_view text) {
 void take_notes(CollectiveCall& call, const std::vector<Note>& notes) {
   for (size_t i = 0; i < notes.size(); ++i) {
     call.failure_code = std::max(call.failure_code, static_cast<int32_t>(notes[i].failure_code));
-    if (notes[i].last_send > 0 && !call.channel->is_for_sends())
+    if (notes[i].last_send > 0 && !call.channel->is_for_sends)
       call.earlier_sends[call.channel->members[i]] = notes[i].last_send;
   }
 }
@@ -168,10 +168,46 @@ trace::Failures failures_of(const at::Tensor& tensor) {
   return array->errors->failures_in(aten::view_span_of(tensor, place, *array->type));
 }
 
+// A value on its way out. Later ops may overwrite its tensor, and nothing waits for it to be
+// computed but the thread that sends it.
+class Outgoing {
+ public:
+  explicit Outgoing(const at::Tensor& tensor) : device_(aten::owner_of(tensor)) {
+    const trace::ArrayPtr value = value_of(tensor);
+    device_.flush(trace::Cut::collective);
+    const aten::DeviceLock lock(device_);
+    array_.emplace(value);
+  }
+  ~Outgoing() {
+    const aten::DeviceLock lock(device_);
+    array_.reset();
+  }
+  Outgoing(const Outgoing&) = delete;
+  Outgoing& operator=(const Outgoing&) = delete;
+
+  // Returns its failures, in which case `data` is left as it is.
+  trace::Failures fetch(const at::Tensor& data) const {
+    trace::Array& array = *array_->get();
+    {
+      aten::DeviceLock lock(device_);
+      lock.wait_for_elements(array, trace::Cut::collective);
+      if (lock.failures().has_failed(array)) return array.errors->failures_in({});
+    }
+    device_.download(array_->get(), {data.data_ptr(), std::make_shared<at::Tensor>(data)});
+    return {};
+  }
+
+ private:
+  execute::Device& device_;
+  std::optional<trace::QueuedArray> array_;
+};
+
 class ThroughHost final : public Transport {
  public:
-  ThroughHost(Membership membership, Gloo gloo)
-      : membership_(std::move(membership)), gloo_(std::move(gloo)) {}
+  ThroughHost(Membership membership, Gloo gloo, Dims gloo_ranks)
+      : membership_(std::move(membership)),
+        gloo_(std::move(gloo)),
+        gloo_ranks_(std::move(gloo_ranks)) {}
 
   at::Tensor start(const CollectiveCallPtr& call, const Collective& collective,
                    const at::Tensor& input, bool fuse) override {
@@ -181,24 +217,31 @@ class ThroughHost final : public Transport {
     if (fuse) aten::owner_of(input).flush(trace::Cut::collective);
     HostTask task{gloo_, {}, membership_.position_in(*call->channel), call->arrival.hash()};
     for (int64_t member : members)
-      task.peers.push_back(std::ranges::find(membership_.ranks, member) -
-                           membership_.ranks.begin());
+      task.peers.push_back(std::ranges::find(gloo_ranks_, member) - gloo_ranks_.begin());
 
     const at::TensorOptions host = input.options().device(at::kCPU);
     const at::Tensor data = at::empty(input.sizes(), host);
-    if (collective.needs_input_of(task.self)) {
+    std::unique_ptr<Outgoing> outgoing;
+    if (collective.kind == Kind::transfer && task.self == collective.root && aten::on_tpu(input)) {
+      outgoing = std::make_unique<Outgoing>(input);
+    } else if (collective.needs_input_of(task.self)) {
       if (aten::on_tpu(input)) call->input_failures = failures_of(input);
-      call->input_failures.empty() ? data.copy_(input) : data.zero_();
+      if (call->input_failures.empty()) data.copy_(input);
     }
     task.told = notes_for(*call);
     const at::Tensor result =
-        at::empty(collective.result_dims(input.sizes().vec(), task.size()), host);
+        outgoing ? data : at::empty(collective.result_dims(input.sizes().vec(), task.size()), host);
 
     membership_.watchdog->watch(call);
     std::thread([task = std::move(task), call, collective, data = data.view(-1),
-                 result = result.view(-1), watchdog = membership_.watchdog]() mutable {
+                 result = result.view(-1), watchdog = membership_.watchdog,
+                 outgoing = std::move(outgoing), rank = membership_.world_rank()]() mutable {
       try {
         const c10::InferenceMode any_tensor_may_be_written;
+        if (outgoing) call->input_failures = std::exchange(outgoing, nullptr)->fetch(data);
+        if (!call->input_failures.empty()) data.zero_();
+        for (Note& note : task.told)
+          note.failure_code = trace::sent_by(trace::code_of(call->input_failures), rank);
         task.run(collective, data, result);
         take_notes(*call, task.heard);
         // The process may end once the call is done, and this thread must not be what closes Gloo.
@@ -207,7 +250,8 @@ class ThroughHost final : public Transport {
       } catch (const std::exception& error) {
         task.works.clear();
         task.gloo.release();  // NOLINT(bugprone-unused-return-value): for the same reason.
-        watchdog->suspect(call, "Gloo reports: " + gist(error.what()));
+        const bool is_ours = dynamic_cast<const Error*>(&error) != nullptr;
+        watchdog->suspect(call, is_ours ? error.what() : "Gloo reports: " + gist(error.what()));
       }
     }).detach();
     return result;
@@ -221,18 +265,17 @@ class ThroughHost final : public Transport {
  private:
   std::vector<Note> notes_for(const CollectiveCall& call) {
     const Dims& members = call.channel->members;
-    const trace::FailureCode code =
-        trace::sent_by(trace::code_of(call.input_failures), membership_.world_rank());
     const std::lock_guard lock(mutex_);
-    if (call.channel->is_for_sends() && members[0] == membership_.world_rank())
+    if (call.channel->is_for_sends && members[0] == membership_.world_rank())
       last_sends_[members[1]] = call.arrival.sequence;
     std::vector<Note> notes;
-    for (int64_t member : members) notes.push_back({last_sends_[member], code});
+    for (int64_t member : members) notes.push_back({last_sends_[member]});
     return notes;
   }
 
   const Membership membership_;
   const Gloo gloo_;
+  const Dims gloo_ranks_;
   std::mutex mutex_;
   // By rank in the world.
   std::map<int64_t, int64_t> last_sends_;
@@ -240,8 +283,9 @@ class ThroughHost final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> gloo_transport(const Membership& membership, Gloo gloo) {
-  return std::make_unique<ThroughHost>(membership, std::move(gloo));
+std::unique_ptr<Transport> gloo_transport(const Membership& membership, Gloo gloo,
+                                          Dims gloo_ranks) {
+  return std::make_unique<ThroughHost>(membership, std::move(gloo), std::move(gloo_ranks));
 }
 
 }  // namespace systole::distributed

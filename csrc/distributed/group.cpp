@@ -4,20 +4,11 @@
 #include <c10/util/ScopeExit.h>
 
 #include "aten/device/storage.h"
+#include "distributed/graphs.h"
+#include "trace/capture.h"
 
 namespace systole::distributed {
 namespace {
-
-std::array<std::atomic<int>, std::numeric_limits<c10::DeviceIndex>::max() + 1> spmd_depths;
-
-bool in_spmd_region(c10::Device device) {
-  return device.type() == aten::kTpu && spmd_depths[device.index()] > 0;
-}
-
-void cut(int device) {
-  if (execute::Runtime* runtime = execute::Runtime::if_open())
-    runtime->device(device).flush(trace::Cut::collective);
-}
 
 [[noreturn]] void raise(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
 
@@ -51,19 +42,6 @@ BareOps::BareOps()
     : excluded_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
                 c10::python_ks) {}
 
-void enter_spmd_region(int device) {
-  if (spmd_depths.at(device) == 0) cut(device);
-  ++spmd_depths[device];
-}
-
-void leave_spmd_region(int device) {
-  if (--spmd_depths.at(device) == 0) cut(device);
-}
-
-void cut_if_in_spmd_region(c10::Device device) {
-  if (in_spmd_region(device)) cut(device.index());
-}
-
 Operation::Operation(CollectiveCallPtr call, at::Tensor result, c10::Device device,
                      Destination destination)
     : call_(std::move(call)),
@@ -88,7 +66,7 @@ void Operation::deliver_earlier_receives() const {
   if (call_->earlier_sends.empty()) return;
   for (const OperationPtr& other : undelivered()) {
     const Channel& channel = *other->call_->channel;
-    if (channel.group != call_->channel->group || !channel.is_for_sends()) continue;
+    if (channel.group != call_->channel->group || !channel.is_for_sends) continue;
     const auto last = call_->earlier_sends.find(channel.members[0]);
     if (last != call_->earlier_sends.end() && other->call_->arrival.sequence <= last->second)
       other->deliver();
@@ -153,7 +131,8 @@ void deliver_writes_to(const at::Tensor& tensor) {
 }
 
 void Operation::launch() {
-  if (!through_host_ && !call_->done.is_set()) cut(device_.index());
+  if (!through_host_ && !call_->done.is_set())
+    aten::device_at(device_.index()).flush(trace::Cut::collective);
 }
 
 bool Operation::finished() {
@@ -203,6 +182,13 @@ CollectiveCallPtr Group::next_call(CallCounter& counter, std::string description
       timeout > Duration() ? timeout : timeout_.load());
 }
 
+CollectiveCallPtr Group::next_calls(const std::string& description, int64_t count) {
+  const CollectiveCallPtr first = next_call(all_, description, {});
+  const std::lock_guard lock(mutex_);
+  all_.calls += count - 1;
+  return first;
+}
+
 void Group::deliver_previous() {
   std::unique_lock lock(mutex_);
   const OperationPtr previous = std::exchange(previous_, nullptr);
@@ -210,7 +196,23 @@ void Group::deliver_previous() {
   if (previous) previous->deliver();
 }
 
+OperationPtr Group::capture(Request request) {
+  require(trace::context.capture->takes_collectives && world() != nullptr && request.symmetric,
+          request.name, " cannot be part of a program, because the ranks may differ there");
+  const at::Tensor input = at::atleast_1d(request.input);
+  const auto call = std::make_shared<CollectiveCall>(
+      channel(), Arrival{.description = describe(request.name, input)}, timeout());
+  call->done.set();
+  const at::Tensor result =
+      add_to_graph(*this, call->arrival.description, request.collective, input);
+  auto operation =
+      std::make_shared<Operation>(call, result, input.device(), std::move(request.destination));
+  operation->deliver();
+  return operation;
+}
+
 OperationPtr Group::start(Request request) {
+  if (trace::context.capture != nullptr) return capture(std::move(request));
   const OperationPtr operation = start(all_, std::move(request));
   const std::lock_guard lock(mutex_);
   return previous_ = operation;
@@ -222,9 +224,9 @@ OperationPtr Group::transfer(int source, int destination, Request request) {
   if (!counter.channel) {
     const Dims ends = pick(membership_.ranks, {source, destination});
     const std::string route = concat("from rank ", ends[0], " to rank ", ends[1]);
-    counter.channel =
-        std::make_shared<Channel>(Channel{membership_.group, membership_.group + " " + route,
-                                          route + " in group " + membership_.group, ends});
+    counter.channel = std::make_shared<Channel>(
+        Channel{membership_.group, membership_.group + " " + route,
+                route + " in group " + membership_.group, ends, /*is_for_sends=*/true});
   }
   lock.unlock();
   return start(counter, std::move(request));
@@ -241,8 +243,8 @@ OperationPtr Group::start(CallCounter& counter, Request request) {
   call->takes_result = destination.write != nullptr;
   if (call->takes_result && !request.symmetric) {
     destination.write = [write = std::move(destination.write), device](const at::Tensor& value) {
+      const RegionPause pause(device);
       write(value);
-      cut_if_in_spmd_region(device);
     };
   }
   call->thread = trace::context.thread;

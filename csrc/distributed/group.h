@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "aten/device/pending_writes.h"
+#include "distributed/regions.h"
 #include "distributed/transport.h"
 
 namespace systole::distributed {
@@ -57,7 +58,7 @@ using OperationPtr = std::shared_ptr<Operation>;
 void deliver_writes_to(const at::Tensor& tensor);
 
 // Numbers a group's collectives, and hands them to its transport.
-class Group {
+class Group : public std::enable_shared_from_this<Group> {
  public:
   struct Request {
     // It must be the same on all ranks, as must the input's type.
@@ -79,6 +80,8 @@ class Group {
   // Between the members at these positions.
   OperationPtr transfer(int source, int destination, Request request);
   OperationPtr barrier(Duration timeout);
+  // For a compiled graph: numbers so many collectives, and returns the call of the first.
+  CollectiveCallPtr next_calls(const std::string& description, int64_t count);
   // Tells the other ranks too. Every later call raises the same.
   [[noreturn]] void fail(const std::string& message);
   // Waits for what is under way.
@@ -88,7 +91,9 @@ class Group {
   std::optional<std::string> failure() const {
     return membership_.watchdog->failure(membership_.group);
   }
-  bool has_peers() const { return transport_->has_peers(); }
+  World* world() const { return transport_->world(); }
+  bool has_peers() const { return world() == nullptr || world()->has_peers(); }
+  const ChannelPtr& channel() const { return all_.channel; }
   int64_t sequence_number() const { return all_.calls; }
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout);
@@ -102,6 +107,7 @@ class Group {
   void raise_if_broken() const;
   CollectiveCallPtr next_call(CallCounter& counter, std::string description, Duration timeout);
   OperationPtr start(CallCounter& counter, Request request);
+  OperationPtr capture(Request request);
 
   const Membership membership_;
   const std::unique_ptr<Transport> transport_;
@@ -120,11 +126,5 @@ class BareOps {
  private:
   c10::impl::ExcludeDispatchKeyGuard excluded_;
 };
-
-// Counts the `spmd_safe` regions that a device is in. Each edge of the outermost is a cut.
-void enter_spmd_region(int device);
-void leave_spmd_region(int device);
-// Keeps ops that differ between ranks out of a region's programs.
-void cut_if_in_spmd_region(c10::Device device);
 
 }  // namespace systole::distributed

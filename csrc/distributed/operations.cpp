@@ -13,7 +13,7 @@ class Preparation {
  public:
   Preparation(Context context, const char* name, const at::Tensor& first, const Tensors& others,
               bool symmetric = true)
-      : context_(context), name_(name), symmetric_(symmetric) {
+      : context_(context), name_(name), symmetric_(symmetric), pause_(first.device(), !symmetric) {
     TORCH_CHECK_VALUE(aten::on_tpu(first) || !context.group.has_peers(), "tpu_dist: ", name,
                       " got a tensor on ", first.device(),
                       ". Move it to the tpu, or use a group "
@@ -28,7 +28,6 @@ class Preparation {
     context.group.deliver_previous();
     deliver_writes_to(first);
     for (const at::Tensor& other : others) deliver_writes_to(other);
-    if (!symmetric) cut_if_in_spmd_region(first.device());
   }
 
   // `detail` is all else that the ranks must agree on.
@@ -60,6 +59,7 @@ class Preparation {
   const Context context_;
   const std::string name_;
   const bool symmetric_;
+  const RegionPause pause_;
 };
 
 void fill_from(const at::Tensor& output, const at::Tensor& result) {
@@ -241,8 +241,13 @@ OperationPtr reduce_scatter(Context context, const at::Tensor& output, const Ten
 OperationPtr all_to_all(Context context, const at::Tensor& output, const at::Tensor& input,
                         const Dims& output_rows, const Dims& input_rows) {
   const Preparation call(context, "all_to_all", input, {output});
-  if (!output_rows.empty() || !input_rows.empty() || input.dim() == 0 ||
-      input.size(0) % context.size() != 0) {
+  // Equal sizes on this rank say nothing of the others', unless all have the same compiled graph.
+  const auto are_even = [&](const Dims& rows) {
+    return rows.empty() || (trace::context.capture != nullptr &&
+                            rows == Dims(context.size(), input.size(0) / context.size()));
+  };
+  if (input.dim() == 0 || input.size(0) % context.size() != 0 || !are_even(output_rows) ||
+      !are_even(input_rows)) {
     return all_to_all(context, split_rows(output, output_rows, context.size()),
                       split_rows(input, input_rows, context.size()));
   }
@@ -259,16 +264,15 @@ OperationPtr all_to_all(Context context, const Tensors& outputs, const Tensors& 
   call.check_list(inputs);
 
   // No rank knows all the lengths, so each tells every other what it sends there, and its longest.
+  // That goes from host to host, so that neither waits for its chip.
   int64_t longest = std::ranges::max(lengths_of(all));
   if (context.group.has_peers()) {
     Dims mine;
     for (const at::Tensor& input : inputs) mine.insert(mine.end(), {input.numel(), longest});
-    const at::Tensor theirs = at::empty({2 * context.size()}, inputs[0].options().dtype(at::kLong));
-    call.start("the split sizes", {Kind::all_to_all}, at::tensor(mine).to(theirs.device()),
-               into(theirs))
-        ->deliver();
-    const at::Tensor host = theirs.cpu();
-    const int64_t* told = host.const_data_ptr<int64_t>();
+    const at::Tensor ours = at::tensor(mine, at::TensorOptions(at::kCPU).dtype(at::kLong));
+    const at::Tensor theirs = at::empty_like(ours);
+    call.start("the split sizes", {Kind::all_to_all}, ours, into(theirs))->deliver();
+    const int64_t* told = theirs.const_data_ptr<int64_t>();
     const Dims& ranks = context.group.membership().ranks;
     for (int64_t i = 0; i < context.size(); ++i) {
       if (told[2 * i] != outputs[i].numel()) {
@@ -316,15 +320,10 @@ std::vector<OperationPtr> transfer(Context context, std::vector<Message> message
                       "tpu_dist: there is no rank ", message.peer, " in a group of ",
                       context.size());
     if (message.outgoing) deliver_writes_to(message.tensor);
-    cut_if_in_spmd_region(message.tensor.device());
   }
+  if (messages.empty()) return {};
+  const RegionPause pause(messages[0].tensor.device());
   copy_to_self(messages, rank);
-  // A chip does one transfer at a time, so all ranks put theirs in one order: by the pair, and
-  // within it the lower rank's first.
-  std::ranges::stable_sort(messages, {}, [&](const Message& message) {
-    return std::pair(message.peer, message.outgoing ? rank : message.peer);
-  });
-
   std::vector<OperationPtr> operations;
   for (const auto& [tensor, peer, tag, outgoing] : messages) {
     if (peer == rank) continue;

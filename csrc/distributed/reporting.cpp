@@ -106,9 +106,16 @@ void Watchdog::answer_roll_calls() {
       finish(entry.call);
       continue;
     }
-    const Lock lock(mutex_);
+    Lock lock(mutex_);
     const auto current = std::ranges::find(entries_, entry.call, &Entry::call);
-    if (current != entries_.end()) current->stage = Stage::announced;
+    if (current == entries_.end()) continue;
+    current->stage = Stage::announced;
+    // The survey is older than the count, so no member that it shows has since answered in full.
+    CollectiveCall& call = *entry.call;
+    if (call.arrival.proposal == 0 || !is_declined(*call.channel, call.arrival, survey_)) continue;
+    call.is_declined = status_.has_seen_graphs_differ = true;
+    lock.unlock();
+    finish(entry.call);
   }
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "base/cache_key.h"
+
 namespace systole::distributed {
 namespace {
 
@@ -60,32 +62,35 @@ const Arrival* counterpart(const Status& status, const Arrival& mine) {
 
 // Empty if the two can meet.
 std::string difference(const Arrival& mine, const Arrival& theirs) {
+  if (mine.proposal != 0 || theirs.proposal != 0) return "";
   if (theirs.description != mine.description) return "called " + theirs.description + " instead";
   if (mine.fingerprint == 0 || theirs.fingerprint == 0 || mine.fingerprint == theirs.fingerprint)
     return "";
-  return "ran another program, though inside spmd_safe all ranks must run the same ops and keep "
-         "the same results";
+  return "ran another program. Inside spmd_safe all ranks must run the same ops and keep the same "
+         "results. If their compiled graphs agree at first and differ later, set "
+         "TORCH_TPU_FUSE_COLLECTIVES=0";
 }
 
 }  // namespace
 
 uint64_t Arrival::hash() const {
   const std::hash<std::string> of;
-  return ((of(channel) * 31 + of(description)) * 31 + fingerprint) * 31 +
-         static_cast<uint64_t>(sequence);
+  return KeyHash()(
+      CacheKey::of(of(channel), of(description), fingerprint, proposal, sequence).view());
 }
 
 std::string Status::serialize() const {
   std::ostringstream out;
   out << beat << ' ' << tick.count() << ' ' << static_cast<int>(activity) << ' '
-      << std::quoted(exception);
+      << has_seen_graphs_differ << ' ' << std::quoted(exception);
   for (const auto& [channel, sequence] : finished)
     out << "\nfinished " << std::quoted(channel) << ' ' << sequence;
   for (const auto& [group, failure] : failures)
     out << "\nfailed " << std::quoted(group) << ' ' << std::quoted(failure);
   for (const Arrival& arrival : waiting) {
     out << "\nwaiting " << std::quoted(arrival.channel) << ' ' << arrival.sequence << ' '
-        << arrival.fingerprint << ' ' << std::quoted(arrival.description);
+        << arrival.fingerprint << ' ' << arrival.proposal << ' '
+        << std::quoted(arrival.description);
   }
   for (const auto& [channel, sequence, kind, cause] : withdrawals) {
     out << "\nwithdrew " << std::quoted(channel) << ' ' << sequence << ' ' << static_cast<int>(kind)
@@ -99,7 +104,8 @@ Status Status::parse(const std::string& text) {
   Status status;
   int64_t tick = 0;
   int activity = 0;
-  in >> status.beat >> tick >> activity >> std::quoted(status.exception);
+  in >> status.beat >> tick >> activity >> status.has_seen_graphs_differ >>
+      std::quoted(status.exception);
   status.tick = Duration(tick);
   status.activity = static_cast<Activity>(activity);
   for (std::string kind, name; in >> kind >> std::quoted(name);) {
@@ -114,7 +120,8 @@ Status Status::parse(const std::string& text) {
       withdrawal.kind = static_cast<ErrorKind>(error_kind);
     } else {
       Arrival& arrival = status.waiting.emplace_back(Arrival{name});
-      in >> arrival.sequence >> arrival.fingerprint >> std::quoted(arrival.description);
+      in >> arrival.sequence >> arrival.fingerprint >> arrival.proposal >>
+          std::quoted(arrival.description);
     }
   }
   return status;
@@ -123,7 +130,8 @@ Status Status::parse(const std::string& text) {
 Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const Survey& survey) {
   Diagnosis diagnosis;
   Dims absent, different;
-  std::map<std::string, Dims> findings;
+  // A rank that came and then failed has mostly just seen the same sooner.
+  std::map<std::string, Dims> findings, echoes;
   // Without the Store, all that is still true of a rank is that it has left.
   const bool current = survey.store_problem.empty();
   for (int other = 0; other < std::ssize(survey.peers); ++other) {
@@ -144,7 +152,9 @@ Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const 
       absent.push_back(other);
       finding = trouble_of(peer, channel.group, survey);
       if (finding.empty()) finding = whereabouts(status);
-    } else if (peer.status && !(theirs != nullptr && status.failures.contains(channel.group))) {
+    } else if (theirs != nullptr && status.failures.contains(channel.group)) {
+      echoes[trouble_of(peer, channel.group, survey)].push_back(other);
+    } else if (peer.status) {
       // Whoever is missing here may be waiting for this one.
       finding = trouble_of(peer, channel.group, survey);
     }
@@ -156,7 +166,7 @@ Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const 
   if (!absent.empty()) text += concat(" Did not arrive: ", name_ranks(absent), ".");
   if (text.empty() && current && !survey.peers.empty()) text = " Every rank arrived.";
   size_t sentences = 0;
-  for (const auto& [finding, ranks] : findings) {
+  for (const auto& [finding, ranks] : findings.empty() ? echoes : findings) {
     if (++sentences <= kMostSentences) text += concat("\n  ", name_ranks(ranks), ": ", finding);
   }
   if (!current) text += "\n  " + survey.store_problem;
@@ -178,6 +188,16 @@ std::optional<Error> find_withdrawal(const Channel& channel, const Arrival& mine
     }
   }
   return std::nullopt;
+}
+
+bool is_declined(const Channel& channel, const Arrival& mine, const Survey& survey) {
+  return std::ranges::any_of(channel.members, [&](int64_t rank) {
+    if (rank >= std::ssize(survey.peers)) return false;
+    const std::optional<Status>& status = survey.peers[rank].status;
+    if (!status) return false;
+    const Arrival* theirs = counterpart(*status, mine);
+    return status->has_seen_graphs_differ || (theirs != nullptr && theirs->hash() != mine.hash());
+  });
 }
 
 std::string format_seconds(Clock::duration duration) {

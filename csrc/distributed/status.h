@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "base/error.h"
@@ -20,9 +21,9 @@ struct Channel {
   std::string key, title;
   // Their ranks in the world.
   Dims members;
-
-  bool is_for_sends() const { return key != group; }
+  bool is_for_sends = false;
 };
+using ChannelPtr = std::shared_ptr<const Channel>;
 
 // A rank's arrival at a collective.
 struct Arrival {
@@ -32,6 +33,8 @@ struct Arrival {
   std::string description;
   // Of the program that it is part of; 0 while that is unknown.
   uint64_t fingerprint = 0;
+  // Of a compiled graph that the rank offers to make it part of. It is bound to nothing yet.
+  uint64_t proposal = 0;
 
   // Equal for the ranks' arrivals at one and the same collective.
   uint64_t hash() const;
@@ -52,6 +55,8 @@ struct Status {
   int64_t beat = 0;
   Duration tick{};
   Activity activity = Activity::running;
+  // Whether it has seen the ranks' compiled graphs differ, and so agrees on no more of them.
+  bool has_seen_graphs_differ = false;
   // The exception with which it left, if any.
   std::string exception;
   // By channel, the latest collective that is over; by group, why it has failed.
@@ -89,6 +94,8 @@ Diagnosis diagnose(const Channel& channel, const Arrival& mine, int rank, const 
 // The error of a rank that has withdrawn from the collective, if one has.
 std::optional<Error> find_withdrawal(const Channel& channel, const Arrival& mine,
                                      const Survey& survey);
+// Whether some member has shown that it will not come with the same proposal.
+bool is_declined(const Channel& channel, const Arrival& mine, const Survey& survey);
 
 // "2.5 s"
 std::string format_seconds(Clock::duration duration);

@@ -4,7 +4,7 @@
 
 #include "distributed/collective.h"
 #include "distributed/watchdog.h"
-#include "pjrt/client.h"
+#include "distributed/world.h"
 
 namespace systole::distributed {
 
@@ -20,8 +20,8 @@ class Transport {
                            const at::Tensor& input, bool fuse) = 0;
   // The call is done when all ranks have come.
   virtual void barrier(const CollectiveCallPtr& call) = 0;
-  // Whether the other ranks exist.
-  virtual bool has_peers() const { return true; }
+  // Null unless its collectives are XLA's.
+  virtual World* world() const { return nullptr; }
 };
 
 struct Membership {
@@ -37,14 +37,16 @@ struct Membership {
   }
 };
 
-// XLA's collectives, between the devices of one PJRT slice. The ranks learn their ids by `store`.
-std::unique_ptr<Transport> xla_transport(const Membership& membership,
-                                         std::unique_ptr<KeyValueStore> store);
-// Records the same programs for these chips, by rank in the world, but runs stand-ins.
-std::unique_ptr<Transport> absent_transport(const Membership& membership,
-                                            std::vector<pjrt::Chip> chips);
-// Through the host, by Gloo's sends and receives.
+// Through the host, by Gloo's sends and receives. `gloo` is a group of these ranks in the world.
 std::unique_ptr<Transport> gloo_transport(const Membership& membership,
-                                          c10::intrusive_ptr<c10d::Backend> gloo);
+                                          c10::intrusive_ptr<c10d::Backend> gloo, Dims gloo_ranks);
+// XLA's collectives, between the devices of a PJRT slice. Sends and CPU tensors go by `host`.
+std::unique_ptr<Transport> xla_transport(const Membership& membership, std::shared_ptr<World> world,
+                                         std::unique_ptr<Transport> host);
+// Stands in for a host transport whose other ranks do not exist.
+std::unique_ptr<Transport> absent_transport();
+
+// The tensor's value in its own shape, which may still be pending.
+trace::ArrayPtr value_of(const at::Tensor& tensor);
 
 }  // namespace systole::distributed

@@ -148,6 +148,17 @@ void Watchdog::fail(const Entry& entry, const std::string& how, const Diagnosis&
   fail(call.channel->group, message);
 }
 
+void Watchdog::fail_soon(const std::string& group, const Error& cause) {
+  std::thread([self = shared_from_this(), group, message = std::string(cause.what())] {
+    self->fail(group, message);
+  }).detach();
+}
+
+bool Watchdog::has_seen_graphs_differ() {
+  const Lock lock(mutex_);
+  return status_.has_seen_graphs_differ;
+}
+
 std::optional<std::string> Watchdog::failure(const std::string& group) {
   const Lock lock(mutex_);
   const auto failure = status_.failures.find(group);

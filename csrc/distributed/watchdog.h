@@ -23,6 +23,8 @@ struct CollectiveCall {
   // `error` is final once this is set.
   Signal done;
   std::optional<Error> error;
+  // Likewise, for a roll call with a proposal.
+  bool is_declined = false;
   // If it has gone through the host: by rank in the world, the number of that rank's last send to
   // this one before it.
   std::map<int64_t, int64_t> earlier_sends;
@@ -60,8 +62,6 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // It runs until `leave`.
   static std::shared_ptr<Watchdog> start(std::unique_ptr<KeyValueStore> store, const Setup& setup);
 
-  int world_size() const { return setup_.world_size; }
-
   // Makes the heartbeat fast enough for a group with this timeout.
   void quicken_for(Duration timeout);
   // The call is under way, and ends by `finish` or by a failure of its group.
@@ -70,7 +70,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void watch(const CollectiveCallPtr& call, execute::Device& device);
   void finish(const CollectiveCallPtr& call);
   // The call ends by itself once all its members have come with the same one. A rendezvous
-  // only prepares for the real call, which follows.
+  // only prepares for the real call, which follows. One with a proposal also ends if it is
+  // declined.
   void roll_call(const CollectiveCallPtr& call, bool is_rendezvous);
   // This rank will not come to that roll call. The others' ends with the error, and the group goes
   // on.
@@ -79,6 +80,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void suspect(const CollectiveCallPtr& call, const std::string& symptom);
 
   void fail(const std::string& group, const std::string& message);
+  // Likewise on a thread, for a caller that may hold a device's lock.
+  void fail_soon(const std::string& group, const Error& cause);
+  bool has_seen_graphs_differ();
   std::optional<std::string> failure(const std::string& group);
   // Waits until none of the group's calls is under way.
   void drain(const std::string& group);

@@ -290,7 +290,7 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   const bool has_marked_results = std::exchange(state_->has_marked_results, false);
   if (cut != Cut::list) state_->lists.end_tape();
   const auto exact = [&] { return at_exact_size(tape, division_of(tape, cut, memos_)); };
-  if (cut == Cut::op || tape.rendezvous() || !tape.settings().dynamic_shapes) return exact();
+  if (cut == Cut::op || tape.is_settled() || !tape.settings().dynamic_shapes) return exact();
 
   // These cuts divide a tape in their own ways.
   const Cut kind =
@@ -348,6 +348,25 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): too large to pad, so it runs exact.
   }
   return exact();
+}
+
+Arrangement Bounder::arrange_alike(Tape& tape, Cut cut) {
+  const auto swap_histories = [&] {
+    for (const ArrayPtr& input : tape.inputs()) {
+      std::swap(input->layout, input->shared_layout);
+      std::swap(input->tensor, input->shared_tensor);
+    }
+  };
+  swap_histories();
+  Arrangement arrangement = arrange(tape, cut, /*spare_bytes=*/INT64_MAX);
+  swap_histories();
+  arrangement.repaddings.clear();
+  for (const ArrayPtr& input : tape.inputs())
+    TapePadder::lay_out(input, input->shared_layout, arrangement.repaddings);
+  for (Slot slot = 0; slot < static_cast<Slot>(tape.slot_count()); ++slot) {
+    if (Array* result = tape.handle(slot)) result->shared_layout = result->layout;
+  }
+  return arrangement;
 }
 
 }  // namespace systole::dynamic

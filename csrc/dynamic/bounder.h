@@ -33,6 +33,9 @@ class Bounder {
 
   // Sets the layouts of the tape's inputs and results. Padding takes no more than `spare_bytes`.
   Arrangement arrange(Tape& tape, Cut cut, int64_t spare_bytes);
+  // For a tape that all ranks have, and must pad alike. Nothing that one rank has done by itself
+  // counts, so this bounder must see no other tapes.
+  Arrangement arrange_alike(Tape& tape, Cut cut);
   void mark(Array& array, const SizeMark& mark);
   // Notes a list of tensors that is about to be joined, and returns whether lists in its place keep
   // changing their length. `kind` is a hash of what stays the same.

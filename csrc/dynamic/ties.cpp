@@ -127,12 +127,14 @@ void Ties::tie_instruction(int64_t node, const Instruction& instruction) {
     default:
       break;
   }
-  const bool is_data = traits(instruction.opcode).padding == PaddingRule::as_data;
+  const PaddingRule rule = traits(instruction.opcode).padding;
+  const bool is_data = rule == PaddingRule::as_data,
+             is_joined = rule == PaddingRule::concatenate || rule == PaddingRule::collective;
   if (is_data && (instruction.results.size() > 1 || !instruction.regions.empty()))
     return tie_alike(node, instruction);
   for (Id out : instruction.results) {
     for (size_t i = 0; i < instruction.operands.size(); ++i)
-      tie_resized(operand(i), positions_of(node, out), instruction.opcode == Opcode::concatenate);
+      tie_resized(operand(i), positions_of(node, out), is_joined);
   }
 }
 

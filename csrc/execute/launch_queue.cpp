@@ -108,7 +108,7 @@ void LaunchQueue::launch(Lock& lock, const Job& job, const Dims& kept) {
     array.launch = latest_;
   }
   device_.memory.note_launch(job.tensor_bytes, footprint.scratch);
-  if (tape.rendezvous()) tape.rendezvous()->launched(launch.done);
+  if (tape.rendezvous()) tape.rendezvous()->launched(count_collectives(tape), launch.done);
   notify(&observe::Listener::launched,
          observe::Launched{device_.index, job.program->id, tape, job.cut, called, launch.done,
                            device_.memory.allocated()});

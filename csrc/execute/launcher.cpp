@@ -79,12 +79,27 @@ SignalPtr Launcher::advance_tape(Lock& lock, Job& job) {
   if (!choose_kept_donors(job, kept)) return nullptr;
   if (const RendezvousPtr& rendezvous = job.tape->rendezvous()) {
     if (!knows_inherited_failures(*job.tape)) return launches_.unfinished(launches_.oldest());
-    rendezvous->announce(job.tape->fingerprint());
+    if (SignalPtr compile = announce(*rendezvous)) return compile;
     if (!rendezvous->agreed.is_set()) return {rendezvous, &rendezvous->agreed};
     if (rendezvous->error) throw Error(*rendezvous->error);
   }
   launches_.launch(lock, job, kept);
   remove_oldest();
+  return nullptr;
+}
+
+// The ranks meet once for all the programs of a cut, so each must first be known to run.
+SignalPtr Launcher::announce(Rendezvous& rendezvous) {
+  if (rendezvous.is_announced) return nullptr;
+  CacheKey fingerprints;
+  for (const Job& job : queue_.jobs()) {
+    if (!job.tape || job.tape->rendezvous().get() != &rendezvous) continue;
+    if (!job.program->compiled.is_set()) return {job.program, &job.program->compiled};
+    if (const std::optional<Error> obstacle = obstacle_to(job)) throw Error(*obstacle);
+    fingerprints.add(job.tape->fingerprint());
+  }
+  rendezvous.is_announced = true;
+  rendezvous.announce(KeyHash()(fingerprints.view()));
   return nullptr;
 }
 

@@ -27,6 +27,8 @@ class Launcher {
   void remove_oldest() { queue_.remove(queue_.jobs().begin()); }
 
   SignalPtr advance_tape(Lock& lock, Job& job);
+  // Returns a compile that it has to wait for, if there is one.
+  SignalPtr announce(Rendezvous& rendezvous);
   // Each of these returns false if the job has to wait or is gone.
   bool pass_gate(Job& job);
   bool check_inputs(Lock& lock, Job& job);

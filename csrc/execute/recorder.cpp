@@ -1,5 +1,7 @@
 #include "execute/recorder.h"
 
+#include "trace/relay.h"
+
 namespace systole::execute {
 namespace {
 
@@ -73,7 +75,8 @@ std::optional<Error> Recorder::queue_parts(Cut cut) {
   recently_uploaded_bytes_ = 0;
   const TapeSettings settings = tape_->settings();
   auto [division, replacements, repaddings, bug] =
-      bounder_.arrange(*tape_, cut, device_.memory.available());
+      in_spmd_region() ? shared_bounder_.arrange_alike(*tape_, cut)
+                       : own_bounder_.arrange(*tape_, cut, device_.memory.available());
   if (!repaddings.empty()) repadder_.queue(std::exchange(repaddings, {}), settings, cut);
 
   const bool is_single_op = !std::exchange(has_compiled_graph_, false) && cut == Cut::op;
@@ -87,6 +90,8 @@ std::optional<Error> Recorder::queue_parts(Cut cut) {
     if (division->unfinished) {
       tape_ = std::move(parts.back());
       parts.pop_back();
+      if (tape_->rendezvous())
+        tape_->set_rendezvous(tape_->rendezvous()->split_off(count_collectives(*tape_)));
       for (const Node& node : tape_->nodes()) policy_.observe(node.op->hash, 1);
     }
     for (std::unique_ptr<Tape>& part : parts) queue_arranged(std::move(part), cut, departures);

@@ -14,12 +14,19 @@ using Milestone = std::shared_ptr<const std::optional<JobId>>;
 class Recorder {
  public:
   Recorder(DeviceResources& device, JobQueue& queue, Repadder& repadder, Memos& memos)
-      : device_(device), queue_(queue), repadder_(repadder), memos_(memos), bounder_(memos) {}
+      : device_(device),
+        queue_(queue),
+        repadder_(repadder),
+        memos_(memos),
+        own_bounder_(memos),
+        shared_bounder_(memos) {}
 
   Tape& tape() const { return *tape_; }
-  dynamic::Bounder& bounder() { return bounder_; }
+  dynamic::Bounder& bounder() { return in_spmd_region() ? shared_bounder_ : own_bounder_; }
+  bool in_spmd_region() const { return spmd_depths.at(device_.index) > 0; }
   void forget_sizes() {
-    bounder_.forget();
+    own_bounder_.forget();
+    shared_bounder_.forget();
     arranger_.forget();
     repadder_.forget_sizes();
   }
@@ -48,7 +55,8 @@ class Recorder {
   CutPolicy policy_;
   DepartureFinder departures_;
   Arranger arranger_;
-  dynamic::Bounder bounder_;
+  // The second is for the tapes of `spmd_safe` regions, and so has the same history on all ranks.
+  dynamic::Bounder own_bounder_, shared_bounder_;
   std::atomic<bool> is_full_ = false;
   bool has_compiled_graph_ = false;
   // Since the last cut, and since the tape's uploads were last added up.

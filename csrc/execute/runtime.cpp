@@ -1,5 +1,8 @@
 #include "execute/runtime.h"
 
+#include <iostream>
+#include <thread>
+
 #include "observe/metrics.h"
 
 namespace systole::execute {
@@ -7,7 +10,11 @@ namespace {
 
 Platform& configured = *new Platform;
 auto& configured_executor = *new Runtime::MakeExecutor;
+// The first is set by the thread that opens the plugin, and the second by the first to use it.
+Runtime* opened = nullptr;
 std::atomic<Runtime*> instance = nullptr;
+
+constexpr std::chrono::seconds kUsualOpening(30);
 
 pjrt::Client open(const Platform& platform) {
   pjrt::Client client =
@@ -30,33 +37,58 @@ Runtime* Runtime::if_open() {
   return pjrt::in_forked_child() ? nullptr : instance.load(std::memory_order_acquire);
 }
 
-Runtime& Runtime::get() {
-  if (Runtime* runtime = if_open()) return *runtime;
+pjrt::CompletionPtr Runtime::start_opening() {
   require(!pjrt::in_forked_child(),
           "Cannot re-initialize TPU in forked subprocess. To use TPU with multiprocessing, you "
           "must use the 'spawn' start method");
   require(configured.error.empty(), configured.error);
-  static std::mutex mutex;
   // A second attempt after a failed one can abort inside libtpu.
-  static std::string failure;
-  std::unique_lock lock(mutex);
-  const bool first = instance == nullptr && failure.empty();
-  if (first) {
+  static std::atomic<bool> has_started = false;
+  static const auto& opening = *new pjrt::CompletionPtr(std::make_shared<pjrt::Completion>());
+  if (has_started) return opening;
+  const auto [refusal, peers] =
+      configured.before_open ? configured.before_open() : std::pair<std::string, std::string>();
+  require(refusal.empty(), refusal);
+  if (has_started.exchange(true)) return opening;
+  const auto run = [] {
     try {
       observe::metrics();
-      auto* runtime = new Runtime(configured, configured_executor);
-      // The plugin knows better than the guess that was made without it.
-      configured.device_count = static_cast<int>(runtime->devices_.size());
-      instance = runtime;
-    } catch (const Error& error) {
-      failure = concat("The PJRT plugin ", configured.library, " failed: ", error.what(), "\n",
-                       configured.advice);
+      opened = new Runtime(configured, configured_executor);
+    } catch (const std::exception& error) {
+      opening->error =
+          Error(ErrorKind::runtime, concat("The PJRT plugin ", configured.library,
+                                           " failed: ", error.what(), "\n", configured.advice));
     }
+    opening->set();
+  };
+  if (peers.empty()) {
+    run();
+    return opening;
   }
-  require(failure.empty(), failure);
-  lock.unlock();
-  if (first && configured.on_open) configured.on_open();
-  return *instance;
+  // Nothing can interrupt the plugin's wait, so the user's thread keeps out of it.
+  std::thread(run).detach();
+  std::thread([notice = "Systole: the TPU opens once all of these have come: " + peers + "\n"] {
+    std::this_thread::sleep_for(kUsualOpening);
+    if (!opening->is_set()) std::cerr << notice;
+  }).detach();
+  return opening;
+}
+
+Runtime& Runtime::get() {
+  if (Runtime* runtime = if_open()) return *runtime;
+  const pjrt::CompletionPtr opening = start_opening();
+  opening->wait();
+  if (opening->error) throw Error(*opening->error);
+  static std::once_flag once;
+  bool is_first = false;
+  std::call_once(once, [&] {
+    // The plugin knows better than the guess that was made without it.
+    configured.device_count = static_cast<int>(opened->devices_.size());
+    instance = opened;
+    is_first = true;
+  });
+  if (is_first && configured.on_open) configured.on_open();
+  return *opened;
 }
 
 Runtime::Runtime(const Platform& platform, const MakeExecutor& make_executor)

@@ -18,7 +18,10 @@ struct Platform {
   std::string error;
   // What to try if the library fails to open.
   std::string advice;
-  // Called once, with no lock held, when the plugin has opened.
+  // Called with no lock held, just before the plugin is loaded. It returns why it cannot be, or
+  // else the other processes that opening it waits for, if there are any.
+  std::function<std::pair<std::string, std::string>()> before_open;
+  // Called once, likewise, when the plugin has opened.
   std::function<void()> on_open;
 };
 
@@ -34,6 +37,8 @@ class Runtime {
   // Call before the plugin is opened.
   static void replace_executor(MakeExecutor make_executor);
   static int device_count();
+  // Returns at once if opening the plugin waits for other processes.
+  static pjrt::CompletionPtr start_opening();
   // Opens the plugin at the first call.
   static Runtime& get();
   // Null until then, and in a forked child.

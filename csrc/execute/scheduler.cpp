@@ -14,6 +14,16 @@ bool may_launch_inline(const Executor& executor, const JobQueue::Jobs& jobs) {
          (jobs.empty() || !jobs.front().tape || !trace::may_never_end(*jobs.front().tape));
 }
 
+// Of the oldest job. One with collectives needs those of its whole cut.
+bool has_its_programs(const JobQueue::Jobs& jobs) {
+  const Job& oldest = jobs.front();
+  if (!oldest.is_announced || !oldest.tape || !oldest.tape->rendezvous())
+    return oldest.is_announced;
+  return std::ranges::none_of(jobs, [&](const Job& job) {
+    return !job.is_announced && job.tape && job.tape->rendezvous() == oldest.tape->rendezvous();
+  });
+}
+
 }  // namespace
 
 Scheduler::~Scheduler() {
@@ -112,7 +122,7 @@ void Scheduler::sleep(Lock& lock, const Goal& goal) {
 bool Scheduler::can_advance() const {
   const JobQueue::Jobs& jobs = queue_.jobs();
   return !jobs.empty() && !is_busy_ && !is_paused_ && !waits_.has_given_up() &&
-         jobs.front().is_announced && !is_held_back(jobs.front());
+         has_its_programs(jobs) && !is_held_back(jobs.front());
 }
 
 bool Scheduler::advance(Lock& lock) {

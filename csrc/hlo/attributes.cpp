@@ -19,6 +19,9 @@ constexpr std::array kPrecisions{"DEFAULT", "HIGH", "HIGHEST"};
 constexpr std::array kComparisons{"EQ", "NE", "LT", "LE", "GT", "GE"};
 constexpr std::array kFftKinds{"FFT", "IFFT", "RFFT", "IRFFT"};
 
+// Without it, the members of a group would be replicas. An all_to_all's never are.
+constexpr const char* kByChip = ", use_global_device_ids";
+
 const char* boolean(bool value) { return value ? "true" : "false"; }
 
 // The ways to write a list of numbers.
@@ -33,9 +36,9 @@ class AttributePrinter {
   explicit AttributePrinter(std::string& text) : text_(text) {}
 
   void operator()(const attr::AllGather& a) {
-    put("all_gather_dim = ", a.dim, " : i64, ", a.groups);
+    put("all_gather_dim = ", a.dim, " : i64, ", a.groups, kByChip);
   }
-  void operator()(const attr::AllReduce& a) { put(a.groups); }
+  void operator()(const attr::AllReduce& a) { put(a.groups, kByChip); }
   void operator()(const attr::AllToAll& a) {
     put("split_dimension = ", a.split_dim, " : i64, concat_dimension = ", a.concat_dim,
         " : i64, split_count = ", a.groups.size, " : i64, ", a.groups);
@@ -43,9 +46,6 @@ class AttributePrinter {
   void operator()(const attr::Broadcast& a) { put("broadcast_dimensions = ", Array{a.mapping}); }
   void operator()(const attr::Call& a) { put("callee = @", a.callee); }
   void operator()(const attr::Cholesky& a) { put("lower = ", boolean(a.lower)); }
-  void operator()(const attr::CollectivePermute& a) {
-    put("source_target_pairs = dense<[[", a.source, ", ", a.target, "]]> : tensor<1x2xi64>");
-  }
   void operator()(const attr::Compare& a) {
     put("comparison_direction = #stablehlo<comparison_direction ",
         kComparisons[static_cast<size_t>(a.direction)], ">");
@@ -116,7 +116,7 @@ class AttributePrinter {
   }
   void operator()(const attr::Reduce& a) { put("dimensions = ", Array{a.dims}); }
   void operator()(const attr::ReduceScatter& a) {
-    put("scatter_dimension = ", a.dim, " : i64, ", a.groups);
+    put("scatter_dimension = ", a.dim, " : i64, ", a.groups, kByChip);
   }
   void operator()(const attr::ReduceWindow& a) {
     put("window_dimensions = ", Array{a.window.sizes});
@@ -177,10 +177,17 @@ class AttributePrinter {
   }
 
   void append(const ReplicaGroups& groups) {
+    // A placeholder, as for the precision below.
+    if (groups.members.empty()) return put("replica_groups = $G", groups.slot, "x", groups.size);
+    const int64_t count = std::ssize(groups.members) / groups.size;
     put("replica_groups = dense<[");
-    for (int64_t i = 0; i < groups.count; ++i)
-      put(i > 0 ? ", " : "", List{range(i * groups.size, (i + 1) * groups.size)});
-    put("]> : tensor<", groups.count, "x", groups.size, "xi64>");
+    for (int64_t i = 0; i < count; ++i) {
+      put(i > 0 ? ", " : "",
+          List{pick(groups.members, range(i * groups.size, (i + 1) * groups.size))});
+    }
+    put("]> : tensor<", count, "x", groups.size,
+        "xi64>, channel_handle = ", "#stablehlo.channel_handle<handle = ", groups.channel,
+        ", type = 0>");
   }
 
   void append(const PrecisionConfig& precision) {

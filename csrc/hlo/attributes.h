@@ -23,10 +23,16 @@ struct Indexing {
   int64_t index_vector_dim;
 };
 
-// `count` groups of `size` consecutive replicas.
+// The chips that take part in a collective together, `size` in each group.
 struct ReplicaGroups {
-  int64_t count, size;
+  // Which of the program's process groups it is for, or kAllChips.
+  int64_t slot, size;
+  // These are set as the program is printed (hlo/collectives.h). The groups' members follow each
+  // other, by their places among the program's chips.
+  Dims members = {};
+  int64_t channel = 0;
 };
+inline constexpr int64_t kAllChips = -1;
 
 enum class Comparison : uint8_t { eq, ne, lt, le, gt, ge };
 enum class FftKind : uint8_t { forward, inverse, real_forward, real_inverse };
@@ -40,7 +46,6 @@ struct AllToAll { int64_t split_dim, concat_dim; ReplicaGroups groups; };
 struct Broadcast { Dims mapping; };
 struct Call { std::string callee; };
 struct Cholesky { bool lower; };
-struct CollectivePermute { int64_t source, target; };
 struct Compare { Comparison direction; bool is_signed; };
 struct Concatenate { int64_t dim; };
 // A scalar: an integer's value, or the bits of an f32 or f64.
@@ -68,11 +73,10 @@ struct Transpose { Dims permutation; };
 struct TriangularSolve { bool lower; };
 // clang-format on
 
-using Any =
-    std::variant<AllGather, AllReduce, AllToAll, Broadcast, Call, Cholesky, CollectivePermute,
-                 Compare, Concatenate, Constant, Convolution, CustomCall, Dot, DynamicSlice, Fft,
-                 ForeignCall, Gather, Iota, Pad, Reduce, ReduceScatter, ReduceWindow, Reverse,
-                 Scatter, Slice, Sort, TopK, Transpose, TriangularSolve>;
+using Any = std::variant<AllGather, AllReduce, AllToAll, Broadcast, Call, Cholesky, Compare,
+                         Concatenate, Constant, Convolution, CustomCall, Dot, DynamicSlice, Fft,
+                         ForeignCall, Gather, Iota, Pad, Reduce, ReduceScatter, ReduceWindow,
+                         Reverse, Scatter, Slice, Sort, TopK, Transpose, TriangularSolve>;
 
 }  // namespace attr
 

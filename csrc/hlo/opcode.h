@@ -17,6 +17,7 @@ enum class PaddingRule : uint8_t {
   // The others each have a rule of their own.
   bitcast,
   broadcast,
+  collective,
   concatenate,
   constant,
   convolution,
@@ -164,12 +165,10 @@ enum class Cost : uint8_t { work, free };
   ROW(cholesky, "cholesky",                       none,           none,        none,        work)  \
   ROW(custom_call, "custom_call",                 none,           none,        none,        work)  \
   ROW(triangular_solve, "triangular_solve",       none,           none,        none,        work)  \
-  ROW(all_gather, "all_gather",                   none,           none,        none,        work)  \
-  ROW(all_reduce, "all_reduce",                   none,           none,        none,        work)  \
-  ROW(all_to_all, "all_to_all",                   none,           none,        none,        work)  \
-  ROW(collective_permute, "collective_permute",   none,           none,        none,        work)  \
-  ROW(reduce_scatter, "reduce_scatter",           none,           none,        none,        work)  \
-  ROW(replica_id, "replica_id",                   none,           none,        none,        work)
+  ROW(all_gather, "all_gather",                   collective,     none,        none,        work)  \
+  ROW(all_reduce, "all_reduce",                   collective,     none,        none,        work)  \
+  ROW(all_to_all, "all_to_all",                   collective,     none,        none,        work)  \
+  ROW(reduce_scatter, "reduce_scatter",           collective,     none,        none,        work)
 // clang-format on
 
 enum class Opcode : uint8_t {

@@ -1,6 +1,7 @@
 // Padding for the instructions that move elements.
 #include <algorithm>
 
+#include "hlo/collectives.h"
 #include "padding/rules.h"
 
 namespace systole::padding {
@@ -153,6 +154,27 @@ Values pad_dynamic_update_slice(PaddedOp& op) {
   op.make_contiguous(1, dims);
   return {
       op.finish(written(op.sizes, op.operands[0], op.operands[1], op.in[1], dims, starts), dims)};
+}
+
+// All ranks pad alike, so the padding can travel. But each rank's part must have its own.
+Values pad_collective(PaddedOp& op) {
+  const Opcode opcode = op.instruction.opcode;
+  const Axis &in = op.in[0][0], &out = op.out[0][0];
+  if (opcode == Opcode::all_reduce || (!varies(in) && !varies(out))) return {};
+  const ReplicaGroups& groups = *groups_of(op.instruction);
+  const Axis part =
+      opcode == Opcode::all_gather ? in
+      : opcode == Opcode::reduce_scatter
+          ? out
+          : Axis{{size_of(in) / groups.size, (bound_of(in) + groups.size - 1) / groups.size, true}};
+  Axes by_rank = op.in[0];
+  by_rank[0] = flattened({exact(groups.size), part});
+  Value& x = op.operands[0];
+  if (opcode != Opcode::all_gather) x = op.sizes.converted(x, op.in[0], by_rank);
+  if (opcode == Opcode::reduce_scatter) return {};
+  return {op.sizes.converted(
+      opcode == Opcode::all_gather ? all_gather(x, groups) : all_to_all(x, groups), by_rank,
+      op.out[0])};
 }
 
 Values pad_concatenate(PaddedOp& op) {

@@ -22,6 +22,8 @@ Rule rule_for(Opcode opcode) {
       return pad_bitcast;
     case PaddingRule::broadcast:
       return pad_broadcast;
+    case PaddingRule::collective:
+      return pad_collective;
     case PaddingRule::concatenate:
       return pad_concatenate;
     case PaddingRule::convolution:

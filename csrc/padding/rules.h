@@ -40,6 +40,7 @@ struct PaddedOp {
 // movement_rules.cpp
 Values pad_bitcast(PaddedOp& op);
 Values pad_broadcast(PaddedOp& op);
+Values pad_collective(PaddedOp& op);
 Values pad_concatenate(PaddedOp& op);
 Values pad_dynamic_slice(PaddedOp& op);
 Values pad_dynamic_update_slice(PaddedOp& op);

@@ -65,17 +65,22 @@ Chip chip_of(const Plugin& plugin, PJRT_DeviceDescription* description) {
   Chip chip{PJRT_CALL(plugin, DeviceDescription_Id, .device_description = description).id, {}};
   const auto args =
       PJRT_CALL(plugin, DeviceDescription_Attributes, .device_description = description);
+  Dims core;
   for (const PJRT_NamedValue* value : entries_of(args.attributes, args.num_attributes)) {
-    if (std::string_view(value->name, value->name_size) == "coords" &&
-        value->type == PJRT_NamedValue_kInt64List)
+    const std::string_view name(value->name, value->name_size);
+    if (name == "coords" && value->type == PJRT_NamedValue_kInt64List)
       chip.coordinates.assign(value->int64_array_value,
                               value->int64_array_value + value->value_size);
+    if (name == "core_on_chip" && value->type == PJRT_NamedValue_kInt64)
+      core = {value->int64_value};
   }
+  chip.coordinates = join(chip.coordinates, core);
   return chip;
 }
 
 PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
   const std::vector<PJRT_NamedValue> values = named_values(options);
+  const KeptSignalHandlers kept;
   return PJRT_CALL(plugin, Client_Create, .create_options = values.data(),
                    .num_options = values.size())
       .client;

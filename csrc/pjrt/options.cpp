@@ -44,19 +44,22 @@ uint64_t effort_level(const std::string& name, const Option& option) {
   fail(name, " must be O0, O1, O2 or O3");
 }
 
-// The build options that give each replica its device.
-std::string replicas_on(const Option& chips) {
-  constexpr int kReplicas = 4, kAssignment = 9;
+// The build options that make each device a partition. With replicas instead, libtpu aborts on some
+// programs for a part of a slice. Nothing in the text is sharded, so the partitioner leaves it
+// alone.
+std::string partitions_on(const Option& chips) {
+  constexpr int kPartitions = 5, kPartitioned = 6, kAssignment = 9, kShardy = 19;
   const auto* text = std::get_if<std::string>(&chips);
-  require(text != nullptr, kReplicaChips, " must list device ids, as in \"0,1\"");
+  require(text != nullptr, kChips, " must list device ids, as in \"0,1\"");
   std::istringstream list(*text);
   std::string ids;
   uint64_t count = 0;
-  for (uint64_t id = 0; list >> id; list.ignore(), ++count) ids += varint(id);
-  require(count > 0, kReplicaChips, " lists no device");
-  return integer_field(kReplicas, count) +
-         bytes_field(kAssignment, integer_field(1, count) + integer_field(2, 1) +
-                                      bytes_field(3, bytes_field(1, ids)));
+  for (uint64_t id = 0; list >> id; list.ignore(), ++count)
+    ids += bytes_field(3, bytes_field(1, varint(id)));
+  require(count > 0, kChips, " lists no device");
+  return integer_field(kPartitions, count) + integer_field(kPartitioned, 1) +
+         integer_field(kShardy, 1) +
+         bytes_field(kAssignment, integer_field(1, 1) + integer_field(2, count) + ids);
 }
 
 }  // namespace
@@ -67,15 +70,14 @@ std::string compile_options(const Options& overrides) {
   // These two are build options, and not flags.
   const std::map<std::string, int> efforts{{"xla_optimization_level", 24},
                                            {"xla_memory_fitting_level", 25}};
-  const bool alone = !overrides.contains(kReplicaChips);
-  std::string build =
-      alone ? integer_field(kReplicas, 1) : replicas_on(overrides.at(kReplicaChips));
-  build += integer_field(kPartitions, 1);
+  const bool alone = !overrides.contains(kChips);
+  std::string build = integer_field(kReplicas, 1);
+  build += alone ? integer_field(kPartitions, 1) : partitions_on(overrides.at(kChips));
   // Left out, it is device 0, on which a GPU's compiler would then time its kernels.
   build += integer_field(kDeviceOrdinal, static_cast<uint64_t>(-1));
   std::string flags;
   for (const auto& [name, option] : overrides) {
-    if (name == kReplicaChips) continue;
+    if (name == kChips || name == kSliceShape) continue;
     if (name == kTupledArguments) {
       flags += integer_field(kTupled, 1);
     } else if (const auto effort = efforts.find(name); effort != efforts.end()) {

@@ -13,11 +13,13 @@ using Option = std::variant<bool, int64_t, double, std::string, std::vector<int6
 using Options = std::map<std::string, Option>;
 
 // The option that makes a program run on several devices together: their ids, as in "0,2,1,3".
-inline constexpr const char* kReplicaChips = "replica_chips";
+inline constexpr const char* kChips = "chips";
+// The shape of their slice. XLA knows it already, so it only tells a cache's entries apart.
+inline constexpr const char* kSliceShape = "slice_shape";
 // The option that has the plugin hand a program its arguments as one tuple.
 inline constexpr const char* kTupledArguments = "tupled_arguments";
 
-// A serialised CompileOptionsProto. Without kReplicaChips, the program runs on any one device.
+// A serialised CompileOptionsProto. Without kChips, the program runs on any one device.
 std::string compile_options(const Options& overrides);
 
 }  // namespace systole::pjrt

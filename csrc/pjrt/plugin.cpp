@@ -29,6 +29,7 @@ const Plugin& Plugin::load(const std::string& path) {
   static std::mutex mutex;
   static auto& loaded = *new std::map<const PJRT_Api*, Plugin>;
   const std::lock_guard lock(mutex);
+  const KeptSignalHandlers kept;
   const PJRT_Api* api = open_library(path);
   if (!loaded.contains(api)) {
     const Plugin plugin(api);
@@ -67,6 +68,16 @@ void Plugin::discard(PJRT_Error* error) const {
   WithSlack<PJRT_Error_Destroy_Args> args{
       {.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error}};
   api_->PJRT_Error_Destroy(&args.fields);
+}
+
+KeptSignalHandlers::KeptSignalHandlers() {
+  sigaction(SIGINT, nullptr, &interrupt_);
+  sigaction(SIGTERM, nullptr, &terminate_);
+}
+
+KeptSignalHandlers::~KeptSignalHandlers() {
+  sigaction(SIGINT, &interrupt_, nullptr);
+  sigaction(SIGTERM, &terminate_, nullptr);
 }
 
 bool in_forked_child() { return forked; }

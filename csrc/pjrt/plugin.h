@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -49,6 +50,19 @@ class Plugin {
 
   explicit Plugin(const PJRT_Api* api) : api_(api) {}
   const PJRT_Api* api_;
+};
+
+// libtpu takes over SIGTERM as it starts, which would keep a script from saving its work when its
+// machine is preempted. This puts the process's own handlers back when it goes.
+class KeptSignalHandlers {
+ public:
+  KeptSignalHandlers();
+  ~KeptSignalHandlers();
+  KeptSignalHandlers(const KeptSignalHandlers&) = delete;
+  KeptSignalHandlers& operator=(const KeptSignalHandlers&) = delete;
+
+ private:
+  struct sigaction interrupt_{}, terminate_{};
 };
 
 // Whether this process was forked after a plugin was loaded. The plugin's threads are then gone,

@@ -1,8 +1,9 @@
 #include "preflight/work.h"
 
-#include "hlo/attributes.h"
+#include "hlo/collectives.h"
 #include "hlo/library.h"
 #include "preflight/notes.h"
+#include "trace/relay.h"
 
 namespace systole::preflight {
 namespace {
@@ -48,6 +49,8 @@ Work work_of(const Tape& tape) {
       work.flops += flops;
       work.as_bf16 += flops * passes / speed;
     }
+    work.collective_bytes += hlo::received_bytes(call.fragment->function);
+    if (is_collective(node)) work.collective_bytes -= sizeof(FailureCode);
     work.calls_jax = work.calls_jax || !hlo::library::callees(call.fragment->function).empty();
   }
   return work;

@@ -4,13 +4,16 @@
 
 namespace systole::preflight {
 
-// Of the matrix products and convolutions that a program's results need. A loop's body counts once.
+// Of the products, convolutions and collectives that a program's results need. A loop's body counts
+// once.
 struct Work {
   double flops = 0;
   // The FLOPs of bfloat16 that take as long.
   double as_bf16 = 0;
   // A function from JAX is only text, so its work is not counted.
   bool calls_jax = false;
+  // What its collectives bring to this chip.
+  int64_t collective_bytes = 0;
 };
 
 // Starts to listen, for `work_by_program`.

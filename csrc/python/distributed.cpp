@@ -5,6 +5,7 @@
 #include "aten/device/common.h"
 #include "distributed/backend.h"
 #include "distributed/group.h"
+#include "distributed/startup.h"
 #include "python/bindings.h"
 
 namespace systole::python {
@@ -47,20 +48,32 @@ void bind_distributed(py::module_& module) {
         return GroupSetup{
             {std::move(name), std::move(ranks), position, std::move(watchdog)}, timeout, is_world};
       }))
+      .def("open_together", torch::wrap_pybind_function_no_gil([](const GroupSetup& group) {
+             open_together(group.membership, group.timeout);
+           }))
+      .def("wait_for_chips", torch::wrap_pybind_function_no_gil([](const GroupSetup& group) {
+             wait_for_chips(group.membership, group.timeout);
+           }))
+      // Without a Gloo group, it has no peers.
       .def("over_xla",
-           [](const GroupSetup& group, StorePtr store) {
-             return group.over(xla_transport(group.membership, adapt_store(std::move(store))));
+           [](const GroupSetup& group, std::shared_ptr<World> world, std::optional<BackendPtr> gloo,
+              Dims gloo_ranks) {
+             auto host = gloo ? gloo_transport(group.membership, *gloo, std::move(gloo_ranks))
+                              : absent_transport();
+             return group.over(xla_transport(group.membership, std::move(world), std::move(host)));
            })
-      .def("over_gloo",
-           [](const GroupSetup& group, BackendPtr gloo) {
-             return group.over(gloo_transport(group.membership, std::move(gloo)));
-           })
-      .def("without_peers",
-           [](const GroupSetup& group, const std::vector<std::pair<int, Dims>>& pairs) {
-             std::vector<pjrt::Chip> chips;
-             for (const auto& [id, coordinates] : pairs) chips.push_back({id, coordinates});
-             return group.over(absent_transport(group.membership, std::move(chips)));
-           });
+      .def("over_gloo", [](const GroupSetup& group, BackendPtr gloo) {
+        return group.over(
+            gloo_transport(group.membership, std::move(gloo), group.membership.ranks));
+      });
+  py::class_<World, std::shared_ptr<World>>(module, "World", py::module_local())
+      .def(py::init([](const std::map<int64_t, std::pair<int, Dims>>& pairs, bool has_peers,
+                       pjrt::Options overlap_options) {
+        World::Chips chips;
+        for (const auto& [rank, chip] : pairs) chips[rank] = {chip.first, chip.second};
+        return std::make_shared<World>(std::move(chips), has_peers, std::move(overlap_options));
+      }))
+      .def("note_group", &World::note_group);
   module.def("enter_spmd_region", torch::wrap_pybind_function_no_gil(enter_spmd_region));
   module.def("leave_spmd_region", torch::wrap_pybind_function_no_gil(leave_spmd_region));
   module.def("note_tracing", [](int change) { Watchdog::tracing += change; });

@@ -205,8 +205,10 @@ void bind_runtime(py::module_& module) {
       .def_readwrite("compile_threads", &Platform::compile_threads)
       .def_readwrite("error", &Platform::error)
       .def_readwrite("advice", &Platform::advice)
+      .def_readwrite("before_open", &Platform::before_open)
       .def_readwrite("on_open", &Platform::on_open);
   module.def("configure", Runtime::configure);
+  module.def("start_opening", released([] { Runtime::start_opening(); }));
   module.def("open", released([] { Runtime::get(); }));
   module.def("is_open", [] { return Runtime::if_open() != nullptr; });
   module.def("in_forked_child", pjrt::in_forked_child);
@@ -330,9 +332,10 @@ void bind_capture(py::module_& module) {
              return graph(inputs);
            }));
   module.def("capture", released([](const Function& function, const Tensors& inputs, int device,
-                                    bool with_offsets) {
-               return std::make_unique<CapturedGraph>(
-                   function, inputs, static_cast<c10::DeviceIndex>(device), with_offsets);
+                                    bool with_offsets, bool with_collectives) {
+               return std::make_unique<CapturedGraph>(function, inputs,
+                                                      static_cast<c10::DeviceIndex>(device),
+                                                      with_offsets, with_collectives);
              }));
   module.def("capture_text", released(CapturedGraph::text_of));
   module.def("layout_key", [](const Tensors& tensors, bool with_offsets) {

@@ -51,7 +51,8 @@ py::dict dry_run_notes(const target::Target& lowered_for) {
   for (const Notes::MemoryAtLaunch& launch : notes.launches)
     launches.append(py::make_tuple(launch.program.value, launch.other_bytes, launch.tensor_bytes));
   for (const auto& [id, own] : preflight::work_by_program())
-    work[py::int_(id.value)] = py::make_tuple(own.flops, own.as_bf16, own.calls_jax);
+    work[py::int_(id.value)] =
+        py::make_tuple(own.flops, own.as_bf16, own.calls_jax, own.collective_bytes);
   return py::dict("calls"_a = calls, "programs"_a = programs, "launches"_a = launches,
                   "work"_a = work, "skipped_host_ops"_a = aten::skipped_host_ops());
 }

@@ -84,7 +84,10 @@ void define_client(PJRT_Api& api) {
   ANSWER(DeviceDescription_Id, args.id = args.device_description->id);
   ANSWER(DeviceDescription_Kind,
          lend(args.device_description->kind, args.device_kind, args.device_kind_size));
-  ANSWER(DeviceDescription_Attributes, args.num_attributes = 0);
+  DEFINE(DeviceDescription_Attributes, [](PJRT_DeviceDescription_Attributes_Args& args) {
+    args.attributes = args.device_description->attributes.data();
+    args.num_attributes = args.device_description->attributes.size();
+  });
 }
 
 void define_programs(PJRT_Api& api) {

@@ -37,6 +37,7 @@ struct State {
   ByName<int64_t> counts;
   int64_t resets = 0;
   std::optional<int64_t> capacity;
+  std::optional<Seconds> patience;
   bool overruns_structs = false, corrupts_downloads = false;
   std::string wrapped_library;
 
@@ -145,6 +146,12 @@ int64_t capacity(int64_t published) {
   return state.capacity.value_or(published);
 }
 
+Clock::duration patience() {
+  const std::lock_guard lock(state.mutex);
+  return std::chrono::duration_cast<Clock::duration>(
+      state.patience.value_or(std::chrono::hours(1)));
+}
+
 bool overruns_structs() {
   const std::lock_guard lock(state.mutex);
   return state.overruns_structs;
@@ -201,6 +208,11 @@ void simulator_set_capacity(int64_t bytes) {
   state.capacity = bytes;
 }
 
+void simulator_set_patience(double seconds) {
+  const std::lock_guard lock(state.mutex);
+  state.patience = Seconds(seconds);
+}
+
 void simulator_overrun_structs(bool overrun) {
   const std::lock_guard lock(state.mutex);
   state.overruns_structs = overrun;
@@ -227,6 +239,7 @@ void simulator_reset() {
   for (auto& [name, orders] : state.orders) orders = {};
   ++state.resets;
   state.capacity.reset();
+  state.patience.reset();
   state.overruns_structs = state.corrupts_downloads = false;
   state.ordered.notify_all();
 }

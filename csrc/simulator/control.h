@@ -47,6 +47,8 @@ void download_began(bool buffer_is_ready);
 void download_ended();
 
 int64_t capacity(int64_t published);
+// How long a launch waits for the other chips of its program.
+Clock::duration patience();
 bool overruns_structs();
 bool corrupts_downloads();
 // For a client that is not told where the CPU plugin is.

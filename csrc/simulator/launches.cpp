@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "simulator/calls.h"
 #include "simulator/control.h"
+#include "simulator/slice.h"
 
 namespace systole::simulator {
 namespace {
@@ -24,6 +25,8 @@ struct Launch {
 };
 
 void compute(const Launch& launch) {
+  const std::shared_ptr<Program> program =
+      meet_chips(launch.program, launch.device->description.id, launch.id);
   std::vector<PJRT_Buffer*> inner_arguments, inner_results(launch.results.size());
   for (const ArrayPtr& argument : launch.arguments) inner_arguments.push_back(argument->inner);
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
@@ -33,10 +36,10 @@ void compute(const Launch& launch) {
   PJRT_Buffer* const* argument_list = inner_arguments.data();
   PJRT_Buffer** result_list = inner_results.data();
   PJRT_Event* inner_done = nullptr;
-  CPU_CALL(LoadedExecutable_Execute, .executable = launch.program->inner_loaded,
-           .options = &options, .argument_lists = &argument_list, .num_devices = 1,
-           .num_args = inner_arguments.size(), .output_lists = &result_list,
-           .device_complete_events = &inner_done, .execute_device = launch.device->inner);
+  CPU_CALL(LoadedExecutable_Execute, .executable = program->inner_loaded, .options = &options,
+           .argument_lists = &argument_list, .num_devices = 1, .num_args = inner_arguments.size(),
+           .output_lists = &result_list, .device_complete_events = &inner_done,
+           .execute_device = launch.device->inner);
   for (size_t i = 0; i < inner_results.size(); ++i) launch.results[i]->inner = inner_results[i];
   cpu::await(inner_done);
 }

@@ -40,6 +40,9 @@ struct Program {
   Signature signature;
   int64_t code_bytes;
   int64_t scratch_bytes = 0;
+  // Those that launch it together, if it is for several, and a hash of its text and options.
+  Dims chips;
+  uint64_t digest = 0;
   PJRT_LoadedExecutable* inner_loaded = nullptr;
   PJRT_Executable* inner = nullptr;
   // A program is loaded onto a device by its first launch there.
@@ -54,6 +57,9 @@ inline std::mutex ownership;
 struct PJRT_DeviceDescription {
   int id;
   std::string kind;
+  // Empty if it is no TPU.
+  systole::Dims coordinates;
+  std::vector<PJRT_NamedValue> attributes = {};
 };
 
 struct PJRT_Device {
@@ -76,6 +82,8 @@ struct PJRT_Client {
   // A CompileOptionsProto, which each program's own overrides.
   std::string default_options;
   PJRT_Client* inner;
+  // Of the whole slice.
+  systole::Dims grid;
   std::vector<PJRT_Device*> devices;
 };
 

@@ -24,6 +24,13 @@ PJRT_LoadedExecutable* build(const std::shared_ptr<Program>& program, const Make
   return new PJRT_LoadedExecutable{{program}};
 }
 
+// What a program depends on of its slice.
+std::string wiring_of(const PJRT_Client& client, const Dims& chips) {
+  std::string wiring = "grid";
+  for (int64_t side : chips.empty() ? Dims() : client.grid) wiring += concat('-', side);
+  return wiring;
+}
+
 }  // namespace
 
 Program::Program(PJRT_Client& client, std::string_view declaration, int64_t code_bytes)
@@ -45,6 +52,8 @@ void compile(PJRT_Client_Compile_Args& args) {
   const std::string options = concat(client.default_options, own, '\x10', '\0');
   // The length of its text stands for the size of its code.
   const auto program = std::make_shared<Program>(client, main_declaration(text), std::ssize(text));
+  program->chips = assigned_chips(own);
+  program->digest = std::hash<std::string>()(concat(text, own));
   args.executable = build(program, [&] {
     return CPU_CALL(Client_Compile, .client = client.inner, .program = args.program,
                     .compile_options = options.data(), .compile_options_size = options.size())
@@ -55,8 +64,11 @@ void compile(PJRT_Client_Compile_Args& args) {
 void serialize(PJRT_Executable_Serialize_Args& args) {
   const Program& program = *args.executable->program;
   const auto inner = CPU_CALL(Executable_Serialize, .executable = program.inner);
+  std::string chips;
+  for (int64_t chip : program.chips) chips += concat(' ', chip);
   args.serialized_executable = new PJRT_SerializedExecutable{
-      concat(program.code_bytes, ' ', program.declaration, '\n',
+      concat(wiring_of(program.client, program.chips), ' ', program.digest, ' ',
+             program.chips.size(), chips, ' ', program.code_bytes, ' ', program.declaration, '\n',
              std::string_view(inner.serialized_bytes, inner.serialized_bytes_size))};
   inner.serialized_executable_deleter(inner.serialized_executable);
   args.serialized_bytes = args.serialized_executable->bytes.data();
@@ -68,19 +80,27 @@ void deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {
   std::string_view bytes(args.serialized_executable, args.serialized_executable_size);
   const size_t line_end = bytes.find('\n');
   std::istringstream line{std::string(bytes.substr(0, line_end))};
+  std::string wiring, declaration;
+  uint64_t digest = 0;
+  size_t count = 0;
+  line >> wiring >> digest >> count;
+  Dims chips;
+  for (int64_t chip = 0; chips.size() < count && line >> chip;) chips.push_back(chip);
   int64_t code_bytes = 0;
-  std::string declaration;
   line >> code_bytes >> std::ws;
   require(line_end != std::string_view::npos && std::getline(line, declaration),
           "these bytes are no program of the simulator's");
+  require(wiring == wiring_of(*args.client, chips), "the program is for another slice");
   bytes.remove_prefix(line_end + 1);
-  args.loaded_executable =
-      build(std::make_shared<Program>(*args.client, declaration, code_bytes), [&] {
-        return CPU_CALL(Executable_DeserializeAndLoad, .client = args.client->inner,
-                        .serialized_executable = bytes.data(),
-                        .serialized_executable_size = bytes.size())
-            .loaded_executable;
-      });
+  const auto program = std::make_shared<Program>(*args.client, declaration, code_bytes);
+  program->chips = chips;
+  program->digest = digest;
+  args.loaded_executable = build(program, [&] {
+    return CPU_CALL(Executable_DeserializeAndLoad, .client = args.client->inner,
+                    .serialized_executable = bytes.data(),
+                    .serialized_executable_size = bytes.size())
+        .loaded_executable;
+  });
 }
 
 void compiled_memory_stats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
+#include <utility>
 
 #include "base/error.h"
 
@@ -53,16 +54,30 @@ uint64_t take_varint(std::string_view& text) {
   return value;
 }
 
-// Each field of a CompileOptionsProto is a number, or a length and that many bytes.
-bool has_tupled_arguments(std::string_view options) {
-  constexpr uint64_t kTupled = 2, kHasLength = 2;
-  bool tupled = false;
-  while (!options.empty()) {
-    const uint64_t tag = take_varint(options), value = take_varint(options);
-    if (tag >> 3 == kTupled) tupled = value != 0;
-    if ((tag & 7) == kHasLength) options.remove_prefix(std::min<size_t>(value, options.size()));
+// Each field of our protocol buffers is a number, eight bytes, or a length and that many bytes.
+struct Field {
+  uint64_t value;
+  std::string_view bytes;
+};
+
+std::vector<Field> fields_of(std::string_view message, uint64_t number) {
+  constexpr uint64_t kEightBytes = 1, kHasLength = 2;
+  std::vector<Field> fields;
+  while (!message.empty()) {
+    const uint64_t tag = take_varint(message), kind = tag & 7;
+    const uint64_t value = kind == kEightBytes ? 8 : take_varint(message);
+    const std::string_view bytes =
+        message.substr(0, kind == kEightBytes || kind == kHasLength ? value : 0);
+    message.remove_prefix(bytes.size());
+    if (tag >> 3 == number) fields.push_back({value, bytes});
   }
-  return tupled;
+  return fields;
+}
+
+bool has_tupled_arguments(std::string_view options) {
+  constexpr uint64_t kTupled = 2;
+  const std::vector<Field> fields = fields_of(options, kTupled);
+  return !fields.empty() && fields.back().value != 0;
 }
 
 // Whether an instruction of this name has `types` in the text of its signature.
@@ -108,6 +123,20 @@ Signature::Signature(std::string_view declaration) {
 std::string_view main_declaration(std::string_view stablehlo) {
   require(take_through(stablehlo, "@main("), "the program is no StableHLO text with a @main");
   return stablehlo.substr(0, stablehlo.find('\n'));
+}
+
+Dims assigned_chips(std::string_view options) {
+  // The way from a CompileOptionsProto to the lists of ids in its device assignment.
+  std::vector<Field> lists{{0, options}};
+  for (const uint64_t number : {3, 9, 3, 1}) {
+    for (const Field& outer : std::exchange(lists, {}))
+      std::ranges::copy(fields_of(outer.bytes, number), std::back_inserter(lists));
+  }
+  Dims chips;
+  for (Field& list : lists) {
+    while (!list.bytes.empty()) chips.push_back(static_cast<int64_t>(take_varint(list.bytes)));
+  }
+  return chips;
 }
 
 void require_fit_for_tpu(std::string_view stablehlo, std::string_view options) {

@@ -24,5 +24,7 @@ std::string_view main_declaration(std::string_view stablehlo);
 
 // Fails for a program that a TPU's compiler would refuse. `options` is a CompileOptionsProto.
 void require_fit_for_tpu(std::string_view stablehlo, std::string_view options);
+// The ids of the chips that run a program together. Empty if any one can run it.
+Dims assigned_chips(std::string_view options);
 
 }  // namespace systole::simulator

@@ -68,10 +68,21 @@ Target plain_target(std::string name) {
 }
 
 std::string xla_variables() {
+  // Those for a slice's start-up change no program, and preflight's bundles are made without them.
+  const auto compiler_flags = [](const char* all) {
+    std::istringstream flags(all);
+    std::string kept;
+    for (std::string flag; flags >> flag;) {
+      if (!flag.starts_with("--slicebuilder_") && !flag.starts_with("--megascale_use_insecure") &&
+          !flag.starts_with("--undefok="))
+        kept += concat(kept.empty() ? "" : " ", flag);
+    }
+    return kept;
+  };
   std::string text;
   for (const char* name : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
     const char* value = std::getenv(name);
-    text += concat(name, '=', value != nullptr ? value : "", '\n');
+    text += concat(name, '=', compiler_flags(value != nullptr ? value : ""), '\n');
     // XLA also takes the name of a file with the flags.
     if (std::error_code ignored;
         value != nullptr && std::filesystem::is_regular_file(value, ignored))

@@ -55,6 +55,9 @@ struct Array {
   std::shared_ptr<const std::vector<std::byte>> host_copy;
   // Set once a family has seen it, which can then tell a model's weights from one step to the next.
   TensorId tensor;
+  // `layout` and `tensor` as the last `spmd_safe` region left them, and so alike on all ranks.
+  padding::LayoutPtr shared_layout;
+  TensorId shared_tensor;
   // The optimizer's step that saved it, or that wrote it over a saved array.
   StepId step;
 

@@ -16,6 +16,9 @@ struct Capture {
   Tape tape;
   std::vector<RandomWord> random_words;
   std::vector<std::function<void()>> warnings;
+  bool takes_collectives = false;
+  // Null until it has one.
+  std::shared_ptr<GraphCollectives> collectives;
 };
 
 // A whole tape as one fragment. It takes the tape's inputs and words, and returns `results`.

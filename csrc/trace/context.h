@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <atomic>
+
 #include "trace/departures.h"
 #include "trace/settings.h"
 
@@ -27,5 +30,8 @@ struct RecordingContext {
 };
 
 inline constinit thread_local RecordingContext context;
+
+// By device index: how many `spmd_safe` regions it is in.
+inline constinit std::array<std::atomic<int>, 128> spmd_depths{};
 
 }  // namespace systole::trace

@@ -298,8 +298,10 @@ Division divide(const Tape& tape, Cut cut) {
   divider.cuts.insert(divider.state_count);
   const Repeats last = divider.divide(divider.state_count, size);
   // The ops around a compiled graph may change, as a growing list of tokens does, and it should not
-  // be compiled again with them. But a forward and its backward gain from sharing their layouts.
-  for (int64_t i = 0; i < size && cut != Cut::forward && cut != Cut::backward; ++i) {
+  // be compiled again with them. But a forward and its backward gain from sharing their layouts,
+  // and collectives from overlapping with it.
+  const bool isolates_graphs = cut != Cut::forward && cut != Cut::backward && !tape.rendezvous();
+  for (int64_t i = 0; i < size && isolates_graphs; ++i) {
     if (is_long(tape.nodes()[divider.order[i]])) divider.cuts.insert({i, i + 1});
   }
   Division division;
@@ -325,7 +327,7 @@ Division divide(const Tape& tape, Cut cut) {
 }  // namespace
 
 std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut, Memos& memos) {
-  if (cut == Cut::op || tape.rendezvous()) return nullptr;
+  if (cut == Cut::op || tape.is_settled()) return nullptr;
   if (std::ssize(tape.nodes()) <= kLeastSaving) {
     int64_t instructions = 0;
     for (const Node& node : tape.nodes()) instructions += length_of(node);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "hlo/collectives.h"
 #include "hlo/elementwise.h"
+#include "hlo/movement.h"
 
 namespace systole::trace {
 namespace {
@@ -17,10 +19,6 @@ constexpr size_t kCodeWord = 0, kGivesWord = 2;
 constexpr std::string_view kRelayMessage = "a rank sent a failed value";
 
 FailureCode code_of(ErrorKind kind) { return static_cast<FailureCode>(kind) + 1; }
-
-bool is_collective(const Node& node) {
-  return node.fragment->checks.size() == 1 && is_relay(node.fragment->checks[0]);
-}
 
 // The error state of a node's results, if all the tape's own checks pass. Null stands for a pass.
 ErrorStatePtr inherited(const Node& node, const std::vector<ErrorStatePtr>& operands) {
@@ -60,15 +58,35 @@ std::array<int32_t, 4> Role::words() const {
   return {0, static_cast<int32_t>(rank), gives ? 1 : 0, takes ? 1 : 0};
 }
 
-void add_relay(hlo::FragmentBuilder& builder, const std::function<Value(const Value&)>& exchange) {
+Value add_relay(hlo::FragmentBuilder& builder, const hlo::ReplicaGroups& groups) {
   const Value code = builder.scalar(i32), rank = builder.scalar(i32), gives = builder.scalar(i32),
               takes = builder.scalar(i32);
   const Value sent = hlo::select((code > 0) & (code < kKinds), code + (rank + 1) * kKinds, code);
-  const Value arrived = exchange(sent * gives) * takes;
+  const Value highest =
+      hlo::all_reduce(hlo::reshape(sent * gives, {1}), groups,
+                      [](const Value& a, const Value& b) { return hlo::maximum(a, b); });
+  const Value arrived = hlo::reshape(highest, {}) * takes;
   builder.check(arrived != 0, arrived, {ErrorKind::runtime, std::string(kRelayMessage)});
+  return gives;
+}
+
+hlo::FragmentPtr relay_after(const hlo::Fragment& graph) {
+  hlo::FragmentBuilder builder;
+  hlo::Values results;
+  for (const hlo::TypePtr& type : graph.results) results.push_back(builder.array(*type));
+  add_relay(builder, {hlo::kAllChips, 0});
+  return builder.finish(results).fragment;
 }
 
 bool is_relay(const hlo::Check& check) { return check.message == kRelayMessage; }
+
+bool is_collective(const Node& node) {
+  return node.fragment->checks.size() == 1 && is_relay(node.fragment->checks[0]);
+}
+
+int64_t count_collectives(const Tape& tape) {
+  return std::ranges::count_if(tape.nodes(), is_collective);
+}
 
 bool ignores_operand(const Tape& tape, const Node& node) {
   return is_collective(node) && tape.words()[node.first_word + kGivesWord] == 0;

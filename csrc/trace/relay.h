@@ -3,6 +3,10 @@
 #include "hlo/inlining.h"
 #include "trace/tape.h"
 
+namespace systole::hlo {
+struct ReplicaGroups;
+}
+
 // How a value's failure reaches the ranks that receive it. Beside its data, each collective
 // exchanges a code for the failure of its operand. The highest code is the result of its one check.
 namespace systole::trace {
@@ -24,11 +28,15 @@ struct Role {
   std::array<int32_t, 4> words() const;
 };
 
-// Adds those scalars and the check to a collective's fragment, which has no others. `exchange`
-// returns the highest of the ranks' codes.
-void add_relay(hlo::FragmentBuilder& builder,
-               const std::function<hlo::Value(const hlo::Value&)>& exchange);
+// Adds those scalars and the check to a collective's fragment, which has no others. Returns
+// `gives`.
+hlo::Value add_relay(hlo::FragmentBuilder& builder, const hlo::ReplicaGroups& groups);
+// A compiled graph fails as a whole, so its collectives need only one relay, among all its chips.
+// That is a node which hands the graph's results on, and counts as its one collective.
+hlo::FragmentPtr relay_after(const hlo::Fragment& graph);
 bool is_relay(const hlo::Check& check);
+bool is_collective(const Node& node);
+int64_t count_collectives(const Tape& tape);
 // Whether it is a collective that only overwrites this rank's operand, and so heals it.
 bool ignores_operand(const Tape& tape, const Node& node);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "trace/relay.h"
+
 namespace systole::trace {
 namespace {
 
@@ -147,8 +149,9 @@ void Tape::seal(const Leaving& leaving) {
     expendable_.push_back(rendezvous_ || holders_of(input) - (leaving ? leaving(*input) : 0) == 1);
   for (Result& result : results_) {
     if (result.array.use_count() == 1) result.array = nullptr;
-    if (result.array && result.overwrites != kNoDonor)
-      result.array->tensor = inputs_[result.overwrites]->tensor;
+    if (!result.array || result.overwrites == kNoDonor) continue;
+    result.array->tensor = inputs_[result.overwrites]->tensor;
+    result.array->shared_tensor = inputs_[result.overwrites]->shared_tensor;
   }
   finish_sealing();
 }
@@ -168,7 +171,7 @@ void Tape::finish_sealing() {
     if (results_[slot].array) outputs_.push_back({slot});
   }
   if (rendezvous_) {
-    key_.add(rendezvous_->replicas->hash);
+    key_.add(rendezvous_->chips->hash);
     // The peers count on the launch even if nobody wants its results.
     if (outputs_.empty()) outputs_.push_back({array(nodes_.back().first_result)->slot});
   }
@@ -258,6 +261,7 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
       if (padded != nullptr) words.insert(words.end(), padded->words.begin(), padded->words.end());
       const Slot first = tape.record(*node.op, padded != nullptr ? padded->fragment : node.fragment,
                                      slots, words, node.precision);
+      if (rendezvous_ && is_collective(node)) tape.rendezvous_ = rendezvous_;
       Node& copy = tape.nodes_.back();
       std::tie(copy.call, copy.list_call, copy.thread, copy.line, copy.view) =
           std::tie(node.call, node.list_call, node.thread, node.line, node.view);

@@ -79,6 +79,8 @@ class Tape {
   // Set on a tape that has collectives.
   const RendezvousPtr& rendezvous() const { return rendezvous_; }
   void set_rendezvous(RendezvousPtr rendezvous) { rendezvous_ = std::move(rendezvous); }
+  // Whether the ranks have agreed on it as it is, so that it cannot be padded or divided.
+  bool is_settled() const { return rendezvous_ && rendezvous_->scope != Rendezvous::Scope::region; }
 
   // Set on a piece of irregular code, whose views will come at other offsets.
   bool is_irregular() const { return is_irregular_; }

@@ -29,11 +29,13 @@ class Generation(NamedTuple):
     bf16_flops_per_second: float = 0
     hbm_bytes_per_second: float = 0
     matrix_unit: int = 128
+    # A job has a rank for each of these.
+    devices_per_chip: int = 1
 
 
 # fmt: off
 GENERATIONS = {
-    # Each of these chips is two devices.
+    # Each of these chips is two devices, of which a rank uses the first.
     "v3": Generation("0x0027", "v3", 2, True, "TPU v3", 16 << 30),
     "v4": Generation("0x005e", "v4", 2, False, "TPU v4", 32 << 30, _SOLIDS, 275e12, 1.23e12),
     "v5e": Generation(
@@ -46,9 +48,9 @@ GENERATIONS = {
     "v6e": Generation(
         "0x006f", "v6e", 1, True, "TPU v6 lite", 32 << 30, _PLANES, 920e12, 1.64e12, 256
     ),
-    # Each of these chips is two devices, too.
     "tpu7x": Generation(
-        "0x0076", "tpu7x", 2, False, "TPU7x", 96 << 30, (*_SOLIDS, "16x24x24"), 1155e12, 3.7e12, 256
+        "0x0076", "tpu7x", 2, False, "TPU7x", 96 << 30, (*_SOLIDS, "16x24x24"), 1155e12, 3.7e12,
+        256, devices_per_chip=2,
     ),
 }
 # fmt: on
@@ -80,18 +82,38 @@ class Slice(NamedTuple):
         return math.prod(map(int, self.shape.split("x")))
 
     @property
+    def grid(self) -> tuple[int, ...]:
+        """Of its devices: x, y and z, and then the cores of a chip that has several devices."""
+        sides = (*map(int, self.shape.split("x")), 1)[:3]
+        return (*sides, cores) if (cores := self.facts.devices_per_chip) > 1 else sides
+
+    @property
+    def chips_per_host(self) -> int:
+        """As the cloud has them. A plane of eight is one host."""
+        return 8 if self.facts.is_flat and self.chips == 8 else min(self.chips, 4)
+
+    @property
     def facts(self) -> Generation:
         return GENERATIONS[self.generation]
 
 
-def tpus_on_bus(bus: Path = Path("/sys/bus/pci/devices")) -> list[str]:
-    """The generation of each TPU on the PCI bus."""
-    devices = []
+def tpus_on_bus(
+    bus: Path = Path("/sys/bus/pci/devices"), vfio: Path = Path("/dev/vfio")
+) -> list[str]:
+    """The generation of each TPU device on the PCI bus that this process may use."""
+    names = {generation.pci_device: name for name, generation in GENERATIONS.items()}
+    found = []
     for entry in bus.glob("*/vendor"):
         try:
             if entry.read_text().strip() == _GOOGLE_VENDOR:
-                devices.append(entry.with_name("device").read_text().strip())
+                found.append((entry.parent, entry.with_name("device").read_text().strip()))
         except OSError:
             continue
-    names = {generation.pci_device: name for name, generation in GENERATIONS.items()}
-    return [names[device] for device in devices if device in names]
+    tpus = [(folder, names[device]) for folder, device in found if device in names]
+    # A container sees the whole bus, but has nodes only for its own chips. Older chips use none.
+    own = [
+        name
+        for folder, name in tpus
+        if (vfio / (folder / "iommu_group").resolve().name).is_char_device()
+    ]
+    return own or [name for _, name in tpus]

@@ -58,7 +58,10 @@ def size(text: str) -> int:
 def _grid(text: str) -> tuple[int, int, int] | None:
     if not text:
         return None
-    if not (sides := re.fullmatch(r"([1-9]\d*)[x,]([1-9]\d*)(?:[x,]([1-9]\d*))?", text)):
+    # A fourth number counts a chip's cores, which its generation tells us.
+    if not (
+        sides := re.fullmatch(r"([1-9]\d*)[x,]([1-9]\d*)(?:[x,]([1-9]\d*)(?:[x,][12])?)?", text)
+    ):
         raise ValueError(text)
     return int(sides[1]), int(sides[2]), int(sides[3] or 1)
 
@@ -158,6 +161,11 @@ SKIP_PATCHES = Variable(
     lambda text: text.replace(",", " ").split(),
     "The [patches](#patches) to leave off",
 )
+FUSE_COLLECTIVES = _flag(
+    "TORCH_TPU_FUSE_COLLECTIVES",
+    "1",
+    "0 keeps collectives out of [compiled graphs' programs](distributed.md#compiled-graphs)",
+)
 TOPOLOGY = Variable(
     "TORCH_TPU_TOPOLOGY",
     "a shape of chips, such as 4x4 or 2,2,4",
@@ -166,7 +174,7 @@ TOPOLOGY = Variable(
     "The slice that a job on several hosts is [launched](distributed.md#launching) on",
 )
 BASE_PORT = _number(
-    "TORCH_TPU_BASE_PORT", 0, 65535, "8476", "The first of libtpu's ports, which takes one a chip"
+    "TORCH_TPU_BASE_PORT", 0, 65535, "8476", "The first of libtpu's ports, which takes one a rank"
 )
 
 

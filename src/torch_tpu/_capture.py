@@ -103,12 +103,18 @@ def join(runs: Sequence[Sequence[Statement]], results: Collection[Hashable]) -> 
 
 
 def capture(
-    function: Function, tensors: list[Tensor], device: int, with_offsets: bool = False
-) -> Function:
+    function: Function,
+    tensors: list[Tensor],
+    device: int,
+    with_offsets: bool = False,
+    with_collectives: bool = False,
+) -> Callable[[list[Tensor]], Any]:
     """Runs `function` on placeholders like `tensors`. The result does the same as one node.
 
     The placeholders share no storage and have no gaps, unless `with_offsets` asks for the tensors'
     own strides and offsets. Raises RuntimeError if an op needs a value or the CPU.
+
+    With collectives, the result returns None and does nothing if the ranks' graphs differ.
     """
     # The results that are no tensors, by position. They are the same at each call.
     constants: dict[int, Any] = {}
@@ -118,11 +124,11 @@ def capture(
         constants.update((i, x) for i, x in enumerate(results) if not isinstance(x, Tensor))
         return [result for result in results if isinstance(result, Tensor)]
 
-    graph = _C.capture(tensor_results, tensors, device, with_offsets)
+    graph = _C.capture(tensor_results, tensors, device, with_offsets, with_collectives)
 
-    def with_constants(arguments: list[Tensor]) -> list[Any]:
-        results: list[Any] = graph(arguments)
-        for position, constant in constants.items():
+    def with_constants(arguments: list[Tensor]) -> Any:
+        results: Any = graph(arguments)
+        for position, constant in constants.items() if results is not None else ():
             results.insert(position, constant)
         return results
 

@@ -1,6 +1,7 @@
 """Chooses the PJRT plugin and the settings from the environment, without opening anything."""
 
 import importlib.util
+import math
 import os
 from pathlib import Path
 
@@ -9,23 +10,15 @@ import torch
 from _systole import cache, host, variables
 from _systole.chips import Slice, tpus_on_bus
 
-from . import _C, _cuda_plugin, _settings, _xla_options
+from . import _C, _cuda_plugin, _libtpu, _settings, _xla_options
 from ._distributed import launch
 from ._patches import table
 
-# libtpu asks the cloud's metadata server about its host unless it is told these.
-OFFLINE_LIBTPU = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
 # A plugin for another CUDA than torch's would bring a second cuDNN under the same name.
 _CUDA_MAJOR = (torch.version.cuda or "12").partition(".")[0]
 _PACKAGES = {
     "cpu": (["xla_plugins.xla_cpu_pjrt"], "xla_cpu_pjrt.so", "xla-cpu-pjrt==0.0.1"),
-    "tpu": (["libtpu"], "libtpu.so", "'libtpu>=0.0.42'"),
+    "tpu": (["libtpu"], "libtpu.so", f"'{_libtpu.REQUIREMENT}'"),
     "cuda": (
         [f"jax_plugins.xla_cuda{major}" for major in (_CUDA_MAJOR, 13, 12)],
         "xla_cuda_plugin.so",
@@ -86,8 +79,7 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
     """Returns the TPUs that it will drive."""
     asked = variables.PLATFORM.read()
     if variables.is_simulated():
-        _choose_simulator(platform, asked.partition(":")[2] if ":" in asked else "v6e-1")
-        return []
+        return _choose_simulator(platform, asked.partition(":")[2] if ":" in asked else None)
     chips = tpus_on_bus() if asked in ("", "tpu") else []
     name = asked or ("tpu" if chips else "cpu")
     if name in _PACKAGES:
@@ -115,33 +107,41 @@ def _choose_plugin(platform: _C.Platform) -> list[str]:
     else:
         # Execute blocks at libtpu's limit on launches in flight, whose default is not published.
         platform.client_options = {"ml_framework_name": "PyTorch", "max_inflight_computations": 32}
-        platform.device_count = host.visible_devices("TPU_VISIBLE_CHIPS", chips)
+        listing = "CHIPS" if os.environ.get("TPU_VISIBLE_CHIPS") else "DEVICES"
+        platform.device_count = host.visible_devices(f"TPU_VISIBLE_{listing}", chips)
         if not chips:
-            for variable, value in OFFLINE_LIBTPU.items():
+            for variable, value in _libtpu.OFFLINE.items():
                 os.environ.setdefault(variable, value)
             platform.advice = f"The PCI bus shows no TPU. {_CHOICES}"
     return chips if name == "tpu" else []
 
 
-def _choose_simulator(platform: _C.Platform, target: str) -> None:
+def _choose_simulator(platform: _C.Platform, target: str | None) -> list[str]:
+    """Under a launcher, a slice that is named has a process for each device, as a real one has."""
     try:
-        chips = Slice.named(target)
+        chips = Slice.named("v6e-1" if target is None else target)
     except ValueError as error:
         raise ValueError(f"TORCH_TPU_PLATFORM=simulated:{target} is unknown. {error}") from None
-    if chips.chips > _MOST_SIMULATED_DEVICES:
+    joins_slice = target is not None and launch.is_launched()
+    count = 1 if joins_slice else math.prod(chips.grid)
+    if count > _MOST_SIMULATED_DEVICES:
         raise ValueError(
-            f"TORCH_TPU_PLATFORM=simulated:{target} has {chips.chips} devices, and one process "
+            f"TORCH_TPU_PLATFORM=simulated:{target} has {count} devices, and one process "
             f"simulates at most {_MOST_SIMULATED_DEVICES}. Choose a smaller slice, or check the "
             f"job with `torch-tpu preflight --target {target}`."
         )
     _xla_options.lower_for(_C.Target.named("tpu"))
-    platform.library, platform.device_count = str(_SIMULATOR), chips.chips
+    platform.library, platform.device_count = str(_SIMULATOR), count
     platform.client_options = {
         "cpu_library": library_of("cpu"),
-        "cpu_device_count": chips.chips,
+        "cpu_device_count": count,
         "kind": chips.facts.kind,
         "hbm_bytes": chips.facts.hbm_bytes,
+        "grid": list(chips.grid),
+        **({"joins_slice": "yes"} if joins_slice else {}),
     }
+    on_host = chips.chips_per_host * chips.facts.devices_per_chip
+    return [chips.generation] * on_host if joins_slice else []
 
 
 def _eager_mode() -> str:

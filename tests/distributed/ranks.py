@@ -126,13 +126,13 @@ def _main(program, arguments, environment, path):
         atexit._run_exitfuncs()
 
 
-def on_threads(program, size, *arguments):
+def on_threads(program, size, *arguments, **variables):
     """What `program(rank, store, *arguments)` returns for each rank of the XLA transport.
 
-    Each rank is a thread with a device of the CPU plugin, which runs collectives in no other way.
+    Each rank is a thread with a chip of the simulated TPU, which runs collectives in no other way.
     """
-    patience = "--xla_cpu_collective_call_terminate_timeout_seconds=1000"
-    return alone(_threads, program, size, arguments, TORCH_TPU_CPU_DEVICES=size, XLA_FLAGS=patience)
+    slice = {"TORCH_TPU_PLATFORM": f"simulated:v6e-{4 if size <= 4 else 8}"}
+    return alone(_threads, program, size, arguments, **slice | variables)
 
 
 def _threads(program, size, arguments):
@@ -149,6 +149,8 @@ def _threads(program, size, arguments):
     def run(rank):
         try:
             torch.tpu.set_device(rank)
+            # Its entries for "tpu" would have another thread's index.
+            torch._dynamo.config.fake_tensor_cache_enabled = False
             values[rank] = program(rank, store, *arguments)
         except BaseException:
             traceback.print_exc()

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -19,7 +20,10 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-BATCH, LENGTH, WIDTH, BLOCKS = 8, 4, 6, 4
+from examples.common import simple_fsdp
+from torch_tpu import _C
+
+BATCH, LENGTH, WIDTH, EXPERTS = 8, 4, 8, 8
 WARM_STEPS, STEPS = 3, 5
 
 
@@ -27,15 +31,37 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 16), nn.Linear(16, WIDTH)
 
     def forward(self, x):
         return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
-def make_model(blocks=2):
+class Experts(nn.Module):
+    """Each token goes to one expert. An expert has room for all of a rank's, so none is dropped."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.group = nn.Linear(WIDTH, EXPERTS), None
+        self.matrices = nn.Parameter(torch.empty(EXPERTS, WIDTH, WIDTH))
+
+    def exchange(self, x):
+        if self.group is None:
+            return x
+        return functional.all_to_all_single_autograd(x.contiguous(), None, None, self.group)
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        gates, chosen = self.router(tokens).softmax(1).max(1)
+        routes = (chosen == torch.arange(EXPERTS, device=x.device)[:, None])[..., None]
+        arrived = self.exchange(routes * tokens).unflatten(0, (-1, len(self.matrices)))
+        answers = self.exchange((arrived @ self.matrices).tanh().flatten(0, 1))
+        return x + (gates[:, None] * (routes * answers).sum(0)).view_as(x)
+
+
+def make_model(blocks=2, kind=Block):
     """Its weights come from a generator of its own, since ranks may be threads."""
-    model, generator = nn.Sequential(*(Block() for _ in range(blocks))), torch.Generator()
+    model, generator = nn.Sequential(*(kind() for _ in range(blocks))), torch.Generator()
     for weight in model.parameters():
         nn.init.uniform_(weight, -0.5, 0.5, generator=generator)
     return model
@@ -65,12 +91,20 @@ def whole(tensor):
 
 
 def weights_of(model):
-    return {name: whole(value) for name, value in model.named_parameters()}
+    weights = {}
+    for name, value in model.named_parameters():
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        # SimpleFSDP gathers a weight as it is read.
+        weights[name] = whole(getattr(module, own_name) if hasattr(module, "layouts") else value)
+        if own_name == "matrices" and module.group:
+            weights[name] = whole(DTensor.from_local(value.detach(), line(), [Shard(0)]))
+    return weights
 
 
-def reference(blocks=2, steps=STEPS, dtype=torch.float32, parts=1):
+def reference(blocks=2, steps=STEPS, dtype=torch.float32, parts=1, kind=Block):
     """As in FSDP's mixed precision, a copy in `dtype` computes each part's float32 gradient."""
-    model = make_model(blocks)
+    model = make_model(blocks, kind)
     optimizer, losses = make_optimizer(model), []
     for step in range(steps):
         loss = 0
@@ -105,6 +139,8 @@ def train(model, step_once, steps=range(STEPS), region=contextlib.nullcontext):
     optimizer, losses = make_optimizer(model), []
     for step in steps:
         if step == WARM_STEPS:
+            # Ranks that are threads share their count.
+            dist.barrier()
             warm = programs()
         with region():
             optimizer.zero_grad()
@@ -112,7 +148,9 @@ def train(model, step_once, steps=range(STEPS), region=contextlib.nullcontext):
             optimizer.step()
         own_work(step)
         losses.append(loss.item())
-    return losses, programs() - warm
+    late = programs() - warm
+    dist.barrier()
+    return losses, late
 
 
 def data_parallel_step(model, group=None):
@@ -192,21 +230,56 @@ def sequence_parallel(model, wrap):
     return replicated_step(wrap(model))
 
 
-def two_dimensional(model, _wrap):
+def plane():
     ranks = torch.tpu.distributed.topology_aware_mesh((dist.get_world_size() // 2, 2))
-    mesh = DeviceMesh("tpu", ranks, mesh_dim_names=("data", "tensor"))
+    return DeviceMesh("tpu", ranks, mesh_dim_names=("data", "tensor"))
+
+
+def two_dimensional(model, _wrap):
+    mesh = plane()
     shard(split_features(model, mesh["tensor"]), mesh=mesh["data"])
     return data_parallel_step(model, mesh["data"].get_group())
 
 
-def pipeline(model, _wrap):
+def hsdp(model, _wrap):
+    return data_parallel_step(shard(model, mesh=plane()))
+
+
+def simple_fsdp_in_two_dimensions(model, wrap):
+    mesh = plane()
+    simple_fsdp.shard(split_features(model, mesh["tensor"]), mesh["data"])
+    layers = nn.Sequential(*map(wrap, model))
+    return data_parallel_step(layers, mesh["data"].get_group())
+
+
+def expert_parallel(model, wrap):
     rank, size = dist.get_rank(), dist.get_world_size()
-    mine = range(BLOCKS * rank // size, BLOCKS * (rank + 1) // size)
-    for index in set(range(BLOCKS)) - set(mine):
-        model[index] = nn.Identity()
-    schedule = Schedule1F1B(
-        PipelineStage(model, rank, size, torch.device("tpu", rank)), 4, F.mse_loss
-    )
+    for layer in model:
+        layer.matrices = nn.Parameter(layer.matrices.detach().chunk(size)[rank].clone())
+        layer.group = dist.group.WORLD
+    local_step = data_parallel_step(wrap(model))
+
+    def step(x, y):
+        loss = local_step(x, y)
+        for layer in model:
+            layer.matrices.grad /= size
+            for weight in layer.router.parameters():
+                dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+        return loss
+
+    return step
+
+
+def _pipelined(model, make_schedule):
+    """Block i is stage i, and the ranks take the stages in turn."""
+    rank, size, count = dist.get_rank(), dist.get_world_size(), len(model)
+    stages = []
+    for index in range(count):
+        if index % size == rank:
+            stages.append(PipelineStage(model[index], index, count, torch.device("tpu", rank)))
+        else:
+            model[index] = nn.Identity()
+    schedule = make_schedule(stages, max(size, 4), F.mse_loss)
 
     def step(x, y):
         losses = []
@@ -221,13 +294,26 @@ def pipeline(model, _wrap):
     return step
 
 
-def blocks_for(strategy):
-    return BLOCKS if strategy is pipeline else 2
+def pipeline(model, _wrap):
+    return _pipelined(model, lambda stages, *rest: Schedule1F1B(stages[0], *rest))
+
+
+def interleaved_pipeline(model, _wrap):
+    return _pipelined(model, ScheduleInterleaved1F1B)
+
+
+def model_for(strategy, size):
+    """The arguments of `make_model` and `reference`."""
+    blocks = {pipeline: size, interleaved_pipeline: 2 * size}.get(strategy, 2)
+    return {"blocks": blocks, "kind": Experts if strategy is expert_parallel else Block}
 
 
 def run(strategy, variant="eager"):
     """Returns the losses, the weights that this rank can see, and the compiles once warm."""
-    model = make_model(blocks_for(strategy)).to("tpu")
+    # Each is a job of its own. Another's shards would pass for sizes that vary.
+    _C.forget_sizes()
+    dist.barrier()
+    model = make_model(**model_for(strategy, dist.get_world_size())).to("tpu")
     wrap = torch.compile if variant == "compiled" else lambda function: function
     region = torch.tpu.distributed.spmd_safe if variant == "spmd_safe" else contextlib.nullcontext
     losses, late_compiles = train(model, strategy(model, wrap), region=region)

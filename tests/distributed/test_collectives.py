@@ -1,5 +1,4 @@
 import pytest
-import torch
 import torch.distributed as dist
 
 from tests.distributed import collectives
@@ -9,8 +8,7 @@ SIZES = [3, pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytes
 NAMES = [check.__name__ for check in collectives.CHECKS]
 
 
-def suite(rank=-1, store=None):
-    size = -1 if store is None else torch.tpu.device_count()
+def suite(rank=-1, store=None, size=-1):
     dist.init_process_group(
         "tpu_dist", store=store, rank=rank, world_size=size, timeout=seconds(200)
     )
@@ -26,4 +24,4 @@ def test_every_collective_between_processes(size, tmp_path):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_every_collective_by_xla(size):
-    assert on_threads(suite, size) == [NAMES] * size
+    assert on_threads(suite, size, size) == [NAMES] * size

@@ -23,7 +23,7 @@ from torch_tpu import _C, _settings, _xla_options
 from torch_tpu._distributed import groups, mesh
 from torch_tpu._preflight import targets
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 @pytest.fixture(
@@ -37,8 +37,7 @@ def chips_of(name, with_libtpu):
     target = Slice.named(name)
     if with_libtpu:
         return _C.chips_of(targets.topology(target))
-    sides = [range(int(side)) for side in target.shape.split("x")]
-    return [(number, list(place)) for number, place in enumerate(itertools.product(*sides))]
+    return targets.as_published(target)[0]
 
 
 def compile_as_one_rank(target, program, with_libtpu):
@@ -48,13 +47,13 @@ def compile_as_one_rank(target, program, with_libtpu):
     setup.locate, setup.on_read = lambda: 0, lambda *_: False
     _C.begin_dry_run(setup)
     _xla_options.lower_for(_C.Target.named("tpu"))
-    groups.stand_in_for_world(chips_of(target, with_libtpu), rank=1)
+    groups.stand_in_for_world(chips_of(target, with_libtpu), 1, Slice.named(target).generation)
     dist.init_process_group("tpu_dist")
     program()
     dist.destroy_process_group()
     texts = []
     for text, options, *_ in _C.dry_run_notes(_settings.current().lowered_for)["programs"].values():
-        if "replica_chips" in options:
+        if "chips" in options:
             try:
                 if with_libtpu:
                     targets.analyse(text, target, options)
@@ -81,6 +80,9 @@ def one_of_each():
     with torch.tpu.distributed.spmd_safe():
         dist.all_reduce(x.mul_(x))
         dist.all_reduce(x.tanh_())
+    with torch.tpu.distributed.spmd_safe():
+        for group in grid.get_all_groups():
+            dist.all_reduce(x.tanh_(), group=group)
 
 
 def whole_suite():
@@ -91,6 +93,7 @@ def all_strategies():
     for strategy in (strategies.ddp, strategies.fsdp_bfloat16, strategies.sequence_parallel):
         strategies.run(strategy)
     strategies.run(strategies.tensor_parallel, "spmd_safe")
+    strategies.run(strategies.simple_fsdp_in_two_dimensions, "compiled")
 
 
 @pytest.mark.parametrize(
@@ -179,6 +182,19 @@ def test_a_meshs_last_dimension_runs_along_neighbouring_chips(target, shape, wit
     assert sorted(ranks.flatten().tolist()) == list(range(len(places)))
     for group in ranks.flatten(0, -2).tolist() if len(shape) > 1 else [ranks.tolist()]:
         assert {hops(places[a], places[b]) for a, b in itertools.pairwise(group)} == {1}
+
+
+def test_a_mesh_over_several_slices_keeps_its_inner_groups_within_one():
+    """The ranks of two slices of four chips take turns."""
+    places = [(rank % 2, [rank // 2 % 2, rank // 4]) for rank in range(8)]
+    ranks = mesh.arrange_slices(places, (2, 2), (2, 1))
+    assert (ranks % 2).tolist() == [[0, 0], [0, 0], [1, 1], [1, 1]]
+    assert sorted(ranks.flatten().tolist()) == list(range(8))
+    assert all(hops(places[a][1], places[b][1]) == 1 for a, b in ranks.tolist())
+    assert (mesh.arrange_slices(places, (1, 4), (2, 1)) % 2).tolist() == [[0] * 4, [1] * 4]
+    for across in (None, (4, 1), (2,)):
+        with pytest.raises(ValueError, match="the job's number of slices, 2"):
+            mesh.arrange_slices(places, (2, 2), across)
 
 
 def test_a_mesh_must_fit_the_world():

@@ -1,7 +1,6 @@
 """torchrun, and libtpu's variables on simulated hosts."""
 
 import os
-import socket
 import subprocess
 import sys
 import textwrap
@@ -9,16 +8,22 @@ import textwrap
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 
+from _systole import chips
 from tests.distributed import ranks
 from tests.support import PROJECT
-from torch_tpu import _C, _platform, _registration
-from torch_tpu._distributed import launch
+from torch_tpu import _libtpu
+from torch_tpu._distributed import slices
 
 
-def variables(chips=("v6e",) * 4, **given):
+def texts(given):
+    return {name: str(value) for name, value in given.items() if value is not None}
+
+
+def variables(devices=("v6e",) * 4, **given):
     known = {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, "LOCAL_RANK": 2, "GROUP_RANK": 0} | given
-    return launch.libtpu_variables({k: str(v) for k, v in known.items() if v is not None}, chips)
+    return slices.for_rank(texts(known), devices, "here")
 
 
 def hosts(count):
@@ -28,15 +33,23 @@ def hosts(count):
 def test_the_variables_of_one_host():
     got = variables()
     assert got["TPU_VISIBLE_CHIPS"] == got["CLOUD_TPU_TASK_ID"] == "2"
-    assert got["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1"
-    assert got["TPU_PROCESS_BOUNDS"] == "2,2,1"
+    assert got["TPU_CHIPS_PER_PROCESS_BOUNDS"] == got["TPU_CHIPS_PER_HOST_BOUNDS"] == "1,1,1"
+    assert got["TPU_PROCESS_BOUNDS"] == got["TPU_HOST_BOUNDS"] == "2,2,1"
     assert got["TPU_PROCESS_PORT"] == "8478"
-    assert got["TPU_PROCESS_ADDRESSES"] == ",".join(f"localhost:{p}" for p in range(8476, 8480))
+    assert got["TPU_PROCESS_ADDRESSES"] == ",".join(f"here:{p}" for p in range(8476, 8480))
     assert got["TPU_SKIP_MDS_QUERY"] == "1"
     assert variables(**got) == got
-    assert variables(TPU_PROCESS_PORT=9)["TPU_PROCESS_PORT"] == "9"
-    some = variables(WORLD_SIZE=2, LOCAL_WORLD_SIZE=2, LOCAL_RANK=1, TPU_VISIBLE_CHIPS="2,3")
-    assert (some["TPU_VISIBLE_CHIPS"], some["TPU_PROCESS_BOUNDS"]) == ("3", "2,1,1")
+    for name in ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"):
+        some = variables(WORLD_SIZE=2, LOCAL_WORLD_SIZE=2, LOCAL_RANK=1, **{name: "2, 3"})
+        assert (some["TPU_VISIBLE_CHIPS"], some["TPU_PROCESS_BOUNDS"]) == ("3", "1,2,1")
+
+
+def test_a_preset_list_of_addresses_stays_only_if_it_has_one_for_each_rank():
+    presets = {"CLOUD_TPU_TASK_ID": 0, "TPU_PROCESS_PORT": 8471, "TPU_PROCESS_BOUNDS": "1,1,1"}
+    for addresses in ("local", "h0:8471"):
+        assert variables(TPU_PROCESS_ADDRESSES=addresses, **presets) == variables()
+    got = variables(TPU_PROCESS_ADDRESSES="a:1,a:2,a:3,a:4", **presets)
+    assert (got["TPU_PROCESS_ADDRESSES"], got["TPU_PROCESS_PORT"]) == ("a:1,a:2,a:3,a:4", "3")
 
 
 @pytest.mark.parametrize(
@@ -49,17 +62,56 @@ def test_the_variables_of_one_host():
         ("v5p", 256, {}, "4,8,8", "v5p-512"),
         ("v5p", 256, {"TPU_TOPOLOGY": "4x4x16"}, "4,4,16", "v5p-512"),
         ("v4", 16, {"TPU_HOST_BOUNDS": "2,2,1"}, "4,4,1", "v4-32"),
+        ("tpu7x", 32, {}, "2,2,4,2", "tpu7x-32"),
+        ("tpu7x", 32, {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1,1"}, "2,2,4,2", "tpu7x-32"),
     ],
 )
 def test_the_variables_of_a_slice(generation, world, given, bounds, name):
-    names = hosts(world // 4)
-    got = variables(
-        [generation] * 4, WORLD_SIZE=world, TPU_WORKER_ID=3, TPU_WORKER_HOSTNAMES=names, **given
-    )
+    here = 8 if generation == "tpu7x" else 4
+    given |= {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": here, "TPU_WORKER_ID": 3}
+    got = variables([generation] * here, TPU_WORKER_HOSTNAMES=hosts(world // here), **given)
     assert (got["TPU_PROCESS_BOUNDS"], got["TPU_ACCELERATOR_TYPE"]) == (bounds, name)
     addresses = got["TPU_PROCESS_ADDRESSES"].split(",")
     assert len(addresses) == world
     assert addresses[int(got["CLOUD_TPU_TASK_ID"])] == "h3:8478"
+
+
+def test_each_of_several_slices_numbers_its_own_processes():
+    job = {"WORLD_SIZE": 16, "MEGASCALE_NUM_SLICES": 2, "TPU_WORKER_HOSTNAMES": hosts(2)}
+    got = variables(GROUP_RANK=3, MASTER_ADDR="first", **job)
+    assert (got["TPU_PROCESS_BOUNDS"], got["CLOUD_TPU_TASK_ID"]) == ("2,4,1", "6")
+    assert (got["MEGASCALE_SLICE_ID"], got["MEGASCALE_PORT"]) == ("1", "8083")
+    assert got["MEGASCALE_COORDINATOR_ADDRESS"] == "first:8081"
+    presets = {"MEGASCALE_SLICE_ID": 0, "MEGASCALE_COORDINATOR_ADDRESS": "head:9"}
+    got = variables(GROUP_RANK=3, **job, **presets)
+    assert {name: got[name] for name in presets} == texts(presets)
+
+
+POD = {
+    "TPU_WORKER_HOSTNAMES": hosts(4),
+    "TPU_WORKER_ID": 2,
+    "TPU_TOPOLOGY": "4x4",
+    "TPU_HOST_BOUNDS": "2,2,1",
+    "TPU_ACCELERATOR_TYPE": "v6e-16",
+    "TPU_PROCESS_ADDRESSES": "h0:8471,h1:8471,h2:8471,h3:8471",
+    "MEGASCALE_NUM_SLICES": 2,
+}
+
+
+def test_a_script_with_no_launcher_keeps_to_its_own_host():
+    got = slices.for_lone_process(texts(POD), ["v6e"] * 4)
+    assert got["TPU_PROCESS_BOUNDS"] == got["TPU_HOST_BOUNDS"] == "1,1,1"
+    assert got["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "2,2,1"
+    assert (got["TPU_WORKER_HOSTNAMES"], got["TPU_ACCELERATOR_TYPE"]) == ("localhost", "v6e-4")
+    assert got["TPU_PROCESS_ADDRESSES"] == got["TPU_TOPOLOGY"] == got["MEGASCALE_NUM_SLICES"] == ""
+    one = slices.for_lone_process({"TPU_VISIBLE_CHIPS": "3"}, ["v6e"] * 4)
+    assert one["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1"
+
+
+def test_a_job_on_one_host_of_a_pod_waits_for_no_other():
+    assert {name: value for name, value in variables(**POD).items() if value} == {
+        name: value for name, value in variables().items() if value
+    }
 
 
 @pytest.mark.parametrize(
@@ -77,6 +129,11 @@ def test_the_variables_of_a_slice(generation, world, given, bounds, name):
         ({"WORLD_SIZE": 6}, "equal numbers of ranks"),
         ({"LOCAL_RANK": None}, "LOCAL_RANK is not set. Launch with torchrun"),
         ({"LOCAL_RANK": "-1"}, "LOCAL_RANK cannot be '-1'"),
+        ({"TPU_ACCELERATOR_TYPE": "v5litepod-4"}, "this host's chips are v6e"),
+        ({"TPU_VISIBLE_CHIPS": "0,1,2,7"}, "must list this host's devices, 0 to 3"),
+        ({"WORLD_SIZE": 12, "MEGASCALE_NUM_SLICES": 2}, "3 hosts do not make that many"),
+        ({"WORLD_SIZE": 8, "MEGASCALE_NUM_SLICES": 2}, "MEGASCALE_COORDINATOR_ADDRESS"),
+        ({"WORLD_SIZE": 8, "MEGASCALE_NUM_SLICES": 2, "MEGASCALE_SLICE_ID": 2}, "only 2 slices"),
     ],
 )
 def test_a_launch_that_cannot_work_names_the_cause(given, message):
@@ -84,41 +141,41 @@ def test_a_launch_that_cannot_work_names_the_cause(given, message):
         variables(**given)
 
 
-def on_a_simulated_host(ranks_here):
-    """Goes as far as a TPU host would before it opens libtpu."""
-    host, local_rank = divmod(int(os.environ["RANK"]), ranks_here)
-    os.environ.update(TORCH_TPU_PLATFORM="tpu", TPU_LIBRARY_PATH="/nonexistent/libtpu.so")
-    os.environ.update(LOCAL_WORLD_SIZE=str(ranks_here), LOCAL_RANK=str(local_rank))
-    os.environ["GROUP_RANK"] = str(host)
-    for name in _platform.OFFLINE_LIBTPU:
-        os.environ.pop(name, None)
-    _platform.tpus_on_bus = lambda: ["v5e"] * 2
-    socket.gethostname = lambda: f"h{host}"
-    _registration.configure_platform()
-    torch.tpu.set_device(local_rank)
-    dist.init_process_group(timeout=ranks.seconds(60))
-    dist.barrier()
-    assert not _C.is_open()
-    with pytest.raises(RuntimeError) as caught:
-        torch.ones(1, device="tpu")
-    return str(caught.value), dict(os.environ)
+def test_authentication_is_dropped_only_where_a_job_needs_it(monkeypatch):
+    def flags(version, given="", joins_slice=True):
+        monkeypatch.setattr(_libtpu, "version", lambda: version)
+        return _libtpu.init_args({"LIBTPU_INIT_ARGS": given}, joins_slice).split()
+
+    insecure, new = "--slicebuilder_use_insecure_grpc", (0, 0, 50)
+    no_barrier = "--xla_tpu_use_enhanced_launch_barrier=false"
+    assert flags((0, 0, 42)) == flags(new, joins_slice=False) == [no_barrier]
+    assert flags(new, f"{insecure}=false") == [f"{insecure}=false", no_barrier]
+    assert flags(new, "--undefok=own --xla_tpu_use_enhanced_launch_barrier=true") == [
+        "--undefok=own",
+        no_barrier,
+        f"{insecure}=true",
+        "--undefok=own,slicebuilder_use_insecure_grpc",
+    ]
 
 
-def test_hosts_find_each_other_through_the_store():
-    for rank, (error, got) in enumerate(ranks.results(on_a_simulated_host, 4, 2)):
-        assert "/nonexistent/libtpu.so" in error
-        assert got["TPU_PROCESS_ADDRESSES"] == "h0:8476,h0:8477,h1:8476,h1:8477"
-        assert (got["CLOUD_TPU_TASK_ID"], got["TPU_VISIBLE_CHIPS"]) == (str(rank), str(rank % 2))
-
-
-def test_more_ranks_than_chips_raise_when_the_device_is_used():
-    for error, _ in ranks.results(on_a_simulated_host, 3, 3):
-        assert "3 ranks but only 2 TPU chips" in error
+def test_a_container_counts_only_the_chips_that_it_was_given(tmp_path):
+    (vfio := tmp_path / "vfio").mkdir()
+    for number in range(4):
+        (device := tmp_path / f"bus/{number}").mkdir(parents=True)
+        (device / "vendor").write_text("0x1ae0\n")
+        (device / "device").write_text("0x006f\n")
+        (device / "iommu_group").symlink_to(f"../groups/1{number}")
+    assert chips.tpus_on_bus(tmp_path / "bus", vfio) == ["v6e"] * 4
+    (vfio / "12").symlink_to(os.devnull)
+    (vfio / "13").touch()
+    assert chips.tpus_on_bus(tmp_path / "bus", vfio) == ["v6e"]
 
 
 def on_its_own_index():
     rank = int(os.environ["LOCAL_RANK"])
     torch.tpu.set_device(rank)
+    with FakeTensorMode():
+        assert torch.empty(1, device="tpu").device.index == rank
     for backend in (None, "cpu:gloo", "cpu:gloo,tpu:tpu_dist", "tpu", None):
         dist.init_process_group(backend, timeout=ranks.seconds(60))
         assert dist.group.WORLD.name() != "undefined"

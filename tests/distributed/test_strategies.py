@@ -17,6 +17,8 @@ EAGER = [
     (s.sequence_parallel, "eager"),
     (s.two_dimensional, "eager"),
     (s.pipeline, "eager"),
+    (s.interleaved_pipeline, "eager"),
+    (s.expert_parallel, "eager"),
 ]
 COMPILED = [(s.ddp, "compiled"), (s.fsdp, "compiled"), (s.tensor_parallel, "compiled")]
 FUSED = [(s.ddp, "spmd_safe"), (s.tensor_parallel, "spmd_safe")]
@@ -55,9 +57,14 @@ def assert_matches(outcome, reference, what):
 )
 def test_strategies_match_one_cpu_process_and_stop_compiling(size, cases, tmp_path):
     by_rank = results(run_all, size, cases, TORCH_TPU_CACHE_DIR=tmp_path)
+    assert_all_match(cases, by_rank)
+
+
+def assert_all_match(cases, by_rank):
+    size = len(by_rank)
     for (strategy, variant), *outcomes in zip(cases, *by_rank, strict=True):
         rounding = {"dtype": torch.bfloat16, "parts": size} if strategy is s.fsdp_bfloat16 else {}
-        reference = s.reference(s.blocks_for(strategy), **rounding)
+        reference = s.reference(**s.model_for(strategy, size), **rounding)
         what = f"{strategy.__name__}, {variant}"
         for outcome in outcomes:
             assert_matches(outcome, reference, what)
@@ -96,15 +103,35 @@ def test_a_checkpoint_reloads_at_another_world_size(sizes, tmp_path):
         assert_matches((early + late, weights), s.reference(steps=4), sizes)
 
 
-def on_a_thread(rank, store, cases):
-    dist.init_process_group("tpu_dist", store=store, rank=rank, world_size=2, timeout=seconds(30))
+def on_a_thread(rank, store, size, cases):
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=seconds(200))
     outcomes = [s.run(*case) for case in cases]
+    assert not torch.tpu.metrics()["fallbacks"]
     dist.destroy_process_group()
     return outcomes
 
 
-def test_strategies_train_over_xla_collectives():
-    cases = [(s.ddp, "eager"), (s.fsdp, "eager"), (s.pipeline, "eager")]
-    for (strategy, _), *outcomes in zip(cases, *on_threads(on_a_thread, 2, cases), strict=True):
-        for outcome in outcomes:
-            assert_matches(outcome, s.reference(s.blocks_for(strategy)), strategy.__name__)
+ON_CHIPS = [
+    *((strategy, "eager") for strategy in (s.two_dimensional, s.interleaved_pipeline)),
+    *((strategy, "eager") for strategy in (s.ddp, s.fsdp, s.hsdp, s.pipeline, s.expert_parallel)),
+]
+FUSED_ON_CHIPS = [
+    (strategy, variant)
+    for strategy in (s.simple_fsdp_in_two_dimensions, s.tensor_parallel, s.expert_parallel)
+    for variant in ("compiled", "spmd_safe")
+]
+
+
+@pytest.mark.parametrize(
+    ("size", "cases"),
+    [
+        pytest.param(4, ON_CHIPS[:2], id="4-quick"),
+        *(
+            pytest.param(size, cases, id=f"{size}-{name}", marks=slow)
+            for size in (4, 8)
+            for name, cases in [("eager", ON_CHIPS), ("fused", FUSED_ON_CHIPS)]
+        ),
+    ],
+)
+def test_strategies_train_over_xla_collectives(size, cases):
+    assert_all_match(cases, on_threads(on_a_thread, size, size, cases))

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 from tests.distributed import strategies
 from tests.distributed.ranks import launch, results
@@ -64,10 +65,15 @@ def test_an_example_resumes_on_more_ranks(name, tmp_path):
     assert losses(4, "moved", 4) == pytest.approx(losses(1, "stayed", 2, 4), abs=1e-3)
 
 
-def with_accelerate():
+def is_sharded(model):
+    weights = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
+    return any(weight.to_local().numel() < weight.numel() for weight in weights)
+
+
+def with_accelerate(accelerator=None):
     from accelerate import Accelerator
 
-    accelerator = Accelerator()
+    accelerator = accelerator or Accelerator()
     model = strategies.make_model()
     model, optimizer = accelerator.prepare(model, strategies.make_optimizer(model))
     losses = []
@@ -79,7 +85,7 @@ def with_accelerate():
         optimizer.step()
         losses.append(accelerator.gather(loss.detach()).mean().item())
     assert loss.device == torch.device("tpu", accelerator.process_index)
-    return losses, strategies.weights_of(accelerator.unwrap_model(model))
+    return losses, strategies.weights_of(accelerator.unwrap_model(model)), is_sharded(model)
 
 
 def test_accelerate_synchronises_gradients():
@@ -99,35 +105,67 @@ def test_accelerate_raises_where_it_would_not_synchronise():
         assert outcome.status == 1 and "would not synchronise gradients" in outcome.output
 
 
-def with_trainer(folder, use_cpu):
+def sharded_by_accelerate():
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["Block"],
+    )
+    return with_accelerate(Accelerator(fsdp_plugin=plugin))
+
+
+@slow
+def test_accelerate_runs_fsdp2():
+    for outcome in results(sharded_by_accelerate, 2):
+        assert_matches(outcome, strategies.reference(), "accelerate")
+        assert outcome[2]
+
+
+def with_trainer(folder, way):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+    from transformers.distributed import DistributedConfig
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (16, 8))]
+    use_cpu, tensor_ranks = way == "cpu", 2 if "tensor" in way else 1
+    data_ranks = int(os.environ["WORLD_SIZE"]) // tensor_ranks
+    if "tensor" in way:
+        model.save_pretrained(start := folder / f"start{os.environ['RANK']}", is_main_process=True)
+        config = DistributedConfig(tp_size=tensor_ranks, fsdp_size=data_ranks)
+        model = LlamaForCausalLM.from_pretrained(start, distributed_config=config)
     arguments = TrainingArguments(
         folder,
-        per_device_train_batch_size=8 // int(os.environ["WORLD_SIZE"]),
+        **({"fsdp": True, "fsdp_config": {"version": 2}} if way == "fsdp" else {}),
+        per_device_train_batch_size=8 // data_ranks,
         max_steps=4,
         learning_rate=0.5,
         optim="sgd",
         logging_steps=1,
         use_cpu=use_cpu,
         report_to=[],
+        save_strategy="no",
     )
     trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert model.device.type == ("cpu" if use_cpu else "tpu")
+    assert is_sharded(model) == (way not in ("cpu", "ddp"))
+    assert not torch.tpu.metrics()["fallbacks"]
     return [*losses, trainer.evaluate()["eval_loss"]], strategies.weights_of(model)
 
 
 @slow
-def test_the_trainer_synchronises_gradients(tmp_path):
-    (want,) = results(with_trainer, 1, tmp_path / "one", True)
-    for outcome in results(with_trainer, 2, tmp_path / "two", False):
-        assert_matches(outcome, want, "Trainer")
+@pytest.mark.parametrize(
+    ("way", "size"), [("ddp", 2), ("fsdp", 2), ("tensor", 2), ("fsdp, tensor", 4)]
+)
+def test_the_trainer_trains_as_one_cpu_process_does(way, size, tmp_path):
+    (want,) = results(with_trainer, 1, tmp_path / "one", "cpu")
+    for outcome in results(with_trainer, size, tmp_path / "many", way):
+        assert_matches(outcome, want, way)
 
 
 @slow

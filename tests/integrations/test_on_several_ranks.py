@@ -13,21 +13,17 @@ from tests.distributed.ranks import results
 from torch_tpu.integrations import torchtitan
 
 
-def ask_for_sharding(folder):
-    from accelerate import Accelerator, ParallelismConfig
-    from transformers import Trainer, TrainingArguments
+def ask_for_the_old_fsdp():
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
-    arguments = TrainingArguments(folder, fsdp=True, report_to=[])
-    with pytest.raises(NotImplementedError, match="parallelism_config"):
-        Accelerator(parallelism_config=ParallelismConfig(dp_shard_size=2))
-    with pytest.raises(NotImplementedError, match="FSDP") as caught:
-        Trainer(torch.nn.Linear(2, 2), arguments)
+    with pytest.raises(NotImplementedError, match="FSDP version 1") as caught:
+        Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=1))
     return str(caught.value)
 
 
 @pytest.mark.slow
-def test_sharding_raises_and_never_becomes_ddp(tmp_path):
-    assert all("fully_shard" in message for message in results(ask_for_sharding, 2, tmp_path))
+def test_sharding_that_cannot_run_raises_and_never_becomes_ddp():
+    assert all("fsdp_version=2" in message for message in results(ask_for_the_old_fsdp, 2))
 
 
 def train_on_uneven_inputs():

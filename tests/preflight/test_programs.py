@@ -46,7 +46,7 @@ def test_a_mesh_is_laid_over_the_slice(either, tmp_path, target, sides):
         import torch, torch.distributed as dist
         from torch_tpu._distributed import groups
         dist.init_process_group("tpu_dist")
-        places = groups.coordinates()
+        places = [place[:3] for _slice, place in groups.coordinates()]
         print("sides", [len(set(axis)) for axis in zip(*places)], len(set(map(tuple, places))))
         x = torch.ones(4, device="tpu")
         dist.all_reduce(x)

@@ -2,6 +2,7 @@
 
 #include <c10/core/DefaultDtype.h>
 
+#include <numeric>
 #include <unordered_map>
 
 #include "aten/dispatch/session.h"
@@ -10,6 +11,7 @@
 #include "hlo/elementwise.h"
 #include "hlo/inlining.h"
 #include "trace/open_ended.h"
+#include "trace/relay.h"
 
 namespace systole::aten {
 namespace {
@@ -18,6 +20,11 @@ using trace::Slot;
 
 const trace::Op& compiled_graph() {
   static const auto& op = *new trace::Op("a compiled graph");
+  return op;
+}
+
+const trace::Op& collectives_of_graph() {
+  static const auto& op = *new trace::Op("c10d::a compiled graph's collectives");
   return op;
 }
 
@@ -58,11 +65,18 @@ std::string layout_key(const Tensors& tensors, bool with_offsets) {
 }
 
 CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& function,
-                             const Tensors& inputs, c10::DeviceIndex device, bool with_offsets)
+                             const Tensors& inputs, c10::DeviceIndex device, bool with_offsets,
+                             bool with_collectives)
     : device_(device_at(device)) {
   std::vector<bool> exact(inputs.size());
-  auto attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
-  Tensors outputs = function(attempt->placeholders);
+  std::unique_ptr<Session> attempt;
+  const auto run = [&] {
+    attempt = nullptr;
+    attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
+    attempt->takes_collectives = with_collectives;
+    return function(attempt->placeholders);
+  };
+  Tensors outputs = run();
   // A result that views an input has to be made from that input's true strides.
   for (size_t i = 0; i < inputs.size(); ++i) {
     const at::Tensor& stand_in = attempt->placeholders[i];
@@ -70,11 +84,7 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
                std::ranges::any_of(
                    outputs, [&](const at::Tensor& output) { return output.is_alias_of(stand_in); });
   }
-  if (exact != std::vector<bool>(inputs.size())) {
-    attempt = nullptr;
-    attempt = std::make_unique<Session>(device_, inputs, with_offsets, exact);
-    outputs = function(attempt->placeholders);
-  }
+  if (exact != std::vector<bool>(inputs.size())) outputs = run();
   Session& session = *attempt;
 
   std::vector<Slot> results;
@@ -108,6 +118,8 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
   }
 
   fragment_ = trace::merge(session.tape, results);
+  collectives_ = session.collectives;
+  if (collectives_) relay_ = trace::relay_after(*fragment_);
   node_count_ = std::ssize(session.tape.nodes());
   may_never_end_ = trace::may_never_end(session.tape);
   words_ = session.tape.words();
@@ -123,7 +135,66 @@ CapturedGraph::CapturedGraph(const std::function<Tensors(const Tensors&)>& funct
   }
 }
 
-Tensors CapturedGraph::operator()(const Tensors& inputs) const {
+std::vector<Slot> CapturedGraph::read_operands(Recording& recording, const Tensors& inputs) const {
+  std::vector<Slot> slots;
+  for (const Operand& operand : operands_) {
+    slots.push_back(operand.constant ? recording.tape().use(operand.constant)
+                                     : read(recording, inputs.at(operand.input)));
+  }
+  return slots;
+}
+
+Slot CapturedGraph::record(Recording& recording, std::span<const Slot> operands,
+                           std::span<const int32_t> words) const {
+  const trace::Op& op = may_never_end_ ? trace::looping_graph_op() : compiled_graph();
+  return recording.record(op, fragment_, operands, words, precision_for(*fragment_), node_count_);
+}
+
+void CapturedGraph::keep_results(Recording& recording, Slot first, const Tensors& inputs,
+                                 const std::vector<c10::Storage>& storages) const {
+  for (const Write& change : writes_) write(recording, inputs[change.input], first + change.result);
+  for (size_t i = 0; i < storages.size(); ++i) {
+    if (storages_[i].result < 0) continue;
+    Allocation::containing(storages[i].data()).array =
+        recording.tape().array(first + storages_[i].result);
+  }
+}
+
+// It is recorded on an empty tape and cut off under one lock, so that no other op gets into its
+// program, whatever this rank or another thread does around it.
+bool CapturedGraph::run_with_peers(const Tensors& inputs,
+                                   const std::vector<c10::Storage>& storages) const {
+  // Inside `spmd_safe` its collectives join the open tape one by one.
+  if (trace::context.capture != nullptr || trace::spmd_depths.at(device_.index()) > 0 ||
+      fragment_->results.empty())
+    return false;
+  for (bool has_asked = false;;) {
+    device_.flush(trace::Cut::collective);
+    Recording recording(device_);
+    if (!recording.tape().empty()) continue;
+    const std::vector<Slot> operands = read_operands(recording, inputs);
+    auto key = CacheKey::of(fragment_->digest, precision_for(*fragment_), operands);
+    recording.tape().add_nodes_to(key);
+    const uint64_t fingerprint = KeyHash()(key.view());
+    trace::RendezvousPtr rendezvous = collectives_->start(fingerprint);
+    if (!rendezvous) {
+      recording.unlock();
+      if (std::exchange(has_asked, true) || !collectives_->agree_on(fingerprint)) return false;
+      continue;
+    }
+    std::vector<Slot> results(fragment_->results.size());
+    std::iota(results.begin(), results.end(),
+              record(recording, operands, with_fresh_keys(words_, random_words_, device_)));
+    const trace::Role role{collectives_->world_rank(), /*gives=*/true, /*takes=*/true};
+    keep_results(recording, recording.record(collectives_of_graph(), relay_, results, role.words()),
+                 inputs, storages);
+    recording.tape().set_rendezvous(std::move(rendezvous));
+    recording.flush(trace::Cut::collective);
+    return true;
+  }
+}
+
+std::optional<Tensors> CapturedGraph::operator()(const Tensors& inputs) const {
   for (const Warning& warning : warnings_) warn(warning);
   const OpScope scope;
   std::vector<c10::Storage> storages;
@@ -133,27 +204,16 @@ Tensors CapturedGraph::operator()(const Tensors& inputs) const {
                           : c10::IntArrayRef(fragment_->results[storage.result]->dims);
     storages.push_back(make_storage(device_, storage.bytes, dims));
   }
-  const std::vector<int32_t> words = with_fresh_keys(words_, random_words_, device_);
-
-  with_torch_errors([&] {
+  const bool has_run = with_torch_errors([&] {
+    if (collectives_) return run_with_peers(inputs, storages);
+    const std::vector<int32_t> words = with_fresh_keys(words_, random_words_, device_);
     Recording recording(device_);
-    std::vector<Slot> slots;
-    for (const Operand& operand : operands_) {
-      slots.push_back(operand.constant ? recording.tape().use(operand.constant)
-                                       : read(recording, inputs.at(operand.input)));
-    }
-    const trace::Op& op = may_never_end_ ? trace::looping_graph_op() : compiled_graph();
-    const Slot first =
-        recording.record(op, fragment_, slots, words, precision_for(*fragment_), node_count_);
+    const Slot first = record(recording, read_operands(recording, inputs), words);
     pass_on_random_words(random_words_);
-    for (const Write& change : writes_)
-      write(recording, inputs[change.input], first + change.result);
-    for (size_t i = 0; i < storages.size(); ++i) {
-      if (storages_[i].result < 0) continue;
-      Allocation::containing(storages[i].data()).array =
-          recording.tape().array(first + storages_[i].result);
-    }
+    keep_results(recording, first, inputs, storages);
+    return true;
   });
+  if (!has_run) return std::nullopt;
 
   Tensors outputs;
   for (const Output& output : outputs_) {

@@ -18,9 +18,11 @@ class CapturedGraph {
   // `function` may use only its arguments and new tensors, all on one device. If it needs a value,
   // for the host or for a fallback, this throws and nothing has changed.
   CapturedGraph(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
-                c10::DeviceIndex device, bool with_offsets);
+                c10::DeviceIndex device, bool with_offsets, bool with_collectives);
 
-  Tensors operator()(const Tensors& inputs) const;
+  // A graph with collectives is a program of its own, which all their ranks run. If they do not
+  // agree on it, this does nothing and returns nothing.
+  std::optional<Tensors> operator()(const Tensors& inputs) const;
   // A function from all the inputs to all the results, in their logical shapes. It cannot raise, so
   // where a check fails, its results are all NaN or the largest integer.
   static std::string text_of(const std::function<Tensors(const Tensors&)>& function,
@@ -48,8 +50,18 @@ class CapturedGraph {
     int input, result;
   };
 
+  std::vector<trace::Slot> read_operands(Recording& recording, const Tensors& inputs) const;
+  trace::Slot record(Recording& recording, std::span<const trace::Slot> operands,
+                     std::span<const int32_t> words) const;
+  void keep_results(Recording& recording, trace::Slot first, const Tensors& inputs,
+                    const std::vector<c10::Storage>& storages) const;
+  bool run_with_peers(const Tensors& inputs, const std::vector<c10::Storage>& storages) const;
+
   execute::Device& device_;
   hlo::FragmentPtr fragment_;
+  // Both are null unless it has collectives.
+  std::shared_ptr<trace::GraphCollectives> collectives_;
+  hlo::FragmentPtr relay_;
   int64_t node_count_ = 0;
   bool may_never_end_ = false;
   std::vector<Operand> operands_;

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from .._capture import LIBRARIES, is_ours, is_random
 from .._control_flow import ops
 from .._control_flow.body import is_pure
+from .collectives import is_collective, is_wait
 
 # A longer run of device ops is divided, since XLA's compiler might not return from it.
 MOST_NODES = 4096
@@ -46,9 +47,9 @@ def _can_be_captured(node: fx.Node) -> bool:
     return not _NEEDS_DATA & set(op.tags) or op is torch.ops.aten.index.Tensor
 
 
-def _device_of(node: fx.Node) -> torch.device | None:
+def _device_of(node: fx.Node, with_collectives: bool) -> torch.device | None:
     """The device on which the node can be part of a program."""
-    if not _can_be_captured(node):
+    if not (_can_be_captured(node) or (with_collectives and is_collective(node))):
         return None
     operands = [x for x in _tensors(*node.all_input_nodes) if not (x.is_cpu and x.dim() == 0)]
     devices = {tensor.device for tensor in operands + _tensors(node)}
@@ -72,14 +73,25 @@ def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def groups(nodes: list[fx.Node], on_host: Collection[str] = ()) -> list[Group]:
+def _with_followers(node: fx.Node, device: torch.device | None) -> list[fx.Node]:
+    """A tuple is taken apart where it is made, and a captured collective is waited for there."""
+    members = [node, *(user for user in node.users if user.target is operator.getitem)]
+    # The list grows as it is read, since a result may be waited for twice.
+    for member in members if device and is_collective(node) else ():
+        members.extend(filter(is_wait, member.users))
+    return members
+
+
+def groups(
+    nodes: list[fx.Node], on_host: Collection[str] = (), with_collectives: bool = False
+) -> list[Group]:
     """In the order to run them. The host's arithmetic moves aside, so that it splits no program."""
     done, early, current, late = [], Group(None), Group(None), Group(None)
     group_of: dict[fx.Node, Group] = {}
     for node in nodes:
         if node in group_of:
             continue
-        device = None if node.name in on_host else _device_of(node)
+        device = None if node.name in on_host else _device_of(node, with_collectives)
         waits = any(group_of.get(source) is current for source in node.all_input_nodes)
         arithmetic = node.name not in on_host and _is_host_arithmetic(node)
         # The host's current group may draw from the CPU's generator, and draws keep their order.
@@ -96,8 +108,7 @@ def groups(nodes: list[fx.Node], on_host: Collection[str] = ()) -> list[Group]:
             done += [early, current]
             early, current = Group(None), Group(device)
             group = current
-        # A tuple is taken apart where it is made.
-        for member in (node, *(user for user in node.users if user.target is operator.getitem)):
+        for member in _with_followers(node, device):
             group.nodes.append(member)
             group_of[member] = group
     return [group for group in (*done, early, current, late) if group.nodes]

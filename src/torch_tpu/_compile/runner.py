@@ -1,5 +1,6 @@
 """Runs an FX graph of ATen ops as captured segments, with calls on the host between them."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -11,7 +12,9 @@ from .. import _C, _settings
 from .._capture import BySignature, Function, Routine, Statement, capture, is_refusal, join
 from .._control_flow import ops
 from .._control_flow.body import Body, as_list, is_pure
+from .._distributed.groups import fusing_world
 from .._explain import capture_refusals
+from . import collectives
 from .grouping import groups
 from .strides import Order, in_order, order_of
 
@@ -35,9 +38,10 @@ class GraphRunner:
         self._result: Any = graph.output_node().args[0]
         self._outputs = graph.output_node().all_input_nodes
         nodes = [node for node in graph.nodes if node.op == "call_function"]
+        fuses = collectives.can_fuse(nodes)
         self._routine = Routine(
             graph.find_nodes(op="placeholder"),
-            list(map(_statement, nodes)) if op_by_op else _segmented(nodes, self._outputs),
+            list(map(_statement, nodes)) if op_by_op else _segmented(nodes, self._outputs, fuses),
             self._outputs,
             {node: _attribute(module, node) for node in graph.find_nodes(op="get_attr")},
         )
@@ -49,9 +53,12 @@ class GraphRunner:
 
 
 def _segmented(
-    nodes: list[fx.Node], results: Sequence[Any], on_host: Collection[str] = ()
+    nodes: list[fx.Node],
+    results: Sequence[Any],
+    with_collectives: bool,
+    on_host: Collection[str] = (),
 ) -> list[Statement]:
-    found = groups(nodes, on_host)
+    found = groups(nodes, on_host, with_collectives)
     joined = join([list(map(_statement, group.nodes)) for group in found], results)
     return [
         whole._replace(run=_Segment(whole, group.nodes, group.device)) if group.device else whole
@@ -133,7 +140,8 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 # Takes a segment's inputs, and those of them that are tensors, all on the device.
-_SegmentCall = Callable[[list[Any], list[Tensor]], list[Any]]
+# It returns None if its ranks do not agree on it.
+_SegmentCall = Callable[[list[Any], list[Tensor]], list[Any] | None]
 
 
 class _Segment:
@@ -142,6 +150,7 @@ class _Segment:
     def __init__(self, op_by_op: Statement, nodes: list[fx.Node], device: torch.device) -> None:
         self._op_by_op, self._nodes, self._device = op_by_op, nodes, device
         inputs: Sequence[Any] = op_by_op.inputs
+        self._has_collectives = any(map(collectives.is_collective, nodes))
         self._with_offsets = any(node.target in _BY_STRIDES for node in nodes)
         self._read_by_strides = _read_by_strides(nodes, inputs)
         self._calls = BySignature[_SegmentCall](self._with_offsets)
@@ -166,8 +175,20 @@ class _Segment:
         for position in self._to_upload:
             tensors[position] = tensors[position].to(self._device)
         numbers = [values[i] for i in self._numbers]
+        if self._has_collectives:
+            # A graph that is captured knows its groups, which another world has anew.
+            if (world := fusing_world()) is None:
+                return self._apart(values)
+            numbers.append(world)
         call = self._calls.get(tensors, numbers, lambda: self._capture(values, tensors))
-        return call(values, tensors)
+        results = call(values, tensors)
+        return self._apart(values) if results is None else results
+
+    @functools.cached_property
+    def _apart(self) -> Function:
+        """With each collective as a program of its own, for ranks whose graphs differ."""
+        _, inputs, outputs = self._op_by_op
+        return Routine(inputs, _segmented(self._nodes, outputs, with_collectives=False), outputs)
 
     def _capture(self, values: list[Any], tensors: list[Tensor]) -> _SegmentCall:
         def run(placeholders: list[Tensor]) -> list[Any]:
@@ -175,7 +196,8 @@ class _Segment:
             return self._op_by_op.run(list(given.values()))
 
         try:
-            captured = capture(run, tensors, self._device.index or 0, self._with_offsets)
+            index = self._device.index or 0
+            captured = capture(run, tensors, index, self._with_offsets, self._has_collectives)
         except RuntimeError as error:
             if "failed_node" not in vars(error) or not is_refusal(error):
                 raise
@@ -188,4 +210,5 @@ class _Segment:
         op: Any = next(node.target for node in self._nodes if node.name == name)
         capture_refusals[op.name()] += 1
         _, inputs, outputs = self._op_by_op
-        return Routine(inputs, _segmented(self._nodes, outputs, on_host={name}), outputs)
+        statements = _segmented(self._nodes, outputs, self._has_collectives, on_host={name})
+        return Routine(inputs, statements, outputs)

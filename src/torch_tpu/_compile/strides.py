@@ -105,7 +105,7 @@ def _without_values(op: Any, args: Any, kwargs: Any, device: torch.device) -> li
         return []
     try:
         with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
-            _C.capture(run, [], device.index or 0, False)
+            _C.capture(run, [], device.index or 0, False, False)
     except (RuntimeError, IndexError, ValueError) as error:
         # The op needs values or the CPU, or else it will raise this again when the graph runs.
         if "Systole has a bug:" in str(error):

@@ -1,192 +1,150 @@
-"""From torchrun's variables to libtpu's, for one process a chip."""
+"""Gives each rank its device, and sets libtpu's variables just before it is loaded.
 
+They are set no sooner because torchrun imports torch too, and its ranks would inherit them.
+"""
+
+import contextlib
 import dataclasses
-import math
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from _systole.chips import GENERATIONS, Generation
-from _systole.variables import BASE_PORT, TOPOLOGY
-
-from .. import _C
+from .. import _C, _libtpu
+from . import slices
 
 _MOST_RANKS_A_HOST = 64
-# Chips 0 to n - 1 of a host, on its grid.
-_HOST_GRIDS = {1: (1, 1, 1), 2: (2, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
-_USE_TORCHRUN = "Launch with torchrun, one process a chip."
 
 
-class _HostsUnknown(ValueError):
-    pass
+@dataclasses.dataclass
+class _Host:
+    # The generations of its TPU devices. Empty for any other plugin.
+    devices: Sequence[str] = ()
+    # Variables that the launcher left unset, and the process group has told us.
+    learned: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Its number among a job's slices, once the plugin has been told.
+    slice: int = 0
+    has_started: bool = False
+    is_open_only_for_group: bool = False
 
 
-# A TPU host's platform and chips, while its variables wait for the process group.
-_pending: list[tuple[_C.Platform, Sequence[str]]] = []
+_host = _Host()
 
 
 def ranks_on_host() -> int:
-    return _number(os.environ, "LOCAL_WORLD_SIZE", 1)
+    return slices.number(os.environ, "LOCAL_WORLD_SIZE", 1)
 
 
 def local_rank() -> int:
-    return _number(os.environ, "LOCAL_RANK")
+    return slices.number(os.environ, "LOCAL_RANK")
 
 
-def configure(platform: _C.Platform, chips: Sequence[str]) -> None:
-    """Gives a rank its one chip, under each index that `set_device(local_rank)` may name.
+def is_launched() -> bool:
+    return ranks_on_host() > 1 or slices.number(_known(), "WORLD_SIZE", 1) > 1
 
-    `chips` are the generations of the host's TPUs, and empty for any other plugin.
-    """
+
+def generation() -> str | None:
+    """Of this host's TPUs, if it has any."""
+    return _host.devices[0] if _host.devices else None
+
+
+def slice_number() -> int:
+    return _host.slice
+
+
+def configure(platform: _C.Platform, devices: Sequence[str]) -> None:
+    """Gives a rank its one device, under each index that `set_device(local_rank)` may name."""
     ranks_here = ranks_on_host()
     if ranks_here > 1:
         platform.device_count, platform.one_chip = min(ranks_here, _MOST_RANKS_A_HOST), True
-    if not chips:
-        return
-    _pending[:] = [(platform, chips)]
-    if ranks_here > 1 or _number(os.environ, "WORLD_SIZE", 1) > 1:
-        os.environ.update(libtpu_variables(os.environ, chips))
-        _pending.clear()
+    _host.devices = devices
+    if devices:
+        platform.before_open = _before_open
 
 
-def complete(store: Any, rank: int, world_size: int) -> None:
-    """Fills in what only the process group knows. A fault is raised at the device's first use."""
-    if world_size == 1 or not _pending or _C.is_open():
+def begin(rank: int, world_size: int) -> None:
+    """Raises if the job cannot start, before it waits for any rank.
+
+    A rank that has used the device already is waiting inside libtpu, so this one goes there too.
+    """
+    if not _is_to_join(rank, world_size):
         return
-    platform, chips = _pending.pop()
-    known = dict(os.environ, WORLD_SIZE=str(world_size))
-    if known.get("LOCAL_WORLD_SIZE") == str(world_size):
-        known.setdefault("LOCAL_RANK", str(rank))
     try:
-        try:
-            variables = libtpu_variables(known, chips)
-        except _HostsUnknown:
-            known["TPU_WORKER_HOSTNAMES"] = _exchange_host_names(store, known)
-            variables = libtpu_variables(known, chips)
-        os.environ.update(variables)
-        platform.error = ""
+        with contextlib.suppress(slices.HostsUnknown):
+            _variables()
+            _C.start_opening()
     except ValueError as error:
-        platform.error = str(error)
-    _C.configure(platform)
+        raise RuntimeError(str(error)) from None
 
 
-def _exchange_host_names(store: Any, known: Mapping[str, str]) -> str:
-    hosts = _number(known, "WORLD_SIZE") // _number(known, "LOCAL_WORLD_SIZE")
-    store.set(f"host/{_worker(known, hosts)}", socket.gethostname())
-    return ",".join(store.get(f"host/{worker}").decode() for worker in range(hosts))
+def open_with(group: _C.GroupSetup) -> None:
+    _host.is_open_only_for_group |= not _C.is_open()
+    group.open_together()
 
 
-def libtpu_variables(known: Mapping[str, str], chips: Sequence[str]) -> dict[str, str]:
-    """What this process needs to join its slice. A variable that is set already stays."""
-    world, ranks_here = _number(known, "WORLD_SIZE"), _number(known, "LOCAL_WORLD_SIZE")
-    local_rank = _number(known, "LOCAL_RANK")
-    listed = [chip for chip in known.get("TPU_VISIBLE_CHIPS", "").split(",") if chip]
-    # One chip is this rank's own, chosen by its launcher or by a parent process.
-    usable = listed if len(listed) > 1 else [str(chip) for chip in range(len(chips))]
-    if ranks_here > len(usable):
-        raise ValueError(
-            f"This host has {ranks_here} ranks but only {len(usable)} TPU chips. Each rank needs "
-            f"its own: pass --nproc-per-node {len(usable)}."
-        )
-    if local_rank >= ranks_here or world % ranks_here or world == 0:
-        raise ValueError(
-            f"LOCAL_RANK={local_rank}, LOCAL_WORLD_SIZE={ranks_here} and WORLD_SIZE={world} do not "
-            f"describe hosts with equal numbers of ranks. {_USE_TORCHRUN}"
-        )
-    hosts = world // ranks_here
-    if ranks_here not in _HOST_GRIDS or (hosts > 1 and ranks_here != len(chips)):
-        raise ValueError(
-            f"{ranks_here} ranks on each of {hosts} hosts do not fit the topology: they must be a "
-            f"rectangle of chips, and whole hosts if several. Pass --nproc-per-node {len(usable)}."
-        )
-    host_grid = _HOST_GRIDS[ranks_here]
-    if ranks_here == len(chips):
-        host_grid = _grid(known, "TPU_CHIPS_PER_HOST_BOUNDS") or host_grid
-    generation = GENERATIONS[chips[0]]
-    grid = host_grid if hosts == 1 else _slice_grid(known, generation, host_grid, world)
-    if math.prod(grid) != world or any(a % b for a, b in zip(grid, host_grid, strict=True)):
-        raise ValueError(
-            f"A world of {world} ranks does not fit the topology {_joined(grid, 'x')}, whose hosts "
-            f"have {_joined(host_grid, 'x')} chips. Launch one process for each chip of the slice, "
-            "or give its shape in TORCH_TPU_TOPOLOGY, as in 4x4."
-        )
-    worker, names = _worker(known, hosts), _host_names(known, hosts)
-    port = BASE_PORT.read(known)
-    addresses = [f"{name}:{port + i}" for name in names for i in range(ranks_here)]
-    derived = {
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-        "TPU_PROCESS_BOUNDS": _joined(grid),
-        "TPU_PROCESS_ADDRESSES": ",".join(addresses),
-        "TPU_PROCESS_PORT": str(port + local_rank),
-        "CLOUD_TPU_TASK_ID": str(worker * ranks_here + local_rank),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        # With these, libtpu has nothing to ask the cloud's metadata server.
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": f"{generation.accelerator_type}-{world * generation.cores}",
-        "TPU_CHIPS_PER_HOST_BOUNDS": _joined(host_grid),
-        "TPU_HOST_BOUNDS": _joined([a // b for a, b in zip(grid, host_grid, strict=True)]),
-        "TPU_WORKER_ID": str(worker),
-        "TPU_WORKER_HOSTNAMES": ",".join(names),
-    }
-    own = listed[0] if len(listed) == 1 else usable[local_rank]
-    return {k: known.get(k, v) for k, v in derived.items()} | {"TPU_VISIBLE_CHIPS": own}
+def note_use() -> None:
+    _host.is_open_only_for_group = False
 
 
-def _slice_grid(
-    known: Mapping[str, str], generation: Generation, host_grid: Sequence[int], world: int
-) -> tuple[int, ...]:
-    if given := TOPOLOGY.read(known) or _grid(known, "TPU_TOPOLOGY"):
-        return given
-    if hosts := _grid(known, "TPU_HOST_BOUNDS"):
-        return tuple(a * b for a, b in zip(hosts, host_grid, strict=True))
-    # The cloud's usual slices double the last of their shortest sides.
-    grid, axes = list(host_grid), (1, 0) if generation.is_flat else (2, 1, 0)
-    while math.prod(grid) < world:
-        grid[min(axes, key=grid.__getitem__)] *= 2
-    return tuple(grid)
+def is_open_only_for_group() -> bool:
+    if _host.is_open_only_for_group and any(map(_C.metrics().get, ["ops", "bytes_to_device"])):
+        note_use()
+    return _host.is_open_only_for_group
 
 
-def _worker(known: Mapping[str, str], hosts: int) -> int:
-    if hosts == 1:
-        return 0
-    name = "TPU_WORKER_ID" if "TPU_WORKER_ID" in known else "GROUP_RANK"
-    if (worker := _number(known, name)) >= hosts:
-        raise ValueError(f"{name}={worker}, but the world has only {hosts} hosts.")
-    return worker
+def find_hosts(store: Any, rank: int, world_size: int) -> None:
+    """The ranks tell each other their hosts' names, unless the platform has."""
+    if not _is_to_join(rank, world_size):
+        return
+    place = slices.Place.of(_known())
+    if place.hosts > 1 and not os.environ.get("TPU_WORKER_HOSTNAMES"):
+        store.set(f"host/{place.slice}/{place.host}", socket.gethostname())
+        names = store.multi_get([f"host/{place.slice}/{host}" for host in range(place.hosts)])
+        _host.learned["TPU_WORKER_HOSTNAMES"] = b",".join(names).decode()
 
 
-def _host_names(known: Mapping[str, str], hosts: int) -> list[str]:
-    if hosts == 1:
-        return ["localhost"]
-    if not known.get("TPU_WORKER_HOSTNAMES"):
-        raise _HostsUnknown(
-            "On several hosts, call init_process_group() before the tpu device is used, or list "
-            "the hosts in TPU_WORKER_HOSTNAMES."
-        )
-    if len(names := known["TPU_WORKER_HOSTNAMES"].split(",")) != hosts:
-        raise ValueError(
-            f"A world on {hosts} hosts does not fit the topology: TPU_WORKER_HOSTNAMES lists "
-            f"{len(names)}. Launch on every host of the slice."
-        )
-    return names
+def _is_to_join(rank: int, world_size: int) -> bool:
+    if not _host.devices or _host.has_started or world_size == 1:
+        return False
+    _host.learned["WORLD_SIZE"] = str(world_size)
+    if ranks_on_host() == world_size and "LOCAL_RANK" not in os.environ:
+        _host.learned["LOCAL_RANK"] = str(rank)
+    return True
 
 
-def _number(known: Mapping[str, str], name: str, default: int | None = None) -> int:
-    text = known.get(name)
-    if not text and default is not None:
-        return default
-    if not text:
-        raise ValueError(f"The launch variable {name} is not set. {_USE_TORCHRUN}")
-    if not text.isdecimal() or (name == "LOCAL_WORLD_SIZE" and int(text) == 0):
-        raise ValueError(f"The launch variable {name} cannot be {text!r}. {_USE_TORCHRUN}")
-    return int(text)
+def _known() -> dict[str, str]:
+    return {**os.environ, **_host.learned}
 
 
-def _grid(known: Mapping[str, str], name: str) -> tuple[int, int, int] | None:
-    """One of libtpu's variables that is written like our own topology."""
-    return dataclasses.replace(TOPOLOGY, name=name).read(known)
+def _own_name() -> str:
+    """A newer libtpu listens on its host's short name, and not on loopback."""
+    if _libtpu.has_handshake():
+        with contextlib.suppress(OSError):
+            socket.getaddrinfo(name := socket.gethostname().partition(".")[0], None)
+            return name
+    return "localhost"
 
 
-def _joined(sides: Sequence[int], separator: str = ",") -> str:
-    return separator.join(map(str, sides))
+def _variables() -> dict[str, str]:
+    _libtpu.check_version()
+    known = _known()
+    flags = {"LIBTPU_INIT_ARGS": _libtpu.init_args(known, joins_slice=is_launched())}
+    if is_launched():
+        return flags | slices.for_rank(known, _host.devices, _own_name())
+    return flags | slices.for_lone_process(known, _host.devices)
+
+
+def _before_open() -> tuple[str, str]:
+    """Returns why the plugin cannot be opened, and else the processes that it will wait for."""
+    if not _host.has_started:
+        try:
+            variables = _variables()
+        except ValueError as error:
+            return str(error).encode(errors="replace").decode(), ""
+        _host.has_started = True
+        _host.slice = int(variables["MEGASCALE_SLICE_ID"] or 0)
+        for name, value in variables.items():
+            os.environ[name] = value
+            if not value:
+                del os.environ[name]
+    return "", os.environ.get("TPU_PROCESS_ADDRESSES", "").replace(",", ", ")

@@ -7,6 +7,27 @@ from collections.abc import Sequence
 import torch
 
 
+def arrange_slices(
+    places: Sequence[tuple[int, Sequence[int]]], shape: Sequence[int], across: Sequence[int] | None
+) -> torch.Tensor:
+    """Each slice's ranks in `shape`, and the slices in `across`. The mesh has their product."""
+    numbers = sorted({number for number, _ in places})
+    across = across or [1] * len(shape)
+    if len(across) != len(shape) or math.prod(across) != len(numbers) or min(across, default=1) < 1:
+        raise ValueError(
+            f"dcn_mesh_shape={tuple(across)} must have a number for each dimension of the mesh "
+            f"{tuple(shape)}, and their product must be the job's number of slices, {len(numbers)}."
+        )
+    meshes = []
+    for number in numbers:
+        ranks = [rank for rank, (own, _) in enumerate(places) if own == number]
+        meshes.append(torch.tensor(ranks)[arrange([places[rank][1] for rank in ranks], shape)])
+    dims = len(shape)
+    blocks = torch.stack(meshes).reshape(*across, *shape)
+    blocks = blocks.permute([dim + part for dim in range(dims) for part in (0, dims)])
+    return blocks.reshape([a * b for a, b in zip(across, shape, strict=True)])
+
+
 def arrange(coordinates: Sequence[Sequence[int]], shape: Sequence[int]) -> torch.Tensor:
     """Ranks in `shape`, given each one's place. Later dimensions get the more compact blocks."""
     if math.prod(shape) != len(coordinates) or min(shape, default=0) < 1:

@@ -44,23 +44,24 @@ def _refuse_separate_copies(original: Any, self: Any, *args: Any, **kwargs: Any)
         )
 
 
-def _refuse_sharding(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    if self.device.type != "tpu" or self.num_processes == 1:
-        return
+def _allow_sharding(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    """accelerate shards a model only on the types of devices that it knows."""
+    from accelerate import DistributedType, PartialState
+
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments
-    parallelism = given.get("parallelism_config")
-    asked = {
-        "FSDP": given.get("fsdp_plugin") is not None,
-        "Megatron-LM": given.get("megatron_lm_plugin") is not None,
-        "a parallelism_config": parallelism is not None and parallelism.total_size > 1,
-    }
-    if names := [name for name, is_asked in asked.items() if is_asked]:
-        self._reset_state()
-        raise NotImplementedError(
-            f"accelerate offers {names[0]} only on devices that it knows. On the tpu, leave "
-            "it out to get DDP, or call torch.distributed.fsdp.fully_shard yourself."
-        )
+    fsdp, parallelism = given.get("fsdp_plugin"), given.get("parallelism_config")
+    megatron = given.get("megatron_lm_plugin")
+    if fsdp or megatron or (parallelism and parallelism.total_size > 1):
+        state = PartialState(given.get("cpu", False), **given.get("kwargs", {}))
+        if state.device.type == "tpu" and state.distributed_type == DistributedType.MULTI_CPU:
+            if megatron or (fsdp and fsdp.fsdp_version != 2):
+                raise NotImplementedError(
+                    f"{'Megatron-LM' if megatron else 'FSDP version 1'} does not run on the tpu. "
+                    "Ask for FSDP with fsdp_version=2, or for a parallelism_config."
+                )
+            # Nothing that it does for this type is particular to CUDA.
+            state.distributed_type = DistributedType.MULTI_GPU
+    original(self, *args, **kwargs)
 
 
 def _choose_ddp(original: Any, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -123,10 +124,10 @@ PATCHES = [
     ),
     _patch(
         "accelerate_sharding",
-        "accelerate refuses sharding that it would ignore, keeping the whole model on each chip",
+        "accelerate runs FSDP2 and tensor parallelism, and refuses sharding that it would ignore",
         {
             "accelerate.state:AcceleratorState.__init__(self, ..., fsdp_plugin, ..., "
-            "megatron_lm_plugin, ..., parallelism_config, ...)": _refuse_sharding
+            "megatron_lm_plugin, ..., parallelism_config, ...)": _allow_sharding
         },
     ),
     _patch(

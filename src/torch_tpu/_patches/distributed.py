@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._distributed import attempts, groups
+from .._distributed import attempts, groups, launch
 from .._distributed.groups import NAME, PROTOCOL, absent_chips
 from .patch import Patch
 
@@ -35,9 +35,12 @@ def _make_group(
 ) -> Any:
     is_ours = backend == dist.Backend.UNDEFINED or "tpu" in backend
     if is_ours and not global_ranks_in_group and not absent_chips:
+        launch.begin(group_rank, group_size)
         ours = dist.PrefixStore(PROTOCOL, store)
         number = attempts.agree(ours, group_rank, group_size, timeout or store.timeout)
         store = dist.PrefixStore(f"{PROTOCOL}/{number}", store)
+    if global_ranks_in_group:
+        groups.note_group(group_name, global_ranks_in_group)
     ranks = group_size, group_rank, global_ranks_in_group
     group, store = make(
         *ranks, backend, store, group_name, backend_options, timeout, *args, **kwargs
@@ -76,7 +79,8 @@ PATCHES = [
     ),
     Patch(
         "group_creation",
-        "A restarted job keeps its keys apart in the Store, and a group gets a default backend",
+        "The TPU opens with the world's group, a restarted job keeps its keys apart in the Store, "
+        "a group's siblings are noted, and it gets a default backend",
         {
             f"{_C10D}:_new_process_group_helper(group_size, group_rank, global_ranks_in_group, "
             "backend, store, group_name, backend_options, timeout, ...)": _make_group

@@ -1,12 +1,13 @@
-"""Keeps the tpu's random state in a Trainer's checkpoint. transformers lists devices by name."""
+"""Makes transformers, which lists devices by name, treat the tpu as it treats a GPU."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import _tpu
-from .patch import Patch, When
+from .patch import Patch, When, wrap
 
 
 def _file(trainer: Any, folder: str) -> Path:
@@ -25,7 +26,28 @@ def _load(original: Any, trainer: Any, checkpoint: str | None) -> None:
         _tpu.set_rng_state_all(torch.load(file, weights_only=True)[: _tpu.device_count()])
 
 
+def _bind_own_index(original: Any, device_type: str, local_rank: int) -> Any:
+    """It expects every rank's chip at index 0, and would load the weights there."""
+    if device_type == "tpu" and local_rank < _tpu.device_count():
+        _tpu.set_device(local_rank)
+    return original(device_type, local_rank)
+
+
+def _adapt_sharded_loading() -> None:
+    utils = sys.modules["transformers.distributed.utils"]
+    # Versions without it use the local rank.
+    if hasattr(utils, "_bind_local_device"):
+        wrap(utils, "_bind_local_device", _bind_own_index)
+
+
 PATCHES = [
+    Patch(
+        "transformers_local_rank",
+        "A model that is sharded as it loads goes to the device of its local rank",
+        function=_adapt_sharded_loading,
+        after="transformers.distributed.utils",
+        checked_with="transformers 5.27",
+    ),
     Patch(
         "trainer_random_state",
         "`Trainer` saves and restores the device's random state",
@@ -35,5 +57,5 @@ PATCHES = [
         },
         when=When.FIRST_USE,
         checked_with="transformers 5.27",
-    )
+    ),
 ]

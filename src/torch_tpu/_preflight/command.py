@@ -17,7 +17,7 @@ from typing import IO
 from _systole import variables
 from _systole.chips import Slice
 
-from .. import _C
+from .. import _C, _libtpu
 from . import bundle, files, page, report, targets, wording
 from .compiling import Libtpu, Outcome
 from .trace import Job, Trace
@@ -114,6 +114,7 @@ def _compile(libtpu: Libtpu, trace: Trace, serialize: bool) -> dict[int, Outcome
 
 def _write_bundle(path: Path, job: Job, trace: Trace, outcomes: dict[int, Outcome]) -> int:
     executables = {}
+    _libtpu.set_flags()
     for number, program in trace.programs.items():
         if analysis := outcomes[number].analysis:
             key = _C.tpu_cache_key(targets.library(), job.kind, program.text, program.options)

@@ -72,9 +72,7 @@ def _load(target: Slice) -> _C.Topology:
 def _describe(target: Slice) -> tuple[list[Chip], str, int]:
     topology = _load(target)
     capacity = int(topology.attributes()["device_memory_bytes_limit"])
-    # A rank has the first device of its chip.
-    chips = {tuple(place): id for id, place in sorted(_C.chips_of(topology), reverse=True)}
-    return sorted((id, list(place)) for place, id in chips.items()), topology.kind(), capacity
+    return targets.ranks_of(target, _C.chips_of(topology)), topology.kind(), capacity
 
 
 def _compile(text: str, target: Slice, options: dict[str, Option], serialize: bool) -> Outcome:

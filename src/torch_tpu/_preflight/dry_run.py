@@ -81,7 +81,7 @@ def main(job_file: str) -> None:
     if job.shapes_only:
         on_request.PREFLIGHT_SHAPES.apply(host_placeholders.install)
     if job.target.chips > 1:
-        groups.stand_in_for_world(job.ranks)
+        groups.stand_in_for_world(job.ranks, generation=job.target.generation)
         if job.shapes_only:
             on_request.PREFLIGHT_AGREEMENTS.apply(agreements.install)
     watcher = Watcher(job.steps)

@@ -147,14 +147,8 @@ def _program(job: Job, number: int, trace: Trace, outcome: Outcome, launches: in
         row["error"], row["too_large"] = outcome.error, outcome.too_large
         row["culprit"] = {"op": culprit.op, "line": culprit.line} if culprit else None
         return row
-    sent = (
-        tiles.bytes_of(type)
-        for call in program.calls
-        if _is_collective(call)
-        for type in call.results
-    )
     row |= {
-        "collective_bytes": sum(sent),
+        "collective_bytes": program.work.collective_bytes,
         "product_flops": program.work.flops,
         "product_seconds": program.work.as_bf16 / facts.bf16_flops_per_second,
         "has_loop": any(call.has_loop for call in program.calls),
@@ -181,10 +175,8 @@ def _step_estimate(job: Job, trace: Trace, programs: dict[int, Report]) -> Repor
     """Of the last step of training, the costliest step of another loop, or else the whole run."""
     if not programs or any(row["error"] for row in programs.values()):
         return None
-    steps = [
-        [programs[launch.program] for launch in trace.launches[start:end]]
-        for start, end in itertools.pairwise([0, *(trace.step_ends or [len(trace.launches)])])
-    ]
+    spans = list(itertools.pairwise([0, *(trace.step_ends or [len(trace.launches)])]))
+    steps = [[programs[launch.program] for launch in trace.launches[slice(*at)]] for at in spans]
     time = "product_seconds" if job.no_compile else "roofline_seconds"
     costs = [sum(row[time] for row in rows) for rows in steps]
     index = len(steps) - 1 if trace.has_optimizer else costs.index(max(costs))
@@ -192,11 +184,20 @@ def _step_estimate(job: Job, trace: Trace, programs: dict[int, Report]) -> Repor
     known = ["collective_bytes", "product_flops", "product_seconds"]
     known += [] if job.no_compile else _COMPILED_COSTS
     totals: Report = {name: sum(row[name] for row in rows) for name in known}
+    start, end = spans[index]
+    # A read that ends a step is its last act. After an optimizer's step, it begins the next.
+    first, last = (start, end - 1) if trace.has_optimizer else (start + (index > 0), end)
     return {
         **dict.fromkeys(_COMPILED_COSTS),
         **totals,
         "step": index + 1 if trace.step_ends else None,
         "launches": len(rows),
+        "programs": len({row["number"] for row in rows}),
+        "host_reads": sum(first <= at <= last for at in trace.reads_at),
+        "launches_with_collectives": sum(row["collective_bytes"] > 0 for row in rows),
+        "collective_bytes_with_products": sum(
+            row["collective_bytes"] for row in rows if row["product_flops"] or row["calls_jax"]
+        ),
         "has_loop": any(row["has_loop"] for row in rows),
         "calls_jax": any(row["calls_jax"] for row in rows),
     }

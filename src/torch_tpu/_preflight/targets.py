@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from _systole.chips import Slice
 
-from .. import _C, _platform, _settings
+from .. import _C, _libtpu, _platform, _settings
 from .._distributed.groups import Chip
 
 
@@ -31,25 +31,32 @@ class Analysis:
 
 
 def as_published(target: Slice) -> tuple[list[Chip], str, int]:
-    """What `Libtpu.describe` gives, with the chips numbered along x, then y, then z."""
-    x, y, z = (*map(int, target.shape.split("x")), 1)[:3]
-    places = (list(reversed(place)) for place in itertools.product(range(z), range(y), range(x)))
-    return list(enumerate(places)), target.facts.kind, target.facts.hbm_bytes
+    """What `Libtpu.describe` gives, with the devices numbered along cores, x, y and then z."""
+    x, y, z, cores = map(range, (*target.grid, 1)[:4])
+    places = [[i, j, k, core] for k, j, i, core in itertools.product(z, y, x, cores)]
+    return ranks_of(target, list(enumerate(places))), target.facts.kind, target.facts.hbm_bytes
+
+
+def ranks_of(target: Slice, devices: list[Chip]) -> list[Chip]:
+    """A script for one chip has no launcher, and uses its first device."""
+    return sorted(devices)[: 1 if target.chips == 1 else None]
 
 
 def library() -> str:
+    _libtpu.check_version()
     try:
         return _platform.library_of("tpu")
     except ValueError:
         raise ValueError(
-            "Compiling for a TPU needs libtpu. Run `pip install 'libtpu>=0.0.42'`."
+            f"Compiling for a TPU needs libtpu. Run `pip install '{_libtpu.REQUIREMENT}'`."
         ) from None
 
 
 @functools.cache
 def topology(target: Slice) -> _C.Topology:
     """Loads libtpu into this process, and keeps it from asking the cloud about the host."""
-    os.environ.update(_platform.OFFLINE_LIBTPU, TPU_LOG_DIR="disabled")
+    os.environ.update(_libtpu.OFFLINE, TPU_LOG_DIR="disabled")
+    _libtpu.set_flags()
     options: dict[str, str | list[int]] = {}
     if target.generation == "v4":
         # On a v4 host, PJRT joins a chip's two cores into one device.

@@ -52,6 +52,8 @@ class Work(NamedTuple):
     # The FLOPs of bfloat16 that take as long.
     as_bf16: float
     calls_jax: bool
+    # What its collectives bring to the chip.
+    collective_bytes: int
 
 
 class Call(NamedTuple):
@@ -105,6 +107,8 @@ class Trace:
     step_ends: list[int] = dataclasses.field(default_factory=list)
     has_optimizer: bool = False
     most_tensor_bytes: int = 0
+    # The count of launches at each of the host's reads.
+    reads_at: list[int] = dataclasses.field(default_factory=list)
     # Counts by (line, type), and by (line, op, reason).
     reads: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
     fallbacks: dict[tuple[str, str, str], int] = dataclasses.field(default_factory=dict)

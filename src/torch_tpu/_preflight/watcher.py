@@ -68,6 +68,7 @@ class Watcher:
         # By autograd's number for a node, the site of its forward op.
         self.forward_sites: dict[int, int] = {}
         self.reads: collections.Counter[tuple[int, str]] = collections.Counter()
+        self.reads_at: list[int] = []
         self.fallbacks: collections.Counter[tuple[int, str, str]] = collections.Counter()
         self.misses: dict[int, tuple[str, str, bool]] = {}
         self.first_seen: dict[tuple[object, int], int] = {}
@@ -103,6 +104,7 @@ class Watcher:
         A number is 1, which is a valid count, divisor and index. A flag says that all is well.
         """
         self.reads[self._site(), type] += 1
+        self.reads_at.append(_C.metrics()["launches"])
         return op.startswith(_REASSURING) if type.startswith("i1[") else "non_finite" not in op
 
     @_untraced
@@ -179,6 +181,7 @@ class Watcher:
             step_ends=self._steps(),
             has_optimizer=bool(self.stepped),
             most_tensor_bytes=torch.accelerator.max_memory_allocated(),
+            reads_at=self.reads_at,
             reads={(lines[site], type): n for (site, type), n in self.reads.items()},
             fallbacks={(lines[site], op, why): n for (site, op, why), n in self.fallbacks.items()},
             names=self.names,

@@ -1,5 +1,6 @@
 """The report in words and tables, and its form on a terminal."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -82,7 +83,9 @@ def _step(report: Report) -> list[tuple[str, str]]:
         if step["calls_jax"]:
             bound += "; functions from JAX, such as flash attention, are not counted"
     if step["collective_bytes"]:
+        share = step["collective_bytes_with_products"] / step["collective_bytes"]
         work += f", {size(step['collective_bytes'])} from collectives"
+        work += f" ({math.floor(100 * share)}% in programs with products)"
     if step["has_loop"]:
         bound += "; a loop in a program counts once"
     return [*facts, (which, f"{_count(step['launches'], 'launch')}; {work}"), (name, bound)]

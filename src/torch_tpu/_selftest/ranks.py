@@ -36,8 +36,8 @@ def _slice() -> None:
         raise Skipped(
             "ranks meet over Gloo here, so libtpu's start and XLA's collectives are untried"
         )
-    places = groups.coordinates()
-    require(len(set(map(tuple, places))) == len(places), f"the chips' coordinates are {places}")
+    places = [(number, *place) for number, place in groups.coordinates()]
+    require(len(set(places)) == len(places), f"the chips' coordinates are {places}")
 
 
 def _all_reduce(dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from .. import _C
+from .._distributed import launch
 
 Device = torch.device | str | int | None
 
@@ -30,11 +31,16 @@ def device_count() -> int:
 
 
 def is_initialized() -> bool:
-    return _C.is_open()
+    """As on CUDA, choosing a device counts and making a process group does not.
+
+    Until then, `DeviceMesh` chooses the local rank's, and a fake tensor on "tpu" gets index 0.
+    """
+    return current_device() != 0 or (_C.is_open() and not launch.is_open_only_for_group())
 
 
 def init() -> None:
     """Opens the plugin now, and not when the first tensor is made."""
+    launch.note_use()
     _C.open()
 
 

@@ -48,14 +48,13 @@ def topology_aware_mesh(
 ) -> _torch.Tensor:
     """Ranks for a `DeviceMesh`, in which the last dimension's groups are neighbouring chips.
 
-    All ranks must call it. The last two arguments change nothing: a side of the grid is split
-    where it has to be, and the groups of the last dimension are always contiguous.
+    All ranks must call it. On several slices, `mesh_shape` is one slice's and `dcn_mesh_shape`
+    says how many slices lie along each dimension. The last two arguments change nothing: a side of
+    the grid is split where it has to be, and the groups of the last dimension are contiguous.
     """
-    if any(slices != 1 for slices in dcn_mesh_shape or ()):
-        raise NotImplementedError("A job runs on one slice, so dcn_mesh_shape must be all ones.")
     from .._distributed import groups
 
-    return _mesh.arrange(groups.coordinates(), mesh_shape)
+    return _mesh.arrange_slices(groups.coordinates(), mesh_shape, dcn_mesh_shape)
 
 
 def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None = None) -> None:
