@@ -232,6 +232,24 @@ def test_a_subgroup_runs_while_the_other_chips_do_nothing():
     assert run(only_one_pair, 4) == [[1] * 4, [2] * 4, [7] * 4, [7] * 4]
 
 
+def one_stays_away(rank):
+    """A program that all have run before is launched with no roll call."""
+    x = torch.ones(4).to("tpu")
+    for _ in range(2):
+        dist.all_reduce(x)
+    x.cpu()
+    dist.all_reduce(torch.ones(1))
+    simulator.set_patience(0.2)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"chips \[1\] did not make this launch"):
+            dist.all_reduce(x)
+            x.cpu()
+
+
+def test_the_simulator_refuses_a_launch_that_an_assigned_chip_does_not_make():
+    run(one_stays_away, 2)
+
+
 def in_a_pair_of(rank, store, size):
     dist.init_process_group(store=store, rank=rank, world_size=size, timeout=seconds(100))
     pair = dist.new_group([0, 1])

@@ -40,6 +40,27 @@ def test_one_process_stands_for_a_rank(either, tmp_path, target, flags):
 
 
 @pytest.mark.slow
+def test_a_compiled_layer_and_its_collectives_are_one_program_at_any_depth(either, tmp_path):
+    path, steps, counts = PROJECT / "tools" / "llama_simple_fsdp.py", [], []
+    for layers in (3, 12):
+        arguments = "--json", "--shapes-only", "--steps", 3, path, "tiny", f"--layers={layers}"
+        done = either(*arguments, target="v6e-8", TORCH_TPU_DUMP_DIR=tmp_path / str(layers))
+        assert done.status == 0, done.err
+        steps.append(done.report["step_estimate"])
+        # The optimizer's step is one program while it is short, and else a few that repeat.
+        counts.append(
+            sum(bool(x["collective_bytes"] or x["product_flops"]) for x in done.report["programs"])
+        )
+    shallow, deep = steps
+    assert counts[0] == counts[1]
+    assert deep["launches_with_collectives"] - shallow["launches_with_collectives"] == 2 * 9
+    assert deep["collective_bytes_with_products"] >= 0.9 * deep["collective_bytes"]
+    parts = "dot_general", "all_gather", "all_reduce"
+    layers = [x for x in dumps_in(tmp_path / "3").values() if all(part in x for part in parts)]
+    assert {"reduce_scatter" in text for text in layers} == {False, True}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target, sides", [("v6e-8", [2, 4, 1]), ("v5p-16", [2, 2, 4])])
 def test_a_mesh_is_laid_over_the_slice(either, tmp_path, target, sides):
     source = """

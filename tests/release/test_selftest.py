@@ -129,9 +129,9 @@ def test_the_report_holds_nothing_private(monkeypatch):
 @pytest.mark.slow
 def test_the_forms_hold_each_op_that_one_device_can_run():
     rows = re.findall(r'ROW\(\w+, "([\w.]+)"', (PROJECT / "csrc/hlo/opcode.h").read_text())
-    collectives = {"all_gather", "all_reduce", "all_to_all", "reduce_scatter", "collective_permute"}
+    collectives = {"all_gather", "all_reduce", "all_to_all", "reduce_scatter"}
     # A pass rewrites the first, and the stage "kernels" has the second.
-    others = {"systole.mask_bits", "func.call", "replica_id"}
+    others = {"systole.mask_bits", "func.call"}
     with compiling_for_tpu() as texts:
         for _, check in ops.forms(quick=False):
             check()
