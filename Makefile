@@ -111,7 +111,7 @@ define run_simulated
 	$(PYTEST_SIMULATED) tests/simulated $(1)
 	$(PYTEST_SIMULATED) -m 'not slow' tests/conformance/test_slice.py \
 	  tests/runtime/test_dynamic_shapes.py tests/integrations/test_growing_lengths.py \
-	  tests/integrations/test_examples.py $(1)
+	  tests/integrations/test_examples.py tests/features $(1)
 endef
 
 test-simulated: setup

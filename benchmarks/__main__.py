@@ -20,6 +20,7 @@ from .compilation import disk_cache, many_programs
 from .distributed import large_worlds, two_ranks
 from .dynamic_shapes import bounded_steps, growing_cache
 from .eager_modes import memory, row_write, tiny_ops
+from .features import flex_attention, fused_loss, int8_weights, sparse_steps
 from .parts import Options, Part, Row, Rows
 from .pipeline import pipeline
 from .real_models import bytes_moved, compile_by_depth, decoding, ten_times
@@ -44,6 +45,10 @@ BENCHMARKS = {
         many_programs,
         pipeline,
         long_attention,
+        flex_attention,
+        sparse_steps,
+        int8_weights,
+        fused_loss,
         two_ranks,
         large_worlds,
     )

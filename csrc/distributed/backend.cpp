@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "distributed/operations.h"
+#include "distributed/sparse.h"
 
 namespace systole::distributed {
 namespace {
@@ -101,6 +102,10 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    if (only(tensors).is_sparse()) {
+      all_reduce_sparse(with(options), tensors[0], options.reduceOp);
+      return work({}, tensors);
+    }
     return work({all_reduce(with(options), only(tensors), options.reduceOp)}, tensors);
   }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {

@@ -60,6 +60,10 @@ def step_or_restore(optimizer: Optimizer, step: Callable[[], Any], has_closure: 
     weights = [weight for weight in everywhere if weight.device.type == "tpu"]
     if not weights:
         return step()
+    for weight in weights:
+        # This reads and checks its indices. Inside the step, that would copy the whole table.
+        if weight.is_leaf and weight.grad is not None and weight.grad.is_sparse:
+            weight.grad = weight.grad.coalesce()
     states = list(optimizer.state.values())
     if len(weights) < len(everywhere):
         # Weights elsewhere would be costly to copy. So first see that nothing has failed.

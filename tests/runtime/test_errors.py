@@ -153,12 +153,6 @@ def test_a_device_that_does_not_exist():
         torch.ones(1, device="tpu:99")
 
 
-def test_a_sparse_gradient_names_the_way_out():
-    embedding = torch.nn.Embedding(3, 2, sparse=True).to("tpu")
-    with pytest.raises(NotImplementedError, match="sparse=False"):
-        embedding(torch.tensor([1], device="tpu")).sum().backward()
-
-
 def test_an_unknown_mode():
     with pytest.raises(ValueError, match="debug, strict, fused"):
         torch.tpu.eager_mode = "lazy"

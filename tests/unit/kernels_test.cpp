@@ -18,20 +18,23 @@ struct PairArithmetic : FloatArithmetic<16> {
   }
 };
 
-// Small whole numbers, in both dtypes.
+// Small whole numbers, in each dtype.
 struct Array {
   Array(int64_t count, std::mt19937& random) {
     for (int64_t i = 0; i < count; ++i) {
       floats.push_back(static_cast<float>(random() % 7) - 3);
       narrow.push_back(std::bit_cast<uint32_t>(floats.back()) >> 16);
+      bytes.push_back(static_cast<int8_t>(floats.back()));
     }
   }
   const void* as(DType dtype) const {
+    if (dtype == i8) return bytes.data();
     return dtype == f32 ? static_cast<const void*>(floats.data()) : narrow.data();
   }
 
   std::vector<float> floats;
   std::vector<uint16_t> narrow;
+  std::vector<int8_t> bytes;
 };
 
 float element(const Array& array, const Matrices& all, int64_t matrix, int64_t line, int64_t k) {
@@ -76,7 +79,8 @@ TEST_CASE("tiles of each width multiply matrices in each layout") {
       const DType dtype = round % 2 == 0 ? f32 : bf16;
       const Product product{
           matrix(rows, depth), matrix(columns, depth), {0, {}, {{rows, columns}}}};
-      check_product(tiles, {.left = dtype, .right = dtype, .parts = {product}}, random);
+      const DType right = round % 3 == 2 ? i8 : dtype;
+      check_product(tiles, {.left = dtype, .right = right, .parts = {product}}, random);
     }
     const int64_t lanes = 55, rows = 8, depth = 70;
     const Product by_lanes{{0, {{lanes, 1}}, {{rows, lanes}}, {{depth, rows * lanes}}},

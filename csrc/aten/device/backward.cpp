@@ -31,7 +31,10 @@ class Pass {
       const at::Tensor& leaf = static_cast<autograd::AccumulateGrad*>(node)->variable;
       if (!leaf.defined() || leaf.device() != torch_device(device_)) continue;
       part.leaves.push_back(leaf);
-      part.gradients.push_back(leaf.grad());
+      // Adding to a sparse gradient replaces its parts, which a shallow copy keeps.
+      const at::Tensor& gradient = leaf.grad();
+      part.gradients.push_back(gradient.defined() && gradient.is_sparse() ? gradient.variable_data()
+                                                                          : gradient);
     }
     part.snapshot.emplace(Snapshot::Phase::backward, part.gradients, &device_);
   }

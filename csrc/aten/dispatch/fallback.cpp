@@ -40,8 +40,9 @@ c10::Device device_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
 
 // Keeps the strides of a result, which some ops promise.
 at::Tensor to_device(const at::Tensor& tensor, c10::Device device) {
-  TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_quantized(),
-                              "the tpu device has only dense tensors. Run this op on the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      tensor.layout() == at::kStrided && !tensor.is_quantized(),
+      "tpu lacks this op, whose result is sparse or quantized. Run it on the CPU");
   return tensor.to(device);
 }
 
@@ -60,8 +61,8 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
 void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       false, op.operator_name(),
-      " cannot run on tpu, which has no sparse, quantized or strided nested "
-      "tensors. Use dense ones (sparse=False), or keep these on the CPU");
+      " cannot run on tpu for a sparse, quantized or strided nested tensor. Use to_dense(), "
+      "torchao or layout=torch.jagged, or keep this tensor on the CPU");
 }
 
 [[maybe_unused]] const bool layouts_refused = [] {

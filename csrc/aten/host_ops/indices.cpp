@@ -68,6 +68,17 @@ at::Tensor count_bins(const at::Tensor& self, const std::optional<at::Tensor>& w
       .toTensor();
 }
 
+at::Tensor padded_to_jagged(const at::Tensor& padded, at::TensorList offsets,
+                            std::optional<int64_t> total) {
+  TORCH_CHECK(offsets.size() == 1 && offsets[0].dim() == 1 && offsets[0].numel() > 0,
+              "_padded_dense_to_jagged_forward(): expected one vector of offsets");
+  TORCH_CHECK(padded.dim() >= 2 && padded.size(0) == offsets[0].numel() - 1,
+              "_padded_dense_to_jagged_forward(): ", offsets[0].numel(),
+              " offsets do not fit a batch of sizes ", padded.sizes());
+  if (!total) total = read_size(offsets[0][-1], padded.size(0) * padded.size(1));
+  return call_op("systole::padded_to_jagged", {padded, offsets, *total})[0].toTensor();
+}
+
 // The values, the inverse and the counts. Those not asked for are empty.
 using Unique = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
@@ -119,6 +130,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
          });
   m.impl("repeat_interleave.Tensor", repeat_indices);
   m.impl("bincount", count_bins);
+  m.impl("_padded_dense_to_jagged_forward", padded_to_jagged);
   m.impl("_unique", [](const at::Tensor& self, bool /*sorted*/, bool with_inverse) {
     const Unique found = find_unique(self, {}, false, with_inverse, false);
     return std::tuple(std::get<0>(found), std::get<1>(found));

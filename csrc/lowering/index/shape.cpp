@@ -192,6 +192,7 @@ Value unfold_backward(const Tensor& grad, const Dims& sizes, int64_t dim, int64_
 const Lowerings lowerings{
     {"systole::place_(Tensor(a!) self, Tensor[] parts, int dim, Scalar start) -> Tensor(a!)",
      place},
+    {"systole::barrier(Tensor self) -> Tensor", [](const Tensor& self) { return barrier(self); }},
     {"tril", triangle<false>},
     {"triu", triangle<true>},
     {"flip", ordered<like_first, flip>},

@@ -115,14 +115,25 @@ Values embedding_bag(const Tensor& weight, const Tensor& ids, const Tensor& offs
           reduced[1].to(index)};
 }
 
+// The gradient of each row that went into a sum or a mean, in its opmath dtype.
+Value bag_rows_backward(const Tensor& grad, const Tensor& ids, const Tensor& offset2bag,
+                        const Tensor& sizes, int64_t mode, const Tensor& scales,
+                        int64_t padding_id) {
+  Value g = widen(grad);
+  if (mode == kMean) g = g / maximum(column_of(sizes).to(i32), 1).to(g.dtype());
+  const Value bag = bags_of(offset2bag, g.size(0), ids, padding_id);
+  const Value rows = take_rows(pad_dim(g, 0, 0, 1, 0), bag + 1);
+  return scales.defined() ? rows * column_of(widen(scales)) : rows;
+}
+
 Value bag_dense_backward(const Tensor& grad, const Tensor& ids, const Tensor& offset2bag,
                          const Tensor& sizes, const Tensor& winners, int64_t count,
                          bool by_frequency, int64_t mode, const Tensor& scales,
                          int64_t padding_id) {
   const DType dtype = common_float({grad, scales});
   require(grad.rank() == 2, "the gradient must be a matrix");
-  Value g = widen(grad);
   if (mode == kMax) {
+    const Value g = widen(grad);
     const Value id = select(column_of(sizes) > 0, winners.to(index_type(count)), -1);
     const auto totals = [&](const Value& at, int64_t size) {
       return put_along(zeros({size, g.size(1)}, g.dtype()), 0, at, g, std::plus<>()).to(dtype);
@@ -134,20 +145,8 @@ Value bag_dense_backward(const Tensor& grad, const Tensor& ids, const Tensor& of
       return put_once_along(x, 0, slots.used_index(), updates);
     })(none, totals(slots.of_index, g.size(0)), nullptr);
   }
-  if (mode == kMean) g = g / maximum(column_of(sizes).to(i32), 1).to(g.dtype());
-  const Value bag = bags_of(offset2bag, g.size(0), ids, padding_id);
-  Value rows = take_rows(pad_dim(g, 0, 0, 1, 0), bag + 1);
-  if (scales.defined()) rows = rows * column_of(widen(scales));
-  return table_gradient(rows, ids, count, padding_id, by_frequency, dtype);
-}
-
-Value bag_backward(const Tensor& grad, const Tensor& ids, Unused /*offsets*/,
-                   const Tensor& offset2bag, const Tensor& sizes, const Tensor& winners,
-                   int64_t count, bool by_frequency, int64_t mode, bool sparse,
-                   const Tensor& scales, int64_t padding_id) {
-  require(!sparse, "the device has no sparse tensors");
-  return bag_dense_backward(grad, ids, offset2bag, sizes, winners, count, by_frequency, mode,
-                            scales, padding_id);
+  return table_gradient(bag_rows_backward(grad, ids, offset2bag, sizes, mode, scales, padding_id),
+                        ids, count, padding_id, by_frequency, dtype);
 }
 
 Value bag_scales_backward(const Tensor& grad, const Tensor& weight, const Tensor& ids,
@@ -166,7 +165,9 @@ const Lowerings lowerings{
     {"embedding_renorm_", embedding_renorm},
     {"_embedding_bag", embedding_bag},
     {"_embedding_bag_forward_only", embedding_bag},
-    {"_embedding_bag_backward", bag_backward},
+    {"systole::embedding_bag_rows_backward(Tensor grad, Tensor indices, Tensor offset2bag, "
+     "Tensor bag_size, int mode, Tensor? per_sample_weights, int padding_idx) -> Tensor",
+     bag_rows_backward},
     {"_embedding_bag_dense_backward", bag_dense_backward},
     {"_embedding_bag_per_sample_weights_backward", bag_scales_backward},
 };

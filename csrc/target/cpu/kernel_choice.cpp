@@ -93,10 +93,7 @@ class KernelChooser final : public StridedRebuilder {
     }
     Values results = by_kernel(instruction, operands);
     if (!results.empty() && results[0].defined()) return results;
-    const Values read = read_by(instruction, operands);
-    ++depth_;
-    results = follow(instruction, read);
-    --depth_;
+    results = follow(instruction, read_by(instruction, operands));
     if (instruction.opcode == Opcode::bitcast_convert && results[0].rank() == operands[0].rank())
       bitcast_from_[results[0].id()] = operands[0];
     return results;
@@ -128,7 +125,7 @@ class KernelChooser final : public StridedRebuilder {
   // made in a region cannot be used outside it.
   Values read_by(const Instruction& instruction, const Values& operands) {
     if (!reads_all(instruction, operands)) return operands;
-    if (instruction.opcode != Opcode::slice || depth_ > 0) return copied_where_faster(operands);
+    if (instruction.opcode != Opcode::slice || is_in_region()) return copied_where_faster(operands);
     Value& copy = copies_for_slices_[operands[0].id()];
     if (!copy.defined()) copy = copied_if_faster(operands[0]);
     return {copy};
@@ -237,7 +234,6 @@ class KernelChooser final : public StridedRebuilder {
   }
 
   std::unordered_map<Id, Value> bitcast_from_, copies_for_slices_;
-  int depth_ = 0;
 };
 
 }  // namespace

@@ -274,6 +274,7 @@ Value dot_by_kernel(const Contraction& contraction, const Value& a, const Value&
     std::swap(left, right);
     std::swap(rows, columns);
   }
+  right.view = pass.before_conversion(right.view);
   const Dims summed = right.view.memory_order(right.depth);
   left.depth = pick(left.depth, summed);
   right.depth = pick(right.depth, summed);

@@ -125,6 +125,12 @@ Strided StridedRebuilder::view(const Value& x) const {
   return found.shift.defined() ? Strided::dense(x) : found;
 }
 
+Strided StridedRebuilder::before_conversion(Strided x) const {
+  const auto found = int8_sources_.find(x.base.id());
+  if (found != int8_sources_.end()) x.base = found->second;
+  return x;
+}
+
 bool StridedRebuilder::is_in_memory(const Value& x) const {
   const auto found = computed_at_.find(x.id());
   return found == computed_at_.end() || found->second < depth_;
@@ -144,6 +150,9 @@ Values StridedRebuilder::follow(const Instruction& instruction, const Values& op
     if (may_be_fused(instruction.opcode)) computed_at_[result.id()] = depth_;
   }
   if (operands.empty() || operands[0].numel() == 0 || results[0].numel() == 0) return results;
+  if (instruction.opcode == Opcode::convert && operands[0].dtype() == i8 &&
+      (results[0].dtype() == bf16 || results[0].dtype() == f32))
+    int8_sources_.emplace(results[0].id(), operands[0]);
   if (std::optional<Strided> found = view_after(instruction, operands, results[0]))
     views_.emplace(results[0].id(), std::move(*found));
   return results;

@@ -43,12 +43,15 @@ class StridedRebuilder : public hlo::Rebuilder {
   Strided shifted_view(const hlo::Value& x) const;
   // With no shift.
   Strided view(const hlo::Value& x) const;
+  // The same view of the int8 that its floats are converted from, if they are.
+  Strided before_conversion(Strided x) const;
   // Whether XLA stores it anyway, and would not compute it inside its users.
   bool is_in_memory(const hlo::Value& x) const;
   // `transpose`, whose result is known as a view.
   hlo::Value permuted(const hlo::Value& x, const Dims& permutation);
 
  protected:
+  bool is_in_region() const { return depth_ > 0; }
   // `copy`, which takes note of the results.
   hlo::Values follow(const hlo::Instruction& instruction, const hlo::Values& operands);
 
@@ -59,6 +62,8 @@ class StridedRebuilder : public hlo::Rebuilder {
   std::unordered_map<hlo::Id, Strided> views_;
   // For the values that XLA may fuse: how many regions enclose them.
   std::unordered_map<hlo::Id, int> computed_at_;
+  // For the floats that are converted from int8.
+  std::unordered_map<hlo::Id, hlo::Value> int8_sources_;
   int depth_ = 0;
 };
 

@@ -41,6 +41,8 @@ def _can_be_captured(node: fx.Node) -> bool:
         return all(is_pure(x) for x in values if isinstance(x, fx.GraphModule)) and all(
             x is None or isinstance(x, torch.Tensor) for x in tree_leaves(node.meta.get("val"))
         )
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return op.name() in ("flex_attention", "flex_attention_backward")
     if not isinstance(op, torch._ops.OpOverload) or not is_ours(op):
         return False
     # Indexing is tagged so for its masks. With one, its capture fails and it moves to the host.
@@ -75,10 +77,14 @@ def _writes(node: fx.Node) -> bool:
 
 def _with_followers(node: fx.Node, device: torch.device | None) -> list[fx.Node]:
     """A tuple is taken apart where it is made, and a captured collective is waited for there."""
-    members = [node, *(user for user in node.users if user.target is operator.getitem)]
-    # The list grows as it is read, since a result may be waited for twice.
-    for member in members if device and is_collective(node) else ():
-        members.extend(filter(is_wait, member.users))
+    members, is_waited_for = [node], device is not None and is_collective(node)
+    # The list grows as it is read, since tuples nest and a result may be waited for twice.
+    for member in members:
+        members.extend(
+            user
+            for user in member.users
+            if user.target is operator.getitem or (is_waited_for and is_wait(user))
+        )
     return members
 
 

@@ -4,6 +4,7 @@ from _systole.variables import SKIP_PATCHES
 
 from . import (
     accelerate,
+    attention,
     compiling,
     control_flow,
     distributed,
@@ -12,8 +13,10 @@ from . import (
     profiling,
     safetensors,
     saving,
+    torchao,
     training,
     transformers,
+    travel,
 )
 from .patch import When
 
@@ -22,12 +25,15 @@ PATCHES = [
     *training.PATCHES,
     *compiling.PATCHES,
     *control_flow.PATCHES,
+    *attention.PATCHES,
+    *travel.PATCHES,
     *profiling.PATCHES,
     *distributed.PATCHES,
     *saving.PATCHES,
     *safetensors.PATCHES,
     *accelerate.PATCHES,
     *transformers.PATCHES,
+    *torchao.PATCHES,
     *on_request.PATCHES,
 ]
 

@@ -10,8 +10,9 @@ import torch as _torch
 
 from .. import _C, _settings, _xla_options
 from .._explain import explain, forbid_compiles, metrics
-from . import _modes, amp, compiler, distributed, pallas
+from . import _modes, amp, compiler, distributed, ops, optimizers, pallas
 from ._devices import (
+    TpuVersion,
     _is_in_bad_fork,
     _lazy_init,
     current_device,
@@ -112,5 +113,7 @@ class _Module(_types.ModuleType):
 _sys.modules[__name__].__class__ = _Module
 _sys.modules["torch.tpu.amp"] = amp
 _sys.modules["torch.tpu.compiler"] = compiler
+_sys.modules["torch.tpu.ops"] = ops
+_sys.modules["torch.tpu.optimizers"] = optimizers
 _sys.modules["torch.tpu.pallas"] = pallas
 _sys.modules["torch.tpu.distributed"] = distributed

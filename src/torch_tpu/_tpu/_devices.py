@@ -1,8 +1,11 @@
 """Which devices there are, and which one is current."""
 
 import dataclasses
+import enum
 
 import torch
+
+from _systole.chips import GENERATIONS
 
 from .. import _C
 from .._distributed import launch
@@ -89,11 +92,32 @@ def synchronize(device: Device = None) -> None:
     _C.synchronize(index_of(device))
 
 
+class TpuVersion(enum.Enum):
+    UNKNOWN = None
+    V3 = "v3"
+    V4 = "v4"
+    V5E = "v5e"
+    V5P = "v5p"
+    V6E = "v6e"
+    V7 = "tpu7x"
+
+
 @dataclasses.dataclass(frozen=True)
 class _DeviceProperties:
+    """From `version` on, these are the generation's published figures, and None off a TPU."""
+
     name: str
     total_memory: int
+    hbm_bytes_per_device: int
     multi_processor_count: int = 1
+    # Those that Systole can use.
+    sparse_cores_per_device: int = 0
+    sparse_core_simd_width: int = 0
+    version: TpuVersion = TpuVersion.UNKNOWN
+    devices_per_chip: int | None = None
+    hbm_bytes_per_chip: int | None = None
+    bf16_flops_per_device: int | None = None
+    bf16_flops_per_chip: int | None = None
 
 
 def get_device_name(device: Device = None) -> str:
@@ -102,7 +126,21 @@ def get_device_name(device: Device = None) -> str:
 
 def get_device_properties(device: Device = None) -> _DeviceProperties:
     _, total = torch.accelerator.get_memory_info(index_of(device))
-    return _DeviceProperties(get_device_name(device), total)
+    name = get_device_name(device)
+    for generation, facts in GENERATIONS.items():
+        if name.removesuffix(" (simulated)") == facts.kind:
+            count, flops = facts.devices_per_chip, int(facts.bf16_flops_per_second)
+            return _DeviceProperties(
+                name,
+                total,
+                facts.hbm_bytes,
+                version=TpuVersion(generation),
+                devices_per_chip=count,
+                hbm_bytes_per_chip=count * facts.hbm_bytes,
+                bf16_flops_per_device=flops or None,
+                bf16_flops_per_chip=count * flops or None,
+            )
+    return _DeviceProperties(name, total, total)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

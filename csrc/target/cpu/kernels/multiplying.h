@@ -224,6 +224,7 @@ Tiles float_tiles() {
   return {.panel_width = kVectors * kLanes,
           .float32 = routines_of<Float32, FloatArithmetic<kLanes>, kVectors>(),
           .bfloat16 = routines_of<WidenedBfloat16, FloatArithmetic<kLanes>, kVectors>(),
+          .int8 = routines_of<ConvertedInt8, FloatArithmetic<kLanes>, kVectors>(),
           .multiply_lanes = multiply_lanes<kLanes>};
 }
 

@@ -121,7 +121,8 @@ class Multiplier {
 
  private:
   const Routines* routines(DType dtype) const {
-    return dtype == f32 ? &tiles_.float32 : dtype == bf16 ? &tiles_.bfloat16 : &tiles_.int8_pairs;
+    if (dtype == i8) return products_.left == i8 ? &tiles_.int8_pairs : &tiles_.int8;
+    return dtype == f32 ? &tiles_.float32 : &tiles_.bfloat16;
   }
 
   int64_t matrix_count() const { return std::ssize(products_.parts) * products_.pieces * batch_; }

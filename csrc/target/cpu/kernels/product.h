@@ -32,7 +32,7 @@ struct Products {
   static Products from(NumberReader in);
 };
 
-// The result is i32 for operands of i8, and else f32. It does not depend on the workers.
+// The result is i32 if both operands are i8, and else f32. It does not depend on the workers.
 void multiply(const Products& products, const void* left, const void* right, void* result,
               const pjrt::ffi::Workers& workers, const Tiles& tiles);
 // Two more operands, if there are any, are i64 offsets into the first two.

@@ -73,14 +73,19 @@ struct WidenedBfloat16 {
   using Element = uint16_t;
   static constexpr int kDepth = 1, kShift = 16;
 };
+// Each becomes a float.
+struct ConvertedInt8 {
+  using Element = int8_t;
+  static constexpr int kDepth = 1;
+};
 struct Bfloat16Pairs {
   using Element = uint16_t;
-  static constexpr int kDepth = 2, kShift = 0;
+  static constexpr int kDepth = 2;
 };
 // Each becomes an int16.
 struct Int8Pairs {
   using Element = int8_t;
-  static constexpr int kDepth = 2, kShift = 0;
+  static constexpr int kDepth = 2;
 };
 
 template <class Wide, int kLanes, class Narrow>
@@ -104,6 +109,17 @@ template <class Wide, int kLanes, class Narrow>
   return __builtin_convertvector(narrow, Vector<Wide, kLanes>);
 }
 
+template <class Format, int kLanes>
+[[gnu::always_inline]] inline Vector<Word, kLanes> as_floats(Vector<Word, kLanes> widened) {
+  if constexpr (sizeof(typename Format::Element) == 1) {
+    const auto integers = __builtin_bit_cast(Vector<int32_t, kLanes>, widened);
+    return __builtin_bit_cast(Vector<Word, kLanes>,
+                              __builtin_convertvector(integers, Vector<float, kLanes>));
+  } else {
+    return widened << Format::kShift;
+  }
+}
+
 // Word `k` of the adjacent lines that start at `line`.
 template <class Format, int kLanes>
 [[gnu::always_inline]] inline Vector<Word, kLanes> words_across(const Block& block, int64_t line,
@@ -112,9 +128,12 @@ template <class Format, int kLanes>
   const auto at = [&](int64_t step) {
     return load_widened<Word, kLanes>(data + block.steps[step]);
   };
-  if constexpr (Format::kDepth == 1) return at(k) << Format::kShift;
-  const auto low = at(2 * k) & 0xFFFF;
-  return 2 * k + 1 < block.depth ? low | at(2 * k + 1) << 16 : low;
+  if constexpr (Format::kDepth == 1) {
+    return as_floats<Format, kLanes>(at(k));
+  } else {
+    const auto low = at(2 * k) & 0xFFFF;
+    return 2 * k + 1 < block.depth ? low | at(2 * k + 1) << 16 : low;
+  }
 }
 
 // The words of one line from `k` on, if its steps are adjacent.
@@ -122,7 +141,7 @@ template <class Format, int kLanes>
 [[gnu::always_inline]] inline Vector<Word, kLanes> words_along(const typename Format::Element* line,
                                                                int64_t k) {
   if constexpr (Format::kDepth == 1) {
-    return load_widened<Word, kLanes>(line + k) << Format::kShift;
+    return as_floats<Format, kLanes>(load_widened<Word, kLanes>(line + k));
   } else {
     return __builtin_bit_cast(Vector<Word, kLanes>,
                               load_widened<uint16_t, 2 * kLanes>(line + 2 * k));
