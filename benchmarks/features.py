@@ -27,7 +27,8 @@ def _is_near(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
 def _attention(length: int, with_blocks: bool = True) -> Work:
     """Forward and backward, with a mask that is made beforehand."""
     q, k, v = (torch.randn(1, 4, length, 64).to("tpu").requires_grad_() for _ in range(3))
-    attend: Callable[..., Any]
+    attend: Any
+    options: dict[str, Any]
     if with_blocks:
         mask = flex.create_block_mask(_is_near, None, None, length, length, "cpu").to("tpu")
         attend, options = torch.compile(flex.flex_attention, dynamic=False), {"block_mask": mask}
@@ -59,7 +60,7 @@ def _loss(tokens: int, is_fused: bool) -> Work:
 def peak_growth(name: str, *arguments: Any) -> int:
     """Of a step that is compiled already, with the inputs on the device."""
     makers: dict[str, Callable[..., Work]] = {"attention": _attention, "loss": _loss}
-    step, held = makers[name](*arguments), []
+    step, held = makers[name](*arguments), list[object]()
     for _ in range(2):
         held.clear()
         tpu.empty_cache()

@@ -66,4 +66,5 @@ def shard(model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype = torch.float32
                 raise ValueError(f"{mesh.size()} ranks cannot share the {len(rows)} rows of {name}")
             own = rows.chunk(mesh.size())[mesh.get_local_rank()]
             setattr(module, name, nn.Parameter(own.to(mesh.device_type, copy=True)))
-        module.__class__ = _gathering(type(module), tuple(weights))
+        kind: Any = type(module)
+        module.__class__ = _gathering(kind, tuple(weights))

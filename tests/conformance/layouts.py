@@ -16,12 +16,16 @@ from .transfer import tensors_in
 
 SAMPLES = 4
 DTYPE = torch.float32
+# PyTorch's own backward of this crashes for a jagged tensor, on the CPU too.
+NO_GRADIENT = {"split_with_sizes"}
 
 
 def _readable(tensor):
     """What lies between a jagged tensor's sequences does not count."""
     tensor = tensor.detach().cpu()
-    return list(tensor.unbind()) if tensor.is_nested else tensor
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    return tensor if tensor.layout == torch.strided else [str(tensor.layout), tensor.to_dense()]
 
 
 def _run(op, arguments, device, with_gradients, dtype=DTYPE):
@@ -51,7 +55,8 @@ def _runs_on_cpu(op, arguments):
 def _check(op, all_arguments, findings):
     declared = tolerances.declared(op, tolerances.VALUES, DTYPE)
     samples = some((x for x in all_arguments(op) if _runs_on_cpu(op, x)), SAMPLES)
-    for (number, arguments), with_gradients in itertools.product(samples, (False, True)):
+    passes = [False] if op.name in NO_GRADIENT else [False, True]
+    for (number, arguments), with_gradients in itertools.product(samples, passes):
         try:
             want = _run(op, arguments, "cpu", with_gradients)
         except Exception:

@@ -23,7 +23,7 @@ def some_of_each(counts):
 
 
 @pytest.mark.parametrize(
-    "case", some_of_each(dict.fromkeys(SUITES, 12) | {"forward": 120, "gradient": 40})
+    "case", some_of_each(dict.fromkeys(SUITES, 12) | {"forward": 120, "gradient": 40, "jagged": 4})
 )
 def test_case(case, fallback_allowed):
     assert surprise(case.run()) is None

@@ -237,6 +237,7 @@ def job(tmp_path):
     return f"{tmp_path / 'job.py'} {tmp_path}"
 
 
+@pytest.mark.slow
 def test_two_hosts_train_together_under_torchrun(job):
     both = f"{TORCHRUN} --nnodes 2 --master-addr 10.0.0.1 --master-port 29500"
     output = in_namespace(f"""

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 from torch.testing import assert_close
 
+from tests.for_tpu import compiling_for_tpu
 from tests.support import compiles, moved, to_cpu, total
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -59,6 +60,10 @@ def learned(table, temperature):
     return lambda score, b, h, i, j: (score * temperature).tanh() + table[h, (i - j).abs()]
 
 
+def capped(*_):
+    return lambda score, b, h, i, j: 3 * (score / 3).tanh() - 0.5 ** (h + b + 4) * (i - j).abs()
+
+
 # The masks' batch and heads, the batch and heads of the keys, the lengths, and the blocks' size.
 CASES = {
     "documents": (documents, learned, (2, 4), (2, 2), (45, 45), 16),
@@ -69,10 +74,19 @@ CASES = {
     "long blocks": (causal, unchanged, (None, None), (2, 2), (600, 600), 512),
     "no mask": (None, learned, None, (2, 2), (3, 300), None),
 }
+# With the kernels that each gets on a TPU.
+LONG_CASES = {
+    "long documents": ((documents, capped, (2, 4), (2, 2), (700, 700), 128), 2),
+    "long window": ((late_rows, unchanged, (None, None), (2, 1), (1100, 1030), (256, 128)), 2),
+    "long and unmasked": ((None, capped, None, (2, 4), (130, 260), None), 2),
+    "long and learned": ((causal, learned, (None, None), (2, 2), (128, 128), 128), 0),
+}
 
 
 def check(name, attend, dtype=torch.float32, **close):
-    make_mask, make_mod, mask_sizes, key_sizes, (queries, keys), block = CASES[name]
+    make_mask, make_mod, mask_sizes, key_sizes, (queries, keys), block = (
+        CASES.get(name) or LONG_CASES[name][0]
+    )
     ids = torch.randint(4, (2, max(queries, keys))).sort().values
     q = torch.randn(2, queries, 4, 8).transpose(1, 2)
     k, v = (torch.randn(*key_sizes, keys, width) for width in (8, 6))
@@ -111,6 +125,17 @@ def test_compiled_it_reads_nothing_and_stops_compiling(name):
     held.append(step())
     assert total("compiles") == before[0] and total("launches") <= before[1] + 3
     assert not any("flex" in name for name in torch.tpu.metrics()["capture_refusals"])
+
+
+@slow
+@pytest.mark.parametrize("name", LONG_CASES)
+def test_the_kernels_for_a_tpu(name, generations):
+    """They are lowered for Mosaic, and run here in Pallas's interpreter."""
+    attend = torch.compile(flex.flex_attention) if "documents" in name else flex.flex_attention
+    with compiling_for_tpu(*generations) as texts:
+        check(name, attend)
+    kernels = sum(any(x in text for text in texts) for x in ("flash_forward", "flash_by_query"))
+    assert kernels == LONG_CASES[name][1]
 
 
 @slow

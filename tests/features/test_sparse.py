@@ -110,6 +110,13 @@ def test_ops(name, dense):
     assert_close(*on_both(program))
 
 
+@slow
+def test_a_sparse_factor_broadcasts():
+    """The CPU's sparse product is wrong here."""
+    a, x = uncoalesced("tpu", 3, 1), torch.randn(2, 3, 4)
+    assert_close((a * x.to("tpu")).to_dense().cpu(), a.to_dense().cpu() * x)
+
+
 def test_printing():
     shown = [str(torch.eye(2).to_sparse().to(device)) for device in ("tpu", "cpu")]
     assert shown[0].replace("device='tpu:0', ", "").split() == shown[1].split()

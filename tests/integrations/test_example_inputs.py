@@ -23,6 +23,7 @@ RUN = "dlrm --steps=6 --log-every=1"
 SAVING = f"{RUN} --checkpoint=run.pt --save-every=2"
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_saving_resumes_from_the_last_checkpoint(example, python):
     program = f"""
         import io, os, signal, sys, torch

@@ -5,9 +5,6 @@ import types
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import flex_attention as flex
-from torch.testing import assert_close
 
 from tests.distributed.ranks import results
 from torch_tpu.integrations import torchtitan
@@ -46,30 +43,11 @@ def test_accelerate_joins_uneven_inputs():
     assert results(train_on_uneven_inputs, 2) == [-2, -2]
 
 
-def test_torchtitans_deterministic_mode_keeps_our_attention(monkeypatch):
-    """Against a stand-in that has the two names which that mode involves."""
-
-    class FlexAttention:
-        @staticmethod
-        def compiled_flex_attn(*args, **kwargs):
-            return FlexAttention._compiled_flex_attn(*args, **kwargs)
-
-    x, outputs = torch.randn(1, 2, 8, 4), []
-
-    def main():
-        FlexAttention._compiled_flex_attn = flex.flex_attention
-        mask = flex.create_block_mask(lambda b, h, row, column: row >= column, 1, 1, 8, 8, "cpu")
-        options = {"score_mod": None, "scale": None, "enable_gqa": False, "kernel_options": {}}
-        output, _ = FlexAttention.compiled_flex_attn(
-            *[x.tpu()] * 3, block_mask=mask, return_aux=flex.AuxRequest(), **options
-        )
-        outputs.append(output.cpu())
-
-    attention = types.SimpleNamespace(FlexAttention=FlexAttention)
-    monkeypatch.setitem(sys.modules, "torchtitan.models.common.attention", attention)
-    monkeypatch.setitem(sys.modules, "torchtitan.train", types.SimpleNamespace(main=main))
+def test_torchtitan_keeps_its_arguments_on_a_newer_torch(monkeypatch):
+    seen = []
+    train = types.SimpleNamespace(main=lambda: seen.extend(sys.argv))
+    monkeypatch.setitem(sys.modules, "torchtitan.train", train)
     monkeypatch.setattr(torch, "__version__", "2.14.0")
     monkeypatch.setattr(sys, "argv", ["train"])
     torchtitan._main()
-    assert_close(outputs, [F.scaled_dot_product_attention(x, x, x, is_causal=True)])
-    assert sys.argv == ["train"]
+    assert seen == ["train"]

@@ -34,6 +34,9 @@ def losses(steps, count):
     return [next(steps).item() for _ in range(count)]
 
 
+@pytest.mark.parametrize(
+    "mode", [pytest.param("debug", marks=pytest.mark.slow), "strict", "fused"], indirect=True
+)
 def test_loss_follows_the_cpu(mode):
     want, got = losses(training("cpu"), 20), losses(training("tpu"), 20)
     assert want[-1] < want[0] - 1
@@ -79,6 +82,7 @@ def test_every_program_compiles_for_real_tpus(eager_mode, generations):
     assert_close(got, losses(training("cpu"), 4), rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_example_runs_with_default_compiler_options(python, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("naïve café\r\n" * 40, encoding="utf-8-sig", newline="")

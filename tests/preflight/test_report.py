@@ -30,7 +30,7 @@ def reports():
     call = Call("aten::neg", "train.py:2", False, ["f32[9, 9]"], "", False, [])
     arrays = [Arrays("f32[9, 9]", "train.py:1", 324, 3)]
     program = Program(
-        "", {}, [call], arrays, Work(0, 0, False), "train.py:3", "the first of its kind", False
+        "", {}, [call], arrays, Work(0, 0, False, 0), "train.py:3", "the first of its kind", False
     )
     trace = Trace({1: program}, [Launch(1, 324, 972)])
     outcomes = [

@@ -62,6 +62,7 @@ def test_other_options_flags_or_plugins_load_nothing(run, tmp_path):
     assert run() == WARM
 
 
+@pytest.mark.slow
 def test_an_edited_file_of_flags_loads_nothing(run, tmp_path):
     flags = tmp_path / "flags.txt"
     for isa in ("AVX", "SSE4_2"):
@@ -110,6 +111,7 @@ def test_a_bad_folder_costs_one_warning(run, folder, fault):
     assert fault != "full" or [path.name for path in folder.iterdir()] == ["systole-claims"]
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_are_evicted(run, folder):
     run()
     stale = folder / "systole-00000000000000aa.program"
@@ -123,6 +125,7 @@ def test_the_least_recently_used_are_evicted(run, folder):
     assert run() == WARM
 
 
+@pytest.mark.slow
 def test_processes_share_one_compile(run, tmp_path):
     program = f"""
         import os, pathlib, time, torch

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from . import kernel
 from .tiles import Tile, Tiling, for_each_score
 
 _LN_2 = math.log(2)
@@ -20,7 +22,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     """Of [batch, key head, row, column], with 16-bit floats summed into float32."""
     a, b = a.to(b.dtype), b.expand(len(a), -1, -1, -1)
     options: dict[str, Any] = {} if _wide(b) == b.dtype else {"out_dtype": _wide(b)}
-    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), **options).unflatten(0, a.shape[:2])
+    products = torch.bmm(a.flatten(0, 1), b.flatten(0, 1), **options)
+    return products.view(*a.shape[:3], -1)
 
 
 def _grouped(x: Tensor, keys: Tensor) -> Tensor:
@@ -56,7 +59,6 @@ def _laid_out_like(model: Tensor, x: Tensor) -> Tensor:
     return copy.copy_(x)
 
 
-@torch.autocast("tpu", enabled=False)
 def forward(
     query: Tensor,
     key: Tensor,
@@ -86,8 +88,11 @@ def forward(
         total = total * decay + weights.sum(3, keepdim=True)
         return (peak, total, mixed * decay + _mix(weights, values)), totals
 
+    call = (query, key, value), score_mod, block_mask, scale, score_captures, mask_captures
     if query.numel() == 0 or key.numel() == 0:
         peak, total, mixed = start(query)
+    elif results := kernel.run("forward", [], *call):
+        return _laid_out_like(query, results[0]), results[1] / _LN_2, results[2] / _LN_2
     else:
         tiling = Tiling(query, key, block_mask)
         shared = tiling.by_columns(key), tiling.by_columns(value), tuple(score_captures)
@@ -95,6 +100,11 @@ def forward(
         peak, total, mixed = map(tiling.from_rows, sums)
     output = _laid_out_like(query, mixed / total.where(total != 0, 1))
     return output, (peak + total.log()).squeeze(3) / _LN_2, peak.squeeze(3) / _LN_2
+
+
+def _has_learned_captures(joint: Any) -> bool:
+    """Its results are the gradients of the score, its four coordinates, and the captures."""
+    return any(x is not None for x in tree_leaves(joint.graph.output_node().args)[5:])
 
 
 def _through_score_mod(
@@ -116,7 +126,6 @@ def _through_score_mod(
     return by_score.where(tile.is_kept, 0), tables | sums
 
 
-@torch.autocast("tpu", enabled=False)
 def backward(
     query: Tensor,
     key: Tensor,
@@ -157,14 +166,19 @@ def backward(
             {i: x + parts[i] if i in parts else x for i, x in totals[2].items()},
         )
 
+    by_output = torch.zeros_like(output) if by_output is None else by_output
+    mean_slope = (by_output.to(wide) * output).sum(3, keepdim=True)
+    if by_log_total is not None:
+        mean_slope = mean_slope - by_log_total.unsqueeze(3) / _LN_2
+    shift = _finite(log_total.unsqueeze(3) * _LN_2)
+    call = (query, key, value), score_mod, block_mask, scale, score_captures, mask_captures
     if query.numel() == 0 or key.numel() == 0:
         by_query, by_key, by_value = map(torch.zeros_like, (query, key, value))
+    elif not _has_learned_captures(joint) and (
+        results := kernel.run("backward", [by_output, shift[..., 0], mean_slope[..., 0]], *call)
+    ):
+        by_query, by_key, by_value = results
     else:
-        by_output = torch.zeros_like(output) if by_output is None else by_output
-        mean_slope = (by_output.to(wide) * output).sum(3, keepdim=True)
-        if by_log_total is not None:
-            mean_slope = mean_slope - by_log_total.unsqueeze(3) / _LN_2
-        shift = _finite(log_total.unsqueeze(3) * _LN_2)
         tiling = Tiling(query, key, block_mask)
         rows = [tiling.by_rows(x) for x in (query, by_output, shift, mean_slope)]
         tiles = tiling.by_columns(key), tiling.by_columns(value)

@@ -11,9 +11,8 @@ from torch.utils import _pytree as pytree
 
 from .._control_flow import ops
 from .._control_flow.body import Body
+from .kinds import ALL, PART, block_sizes, divide_up, tile_kinds
 
-# How much of a block the mask keeps. Zero is nothing.
-_PART, _ALL = 1, 2
 _LONGEST_TILE = 256
 
 
@@ -50,21 +49,11 @@ def for_each_score(function: Callable[..., Any], scored: int, out_dims: Any = 0)
     return mapped
 
 
-def _divide_up(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def _tile_length(block: int, length: int) -> int:
     """No tile lies in two blocks."""
     if block >= length:
-        return _divide_up(length, _divide_up(length, _LONGEST_TILE))
+        return divide_up(length, divide_up(length, _LONGEST_TILE))
     return max(size for size in range(1, _LONGEST_TILE + 1) if block % size == 0)
-
-
-def _listed_blocks(counts: Tensor, columns: Tensor, width: int) -> Tensor:
-    is_listed = torch.arange(columns.size(-1), device=counts.device) < counts.unsqueeze(-1)
-    marks = counts.new_zeros(*counts.shape, width, dtype=torch.int32)
-    return marks.scatter_add(-1, columns.where(is_listed, 0).long(), is_listed.int()) > 0
 
 
 def _body(function: Callable[..., Any], *example: Any) -> Body:
@@ -82,27 +71,19 @@ class Tiling:
     """A tile has all heads. It has the whole batch too, unless each example has its own mask."""
 
     def __init__(self, query: Tensor, key: Tensor, block_mask: Sequence[Any]) -> None:
-        _, _, counts, columns, full_counts, full_columns, *_, tall, wide, mask_mod = block_mask
-        self._mask_mod, self._device = mask_mod, query.device
+        tall, wide = block_sizes(block_mask)
+        self._mask_mod, self._device = block_mask[-1], query.device
         batch, self._heads, self._queries, _ = query.shape
         self._keys = key.size(2)
-        self._groups = 1 if counts.size(0) == 1 else batch
-        self._key_groups, self._examples = min(self._groups, len(key)), batch // self._groups
         self._height = _tile_length(tall, self._queries)
         self._width = _tile_length(wide, self._keys)
-        self._rows = _divide_up(self._queries, self._height)
-        self._columns = _divide_up(self._keys, self._width)
+        self._rows = divide_up(self._queries, self._height)
+        self._columns = divide_up(self._keys, self._width)
 
-        blocks = _divide_up(self._keys, wide)
-        kinds = _listed_blocks(counts, columns, blocks) * _PART
-        if full_counts is not None:
-            kinds = torch.where(_listed_blocks(full_counts, full_columns, blocks), _ALL, kinds)
-        # As on CUDA, a mask with another batch or other heads repeats.
-        for dim, wanted in enumerate([self._groups, self._heads if counts.size(1) > 1 else 1]):
-            kinds = kinds.index_select(dim, self._range(wanted) % kinds.size(dim))
-        kinds = kinds.index_select(2, self._range(self._rows) * self._height // tall)
-        kinds = kinds.index_select(3, self._range(self._columns) * self._width // wide)
-        kinds = kinds.int().transpose(1, 2).flatten(0, 1)
+        kinds = tile_kinds(query, key, block_mask, self._height, self._width)
+        self._groups = len(kinds)
+        self._key_groups, self._examples = min(self._groups, len(key)), batch // self._groups
+        kinds = kinds.transpose(1, 2).flatten(0, 1)
         is_skipped = (kinds.amax(1) == 0).int()
         order = is_skipped.argsort(dim=1, stable=True).int()
         count = (1 - is_skipped).sum(1, dtype=torch.int32)
@@ -132,7 +113,8 @@ class Tiling:
 
     @staticmethod
     def _join(tiles: Tensor, groups: int) -> Tensor:
-        return tiles.unflatten(0, (groups, -1)).movedim(1, 3).flatten(3, 4).flatten(0, 1)
+        tiles = tiles.unflatten(0, (groups, -1))
+        return tiles.movedim(1, 3).flatten(3, 4).flatten(0, 1)
 
     def fold(
         self,
@@ -161,8 +143,8 @@ class Tiling:
             nonlocal sums
             state = (torch.zeros_like(plan.count_kept), start_row(row), totals)
             others = (plan, row, constants)
-            loop = (_body(function, state, others) for function in (is_left, visit_next))
-            ended = ops.while_loop(*loop, *map(pytree.tree_leaves, (state, others)))  # type: ignore[arg-type, call-arg]
+            test, body = (_body(function, state, others) for function in (is_left, visit_next))
+            ended = ops.while_loop(test, body, *map(pytree.tree_leaves, (state, others)))
             _, sums, totals = _like(state, ended)
             return totals, sums
 
@@ -185,7 +167,7 @@ class Tiling:
         ]
         allowed = for_each_score(lambda *at: self._mask_mod(*at, *captures), 0)(*coordinates)
         kind = row.kinds.index_select(1, column).unsqueeze(2)
-        is_kept = (kind == _ALL) | ((kind == _PART) & allowed)
+        is_kept = (kind == ALL) | ((kind == PART) & allowed)
         if self._queries % self._height or self._keys % self._width:
             is_kept = is_kept & (queries < self._queries).unsqueeze(1) & (keys < self._keys)
         return Tile(group % self._key_groups * self._columns + column, coordinates, is_kept)

@@ -4,7 +4,6 @@ Each kernel visits the blocks of the score matrix, and sums over its innermost s
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def _block_size(length: int) -> int:
     return int(pl.cdiv(length, pl.cdiv(length, _LONGEST_BLOCK) * LANES)) * LANES
 
 
-def _padded(x: Array, axis: int, block: int, fill: float = 0) -> Array:
+def padded(x: Array, axis: int, block: int, fill: float = 0) -> Array:
     """An axis of one element is one that broadcasts."""
     widths = [(0, -n % block if i == axis and n > 1 else 0) for i, n in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=fill)
@@ -43,7 +42,7 @@ def _as_row(column: Array) -> Array:
     return jnp.broadcast_to(column, (column.shape[0], LANES)).T[:1]
 
 
-def _as_column(row: Array) -> Array:
+def as_column(row: Array) -> Array:
     return jnp.broadcast_to(row, (LANES, row.shape[1])).T[:, :1]
 
 
@@ -53,13 +52,16 @@ def shift_for(peak: Array) -> Array:
 
 
 @dataclasses.dataclass
-class _Attention:
+class Attention:
     is_causal: bool
     scale: float
     query: Array
     key: Array
     value: Array
-    bias: Array | None = None
+    # One array, or a subclass's own.
+    bias: Any = None
+    # Numbers in scalar memory, which `begin_step` and `Steps` can look up.
+    tables: Sequence[Array] = dataclasses.field(default=(), init=False)
 
     def __post_init__(self) -> None:
         self.batch, self.heads, self.queries, _ = self.query.shape
@@ -67,10 +69,10 @@ class _Attention:
         self.rows, self.columns = _block_size(self.queries), _block_size(self.keys)
         self.row_blocks = pl.cdiv(self.queries, self.rows)
         self.column_blocks = pl.cdiv(self.keys, self.columns)
-        self.query = _padded(self.query, 2, self.rows)
-        self.key, self.value = (_padded(x, 2, self.columns) for x in (self.key, self.value))
+        self.query = padded(self.query, 2, self.rows)
+        self.key, self.value = (padded(x, 2, self.columns) for x in (self.key, self.value))
         if self.bias is not None:
-            self.bias = _padded(_padded(self.bias, 2, self.rows), 3, self.columns)
+            self.bias = padded(padded(self.bias, 2, self.rows), 3, self.columns)
 
     def scores(self, query: Ref, key: Ref, bias: Ref, i: Array, j: Array) -> Array:
         block = dot(query[...], key[...], 1) * self.scale
@@ -82,17 +84,27 @@ class _Attention:
             block = jnp.where(column <= row, block, -jnp.inf)
         return jnp.where(column < self.keys, block, -jnp.inf) if self.keys % self.columns else block
 
+    def scores_and_pullback(self, *block: Any) -> tuple[Array, Callable[[Array], Array]]:
+        """The pullback leads from the scores' gradient to that of the scaled products."""
+        return self.scores(*block), lambda slopes: slopes
+
+    def begin_step(self, by_keys: bool, tables: Sequence[Ref]) -> None:
+        pass
+
+    def bias_blocks(self, steps: Steps) -> Any:
+        return self.blocks(steps, "score", self.bias)
+
     def if_visible(self, i: Array, j: Array) -> Callable[[Callable[[], None]], None]:
         return pl.when(j * self.columns < (i + 1) * self.rows if self.is_causal else True)
 
     # A step that is skipped names the blocks of its neighbour, so that nothing is fetched for it.
-    def keys_innermost(self, b: Any, h: Any, i: Any, j: Any) -> tuple[Any, Any, Any, Any]:
+    def keys_innermost(self, *step: Any) -> tuple[Any, Any, Any, Any]:
+        b, h, i, j = step
         last = lax.div((i + 1) * self.rows - 1, self.columns)
         return b, h, i, jnp.minimum(j, last) if self.is_causal else j
 
-    def queries_innermost(
-        self, b: Any, k: Any, j: Any, g: Any, i: Any
-    ) -> tuple[Any, Any, Any, Any]:
+    def queries_innermost(self, *step: Any) -> tuple[Any, Any, Any, Any]:
+        b, k, j, g, i = step
         first = jnp.minimum(lax.div(j * self.columns, self.rows), self.row_blocks - 1)
         return b, k * self.group + g, jnp.maximum(i, first) if self.is_causal else i, j
 
@@ -103,6 +115,7 @@ class _Attention:
             "query": (self.rows, array.shape[3]),
             "key": (self.columns, array.shape[3]),
             "row": (1, self.rows),
+            "column": (1, self.columns),
             "score": (min(self.rows, array.shape[2]), min(self.columns, array.shape[3])),
         }[kind]
 
@@ -112,6 +125,7 @@ class _Attention:
                 "query": (b, h, i, 0),
                 "key": (b, lax.div(h, self.group), j, 0),
                 "row": (b, h, 0, i),
+                "column": (b, h, 0, j),
                 "score": (b, h, i, j),
             }[kind]
             return tuple(x if n > 1 else 0 for x, n in zip(indices, array.shape, strict=True))
@@ -134,17 +148,27 @@ class _Attention:
             steps = self.queries_innermost
             grid = (self.batch, self.key.shape[1], self.column_blocks, self.group, self.row_blocks)
         shared = [("query", self.query), ("key", self.key), ("key", self.value)]
-        operands = [*shared, ("score", self.bias), *inputs]
-        results = [(kind, jax.ShapeDtypeStruct(shape, dtype)) for kind, shape, dtype in outputs]
+        operands = [*(x for _, x in shared), self.bias, *(x for _, x in inputs)]
+        in_specs = [self.blocks(steps, kind, x) for kind, x in (*shared, *inputs)]
+        in_specs.insert(len(shared), self.bias_blocks(steps))
+        results = [jax.ShapeDtypeStruct(shape, dtype) for _, shape, dtype in outputs]
         scores = self.batch * self.heads * self.queries * self.keys // (2 if self.is_causal else 1)
-        moved = sum(x.size * x.dtype.itemsize for _, x in (*operands, *results) if x is not None)
+        moved = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves([operands, results]))
+
+        def step(*refs: Ref) -> None:
+            self.begin_step(by_keys, refs[: len(self.tables)])
+            kernel(self, *refs[len(self.tables) :])
+
         return pl.pallas_call(
-            functools.partial(kernel, self),
-            out_shape=[result for _, result in results],
-            grid=grid,
-            in_specs=[self.blocks(steps, kind, x) for kind, x in operands],
-            out_specs=[self.blocks(steps, kind, x) for kind, x in results],
-            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in sums],
+            step,
+            out_shape=results,
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                len(self.tables),
+                grid,
+                in_specs,
+                [self.blocks(steps, x[0], y) for x, y in zip(outputs, results, strict=True)],
+                [pltpu.VMEM(shape, jnp.float32) for shape in sums],
+            ),
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=[pltpu.PARALLEL] * 3 + [pltpu.ARBITRARY] * (len(grid) - 3)
             ),
@@ -152,7 +176,7 @@ class _Attention:
                 flops=2 * scores * features, transcendentals=scores, bytes_accessed=moved
             ),
             name=f"flash{kernel.__name__}",
-        )(*(x for _, x in operands))
+        )(*self.tables, *operands)
 
     def forward(self) -> Any:
         """The output, and the shift and total of each query's weights. All are padded."""
@@ -163,7 +187,7 @@ class _Attention:
         return self.run(_forward, False, [], outputs, sums, self.key.shape[3] + width)
 
 
-def _forward(a: _Attention, query: Ref, key: Ref, value: Ref, bias: Ref, *refs: Ref) -> None:
+def _forward(a: Attention, query: Ref, key: Ref, value: Ref, bias: Ref, *refs: Ref) -> None:
     output, shift_row, total_row, mixed, peak, total = refs
     i, j = pl.program_id(2), pl.program_id(3)
 
@@ -189,16 +213,17 @@ def _forward(a: _Attention, query: Ref, key: Ref, value: Ref, bias: Ref, *refs: 
         shift_row[...], total_row[...] = _as_row(shift_for(peak[...])), _as_row(total[...])
 
 
-def _weights_and_slopes(a: _Attention, refs: Sequence[Ref], i: Array, j: Array) -> Any:
+def _weights_and_slopes(a: Attention, refs: Sequence[Ref], i: Array, j: Array) -> Any:
     """A block's weights, and the gradient of its scores."""
     query, key, value, bias, grad, shift, inverse_total, mean_slope = refs
-    weights = jnp.exp(a.scores(query, key, bias, i, j) - _as_column(shift[...]))
-    if bias is not None:
-        weights *= _as_column(inverse_total[...])
-    return weights, weights * (dot(grad[...], value[...], 1) - _as_column(mean_slope[...]))
+    scores, pullback = a.scores_and_pullback(query, key, bias, i, j)
+    weights = jnp.exp(scores - as_column(shift[...]))
+    if inverse_total is not None:
+        weights *= as_column(inverse_total[...])
+    return weights, pullback(weights * (dot(grad[...], value[...], 1) - as_column(mean_slope[...])))
 
 
-def _by_query(a: _Attention, *refs: Ref) -> None:
+def _by_query(a: Attention, *refs: Ref) -> None:
     *inputs, result, total = refs
     i, j = pl.program_id(2), pl.program_id(3)
 
@@ -215,7 +240,7 @@ def _by_query(a: _Attention, *refs: Ref) -> None:
         result[...] = (total[...] * a.scale).astype(result.dtype)
 
 
-def _by_key_and_value(a: _Attention, *refs: Ref) -> None:
+def _by_key_and_value(a: Attention, *refs: Ref) -> None:
     *inputs, by_key, by_value, key_total, value_total = refs
     j, g, i = pl.program_id(2), pl.program_id(3), pl.program_id(4)
 
@@ -237,7 +262,7 @@ def _by_key_and_value(a: _Attention, *refs: Ref) -> None:
 
 def forward(is_causal: float, scale: float, *operands: Array) -> list[Array]:
     """From the query, key, value and any bias to the output and the log of the total weights."""
-    a = _Attention(bool(is_causal), scale, *operands)
+    a = Attention(bool(is_causal), scale, *operands)
     output, shift, total = a.forward()
     return [output[:, :, : a.queries], (shift + jnp.log(total))[:, :, 0, : a.queries]]
 
@@ -246,18 +271,25 @@ def backward(
     is_causal: float, scale: float, grad: Array, output: Array, log_total: Array, *operands: Array
 ) -> list[Array]:
     """The gradients of the query, key and value."""
-    a = _Attention(bool(is_causal), scale, *operands)
+    a = Attention(bool(is_causal), scale, *operands)
     mean_slope = (grad.astype(jnp.float32) * output.astype(jnp.float32)).sum(3)[:, :, None]
     shift, inverse_total = shift_for(log_total[:, :, None]), None
     if a.bias is not None:
         # Beside a bias such as -1e38, the logarithm of the total is lost to rounding.
         _, shift, total = a.forward()
         inverse_total = jnp.where(total == 0, 0, 1 / total)
+    return gradients(a, grad, shift, inverse_total, mean_slope)
+
+
+def gradients(
+    a: Attention, grad: Array, shift: Array, inverse_total: Array | None, mean_slope: Array
+) -> list[Array]:
+    """The last three are [batch, head, 1, query]."""
     inputs: list[Any] = [
-        ("query", _padded(grad, 2, a.rows)),
-        ("row", _padded(shift, 3, a.rows, jnp.inf)),
+        ("query", padded(grad, 2, a.rows)),
+        ("row", padded(shift, 3, a.rows, jnp.inf)),
         ("row", inverse_total),
-        ("row", _padded(mean_slope, 3, a.rows)),
+        ("row", padded(mean_slope, 3, a.rows)),
     ]
     key_width, value_width = a.key.shape[3], a.value.shape[3]
     (by_query,) = a.run(

@@ -66,12 +66,18 @@ def _report_slower_attention(problem: str) -> None:
     print(f"Systole: {message}", file=sys.stderr)
 
 
+def has_kernels() -> bool:
+    """If not, it says so once."""
+    if problem := _problem():
+        _report_slower_attention(problem)
+    return problem is None
+
+
 @torch._disable_dynamo
 def lower(request: _C.JaxRequest) -> _C.JaxFunction | None:
     """Answers `lowering::call_jax`."""
     function: Function | None = FUNCTIONS.get(request.function)
-    if function is None and (problem := _problem()):
-        _report_slower_attention(problem)
+    if function is None and not has_kernels():
         return None
     load()
     from . import flash, lowering, paged

@@ -12,6 +12,7 @@ import torch
 from jax._src import callback, config, debugging
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
+from jax._src.pallas import mpmd
 from jax.extend.mlir import ir
 
 from .. import _C
@@ -21,13 +22,23 @@ from .widths import Wide
 # Pallas asks about the chip even in its interpreter.
 _STAND_IN_CHIP = "TPU v5 lite"
 _CHIPS_WITH_TWO_CORES = ("TPU v4", "TPU v5", "TPU v5p")
-# The linear algebra that JAX emits for a TPU needs no LAPACK, so any plugin runs it, but for this.
-_PORTABLE_RULES = ((linalg.lu_p, mlir.lower_fun(linalg._lu_python, multiple_results=True)),)
 _CALLBACKS = (
     callback.pure_callback_p,
     callback.io_callback_p,
     debugging.debug_callback_p,
     debugging.debug_print_p,
+)
+
+
+def _interpret_on_a_mesh(context: Any, *operands: Any, **parameters: Any) -> Any:
+    """JAX would hand a `pl.kernel` to Mosaic, even one that is to be interpreted."""
+    return mpmd._mpmd_map_fallback_lowering(context, *operands, **parameters | {"interpret": True})
+
+
+_PORTABLE_RULES = (
+    # The other linear algebra that JAX emits for a TPU needs no LAPACK, so any plugin runs it.
+    (linalg.lu_p, mlir.lower_fun(linalg._lu_python, multiple_results=True)),
+    (mpmd.mpmd_map_p, _interpret_on_a_mesh),
 )
 
 
@@ -48,12 +59,17 @@ def _array_type(array: Any) -> _C.ArrayType:
     return _C.ArrayType(dtype, array.shape)
 
 
+def chip_name() -> str:
+    """As JAX knows it."""
+    name: str = torch.get_device_module("tpu").get_device_name()
+    return name.removesuffix(" (simulated)") if name.startswith("TPU") else _STAND_IN_CHIP
+
+
 @contextlib.contextmanager
 def _traced(
     function: Function, operands: Sequence[_C.ArrayType], portable: bool, wide: Wide
 ) -> Iterator[Any]:
-    chip = torch.get_device_module("tpu").get_device_name()
-    chip = chip if chip.startswith("TPU") else _STAND_IN_CHIP
+    chip = chip_name()
     device = jax.sharding.AbstractDevice(chip, 2 if chip in _CHIPS_WITH_TWO_CORES else 1, "tpu")
 
     def main(*arrays: Any) -> list[Any]:

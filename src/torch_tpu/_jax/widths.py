@@ -117,6 +117,8 @@ on_request.PALLAS_WIDTHS.apply(lambda: wrap(pallas_call, "_pallas_call", _kernel
 
 def _lower_kernel(context: Any, *operands: Any, **parameters: Any) -> Any:
     """Lowering a kernel traces more of it, which must be in the bits that it was traced in."""
+    # A `pallas_call` that was made before the trace does not know that it will be interpreted.
+    parameters["interpret"] = parameters["interpret"] or not _for_mosaic.get()
     is_narrow = _wide.get() == Wide.INTEGERS and not any(map(_is_wide, context.avals_out))
     with jax.enable_x64(config.enable_x64.value and not is_narrow):
         return pallas_call._pallas_call_lowering(context, *operands, **parameters)

@@ -46,7 +46,7 @@ def _refuse_separate_copies(original: Any, self: Any, *args: Any, **kwargs: Any)
 
 def _allow_sharding(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """accelerate shards a model only on the types of devices that it knows."""
-    from accelerate import DistributedType, PartialState
+    from accelerate import DistributedType, PartialState  # type: ignore[import-untyped]
 
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments
     fsdp, parallelism = given.get("fsdp_plugin"), given.get("parallelism_config")

@@ -18,13 +18,15 @@ def _accept_tpu(original: Any, query: Tensor, key: Tensor, value: Tensor) -> Non
 def _flex_forward(*args: Any) -> Any:
     from .._flex import attention
 
-    return attention.forward(*args)
+    with torch._C._DisableAutocast():
+        return attention.forward(*args)
 
 
 def _flex_backward(*args: Any) -> Any:
     from .._flex import attention
 
-    return attention.backward(*args)
+    with torch._C._DisableAutocast():
+        return attention.backward(*args)
 
 
 def _flex_under_autocast(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
@@ -87,8 +89,8 @@ def _jagged_attention(
     options = attn_mask, dropout_p, is_causal, scale, enable_gqa
     is_ours = attn_mask is None and all(x.is_nested and x.device.type == "tpu" for x in operands)
     if is_ours and all(x.dim() == 3 and x._ragged_idx == 1 for x in operands):
-        with_heads = [x.unsqueeze(2).transpose(1, 2) for x in operands]
-        return _jagged_attention(original, *with_heads, *options).transpose(1, 2).squeeze(2)
+        query, key, value = (x.unsqueeze(2).transpose(1, 2) for x in operands)
+        return _jagged_attention(original, query, key, value, *options).transpose(1, 2).squeeze(2)
     if not is_ours or not all(x.dim() == 4 and x._ragged_idx == 2 for x in operands):
         return original(*operands, *options)
     if not query.size(0) == key.size(0) == value.size(0):

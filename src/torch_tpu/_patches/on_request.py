@@ -24,12 +24,6 @@ PALLAS_WIDTHS = _declare(
     "jax._src.pallas.pallas_call:_pallas_call(kernel, out_shape, ..., grid_spec, ...)",
     checked_with="jax 0.10.2",
 )
-TORCHTITAN_ATTENTION = _declare(
-    "torchtitan_attention",
-    "TorchTitan gets masked attention for FlexAttention, which only Inductor can compile",
-    "torchtitan.models.common.attention:FlexAttention.compiled_flex_attn",
-    checked_with="torchtitan 0.3.0",
-)
 TORCHTITAN_OLD_TORCH = _declare(
     "torchtitan_old_torch",
     "On torch 2.13, TorchTitan gets `dist.set_timeout`, and a backend whose FSDP works there",

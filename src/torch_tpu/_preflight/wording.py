@@ -83,9 +83,11 @@ def _step(report: Report) -> list[tuple[str, str]]:
         if step["calls_jax"]:
             bound += "; functions from JAX, such as flash attention, are not counted"
     if step["collective_bytes"]:
-        share = step["collective_bytes_with_products"] / step["collective_bytes"]
         work += f", {size(step['collective_bytes'])} from collectives"
-        work += f" ({math.floor(100 * share)}% in programs with products)"
+        # A report from 0.1.0 lacks it.
+        if (beside := step.get("collective_bytes_with_products")) is not None:
+            share = math.floor(100 * beside / step["collective_bytes"])
+            work += f" ({share}% in programs with products)"
     if step["has_loop"]:
         bound += "; a loop in a program counts once"
     return [*facts, (which, f"{_count(step['launches'], 'launch')}; {work}"), (name, bound)]

@@ -77,7 +77,7 @@ def all_gather_dim(input: Tensor, dim: int, group: Any = None) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
     # torch 2.13 renamed this one and the next.
-    gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
+    gather: Any = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
     result: Tensor = gather(input, range(input.dim())[dim], group or dist.group.WORLD)
     return result
 
@@ -87,7 +87,7 @@ def reduce_scatter_dim(
 ) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
-    scatter = getattr(collectives, "reduce_scatter_single", collectives.reduce_scatter_tensor)
+    scatter: Any = getattr(collectives, "reduce_scatter_single", collectives.reduce_scatter_tensor)
     result: Tensor = scatter(input, reduce_op, range(input.dim())[dim], group or dist.group.WORLD)
     return result
 

@@ -98,7 +98,7 @@ def linear_cross_entropy(
     picked, log_total = _Logits.apply(rows, matrix, bias, classes, ignore_index)
     counts = classes != ignore_index
     shares = counts if weight is None else weight[classes.where(counts, 0)] * counts
-    losses = (log_total - picked) * shares
+    losses: Tensor = (log_total - picked) * shares
     if label_smoothing:
         each = log_total.new_ones(len(matrix)) if weight is None else weight.to(log_total.dtype)
         # The weighted sum of a row's logits is one logit, of the weighted sum of the layer's rows.

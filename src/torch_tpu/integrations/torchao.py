@@ -47,7 +47,8 @@ class Int4Tensor(TorchAOBaseTensor):  # type: ignore[misc]
             )
         codes = torch.cat([self.qdata & _HIGHEST, self.qdata >> 4], dim=-1)
         groups = codes.unflatten(-1, (self.scale.size(-1), -1)).float()
-        return (groups * self.scale[..., None] + self.minimum[..., None]).flatten(-2).to(self.dtype)
+        floats: Tensor = groups * self.scale[..., None] + self.minimum[..., None]
+        return floats.flatten(-2).to(self.dtype)
 
 
 def _linear(_function: Any, _types: Any, args: Any, kwargs: Any) -> Tensor:

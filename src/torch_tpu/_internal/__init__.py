@@ -1,0 +1,1 @@
+"""The private names of Google's backend that Helion imports, over our bridge to JAX."""
