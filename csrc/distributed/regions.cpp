@@ -37,6 +37,7 @@ RegionPause::RegionPause(c10::Device device, bool is_needed) : device_(device.in
   depth_ = spmd_depths[device_].exchange(0);
 }
 
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): it cuts only if nothing is being thrown.
 RegionPause::~RegionPause() noexcept(false) {
   if (depth_ == 0) return;
   const auto resume = c10::make_scope_exit([&] { spmd_depths[device_] += depth_; });
