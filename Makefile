@@ -69,7 +69,7 @@ $(VENV)/.bench: $(VENV)/.installed requirements-bench.txt
 	$(PIP) -c $(LOCK) -r requirements-bench.txt
 	touch $@
 
-# Off Python's path, since PyPI's torchvision breaks transformers beside a CPU-only torch.
+# Off Python's path, since transformers works otherwise where it finds torchvision.
 $(VENV)/.timm: $(call unless_it_holds,$(VENV)/.timm,$(TIMM)) | $(VENV)/.installed
 	rm -rf $(VENV)/timm
 	$(PIP) --no-deps --target $(VENV)/timm $(TIMM)
@@ -166,6 +166,7 @@ setup-sglang: setup .venv-sglang/.installed
 	$(ENGINE_PIP) setuptools wheel setuptools-scm setuptools-rust jinja2 packaging cmake ninja
 	VLLM_VERSION_OVERRIDE=0.32.0 VLLM_TARGET_DEVICE=empty \
 	  $(ENGINE_PIP) --no-build-isolation --no-binary vllm '$(TORCH)' vllm==0.32.0
+	$(ENGINE_PIP) --no-deps torchvision==0.28.0
 	touch $@
 
 .venv-sglang/.installed: pyproject.toml requirements-sglang.txt $(VENV)/.torch $(VENV)/.libtpu
@@ -184,8 +185,12 @@ serve-sglang: setup-sglang
 test-serving: setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup -m 'engine and not slow' $(ARGS)
 
-bench-serving: setup-vllm setup-sglang
-	$(BIN)/python -m benchmarks serving_speed serving_step $(ARGS)
+$(VENV)/llama.cpp: | $(VENV)/.installed
+	micromamba create --yes --quiet --prefix $(abspath $@) -c conda-forge 'llama.cpp=*=cpu*' || echo \
+	  'WARNING: llama.cpp could not be installed. A llama-server on the path will do.' >&2
+
+bench-serving: setup-vllm setup-sglang $(VENV)/.bench $(VENV)/llama.cpp
+	$(BIN)/python -m benchmarks $(or $(ARGS),$(addprefix serving_,speed step drafts memory overlap))
 
 test-full: setup-bench test-unit titan setup-vllm setup-sglang
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup

@@ -25,7 +25,8 @@ from .parts import Options, Part, Row, Rows
 from .pipeline import pipeline
 from .real_models import bytes_moved, compile_by_depth, decoding, ten_times
 from .report import PARTS
-from .serving import serving_speed, serving_step
+from .serving import serving_drafts, serving_memory, serving_speed, serving_step
+from .serving_overlap import serving_overlap
 from .timing import Figure, tpu
 
 # Unlike the parts, these have figures but no rows.
@@ -54,7 +55,8 @@ BENCHMARKS = {
     )
 }
 # These need the engines' environments, so they run only when they are named.
-NAMED = BENCHMARKS | {"serving_speed": serving_speed, "serving_step": serving_step}
+SERVING = serving_speed, serving_step, serving_drafts, serving_memory, serving_overlap
+NAMED = BENCHMARKS | {benchmark.__name__: benchmark for benchmark in SERVING}
 
 # As many as a GPU of 80 GB holds.
 _ROWS_TOGETHER = 3

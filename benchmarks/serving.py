@@ -1,25 +1,31 @@
-"""vLLM and SGLang on "tpu", through HTTP, beside transformers on the CPU. SmolLM2, in float32."""
+"""vLLM and SGLang on "tpu", through HTTP, beside transformers and llama.cpp. SmolLM2, in float32."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import functools
+import itertools
+import json
+import math
 import operator
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from tools.servers import ENGINES, Server, serving, smollm2
+from tools.servers import DRAFTS, ENGINES, PROJECT, Server, serving, smollm2
 
+from . import llama_cpp
 from .timing import Figure
 
-# By the number of clients: the requests in a round, and the target.
-LOADS = {1: (3, 1.2), 16: (32, 2.0)}
+# By the number of clients: the requests in a round, and the target over each rival.
+LOADS = {1: (3, {"transformers": 1.2}), 16: (32, {"transformers": 3.5, "llama.cpp": 1.0})}
+LONGEST = 512
 POOLS = (4096, 65536)
 CONTEXTS = (16, 2048)
 
@@ -60,6 +66,13 @@ def _stream(server: Server, request: Request) -> Times:
     if usage is None or usage.completion_tokens != request.new_tokens:
         raise RuntimeError(f"{server.engine} made {usage}, not {request.new_tokens} tokens")
     return Times(arrivals[0], arrivals[-1])
+
+
+def _answer(server: Server, prompt: str | list[int], count: int = 12) -> str:
+    options: Any = {"max_tokens": count, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    return str(
+        server.client.completions.create(model="model", prompt=prompt, **options).choices[0].text
+    )
 
 
 def _served(server: Server, requests: Sequence[Request], clients: int) -> list[Times]:
@@ -124,14 +137,24 @@ def serving_speed(rounds: int) -> Iterator[Figure]:
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(serving(e, smollm2(), dtype="float32")) for e in ENGINES]
         rivals: dict[str, Rival] = {"transformers": functools.partial(_batched, model)}
+        if llama_cpp.program():
+            rival = stack.enter_context(llama_cpp.serving(smollm2(), max(LOADS), LONGEST))
+            if (
+                len({_answer(server, "The capital of France is") for server in (*servers, rival)})
+                > 1
+            ):
+                raise RuntimeError("llama.cpp and the engines give different answers")
+            rivals[rival.engine] = functools.partial(_served, rival)
+        else:
+            print("llama.cpp is left out, since no llama-server is on the path")
+        others = list(rivals)
         rivals |= {server.engine: functools.partial(_served, server) for server in servers}
-        for clients, (_, target) in LOADS.items():
+        for clients, (_, targets) in LOADS.items():
             speeds = _compare(rivals, clients, max(rounds // 4, 1))
-            for engine in ENGINES:
-                ratio = statistics.median(
-                    map(operator.truediv, speeds[engine], speeds["transformers"])
-                )
-                yield Figure(f"{engine} over transformers, {clients} at once", ratio, target)
+            for engine, other in itertools.product(ENGINES, others):
+                ratio = statistics.median(map(operator.truediv, speeds[engine], speeds[other]))
+                name = f"{engine} over {other}, {clients} at once"
+                yield Figure(name, ratio, targets.get(other, -math.inf))
         for server in servers:
             fallbacks = sum(server.metrics()["fallbacks"].values())
             yield Figure(f"{server.engine}, CPU fallbacks", fallbacks, at_most=0)
@@ -163,3 +186,57 @@ def serving_step(rounds: int) -> Iterator[Figure]:
             print(f"{engine}, {length} tokens in a pool of {pool}: {step * 1e3:.1f} ms a step")
         growth = max(seconds[POOLS[1], length] / seconds[POOLS[0], length] for length in CONTEXTS)
         yield Figure(f"{engine}, decode step with 16 times the pool", growth, at_most=1.1)
+
+
+def _copying_tasks(count: int) -> list[list[int]]:
+    """The model is asked to repeat a passage, as it does when it edits or quotes a text."""
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(smollm2())
+    words = (PROJECT / "LICENSE").read_text().split()
+    passages = (" ".join(words[100 * i :][:100]) for i in range(1, count + 1))
+    chats = ([{"role": "user", "content": f"Repeat this text exactly:\n\n{x}"}] for x in passages)
+    options = {"add_generation_prompt": True, "return_dict": False}
+    return [tokenizer.apply_chat_template(chat, **options) for chat in chats]
+
+
+def serving_drafts(rounds: int) -> Iterator[Figure]:
+    """One client, with the prompt's time included. Without drafts the engines overlap their steps."""
+    settings: Any = {"dtype": "float32", "length": LONGEST, "sequences": 1, "step_tokens": 256}
+    for engine in ENGINES:
+        with (
+            serving(engine, smollm2(), **settings) as plain,
+            serving(engine, smollm2(), DRAFTS[engine], **settings) as drafting,
+        ):
+            seconds = dict.fromkeys((plain, drafting), 0.0)
+            for turn, prompt in enumerate(_copying_tasks(max(rounds // 2, 1))):
+                answers = set()
+                for server in list(seconds)[:: (-1) ** turn]:
+                    start = time.perf_counter()
+                    answers.add(_answer(server, prompt, 100))
+                    seconds[server] += time.perf_counter() - start
+                if len(answers) > 1:
+                    raise RuntimeError(f"drafts changed the answer of {engine}: {answers}")
+        yield Figure(f"{engine}, with drafts over without", seconds[plain] / seconds[drafting], 1.5)
+
+
+def serving_memory(_rounds: int) -> Iterator[Figure]:
+    """What vLLM holds on the device, with a pool of a given size. SGLang holds the same arrays."""
+    settings: Any = {"dtype": "bfloat16", "length": 64, "sequences": 1, "step_tokens": 1}
+    narrow, held = ["--quantization", "fp8", "--kv-cache-dtype", "fp8"], {}
+    for is_narrow, pool in itertools.product((False, True), POOLS):
+        with serving("vllm", smollm2(), narrow * is_narrow, pool_tokens=pool, **settings) as server:
+            held[is_narrow, pool] = server.metrics()["memory_allocated"]
+    token = {
+        x: (held[x, POOLS[1]] - held[x, POOLS[0]]) / (POOLS[1] - POOLS[0]) for x in (False, True)
+    }
+    model = {x: held[x, POOLS[0]] - token[x] * POOLS[0] for x in token}
+    config = json.loads(Path(smollm2(), "config.json").read_bytes())
+    # As on CUDA, it stays in bfloat16.
+    embedding = config["vocab_size"] * config["hidden_size"] * torch.bfloat16.itemsize
+    layers = (model[True] - embedding) / (model[False] - embedding)
+    yield Figure("memory of the layers in fp8 over bfloat16", layers, at_most=0.55)
+    yield Figure("the same with the embedding", model[True] / model[False])
+    yield Figure(
+        "memory of the cache in fp8 over bfloat16", token[True] / token[False], at_most=0.55
+    )

@@ -44,14 +44,28 @@ _FLAGS = {
     "sequences": ("--max-num-seqs", "--max-running-requests"),
     "step_tokens": ("--max-num-batched-tokens", "--chunked-prefill-size"),
 }
+# The arguments that turn n-gram speculation on, with seven drafts.
+DRAFTS = {
+    "vllm": [
+        "--speculative-config",
+        '{"method": "ngram", "num_speculative_tokens": 7, '
+        '"prompt_lookup_min": 2, "prompt_lookup_max": 8}',
+    ],
+    "sglang": ["--speculative-algorithm", "NGRAM"],
+}
+# What each logs last as it starts. SGLang answers before its own first request has ended.
+_READY = {"vllm": "startup complete", "sglang": "ready to roll", "llama.cpp": "server is listening"}
 _PAGE_SIZE = 16
 _START_SECONDS = 600
 
 
+def downloaded(name: str) -> str:
+    """A model's folder. The servers themselves are kept offline."""
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
 def smollm2() -> str:
-    """Its folder. The servers themselves are kept offline."""
-    files = ["*.json", "*.txt", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def python_of(engine: str) -> Path:
@@ -102,6 +116,14 @@ class Server:
             return dict(answer["results"][0])
         return dict(json.loads(self.fetch("/server_info"))["internal_states"][0]["tpu_metrics"])
 
+    def metrics_at_rest(self) -> dict[str, Any]:
+        """Once it launches nothing more."""
+        launches = None
+        while (metrics := self.metrics())["launches"] != launches:
+            launches = metrics["launches"]
+            time.sleep(0.5)
+        return metrics
+
     def forget_prefixes(self) -> None:
         self.fetch(
             "/reset_prefix_cache" if self.engine == "vllm" else "/flush_cache?timeout=30", {}
@@ -113,15 +135,13 @@ class Server:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        # SGLang answers before its own first request has ended.
-        ready = "startup complete" if self.engine == "vllm" else "ready to roll"
-        while ready not in self.log():
+        while _READY[self.engine] not in self.log():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{self.engine} did not start:\n{self.log()[-20000:]}")
             time.sleep(0.2)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Below those that the kernel hands out, which a client may take while the engine starts."""
     while True:
         port = random.SystemRandom().randrange(10000, 20000)
@@ -141,7 +161,7 @@ def serving(
     **settings: str | int,
 ) -> Iterator[Server]:
     """Serves a model's folder under the name "model". `settings` are the keys of `_FLAGS`."""
-    port = _free_port()
+    port = free_port()
     if engine == "vllm" and "pool_tokens" in settings:
         settings["pool_tokens"] = int(settings["pool_tokens"]) // _PAGE_SIZE + 1
     command = [str(python_of(engine)), *(word.format(model) for word in _COMMANDS[engine].split())]
@@ -149,10 +169,20 @@ def serving(
     command += [] if isolated else ["--host", "127.0.0.1"]
     for name, value in settings.items():
         command += [_FLAGS[name][ENGINES.index(engine)], str(value)]
+    with running(
+        engine, [*command, *arguments], port, environment(variables, isolated=isolated)
+    ) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def running(
+    engine: str, command: Sequence[str], port: int, variables: Mapping[str, str]
+) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*command, *arguments],
-            env=environment(variables, isolated=isolated),
+            command,
+            env=variables,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,21 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import torch_tpu
-
 from .network import Network, classifier, from_config, of_transformers
 
-# timm needs torchvision, whose build on PyPI does not load beside a CPU-only torch. transformers
-# fails wherever it finds such a one, so the Makefile installs the two off Python's path.
+# transformers works otherwise where it finds torchvision, so the Makefile installs that and
+# timm off Python's path.
 TIMM_FOLDER = Path(sys.prefix) / "timm"
-# Lets that torchvision be imported. It is run by its path, since its package needs SGLang.
-_STAND_IN = Path(torch_tpu.__file__).parent / "integrations/_sglang/torchvision_stand_in.py"
 
 
 def _of_timm(name: str, batch: int) -> Network:
     sys.path.append(str(TIMM_FOLDER))
     try:
-        runpy.run_path(str(_STAND_IN))["install"]()
         import timm
     finally:
         sys.path.remove(str(TIMM_FOLDER))

@@ -290,7 +290,7 @@ Arrangement Bounder::arrange(Tape& tape, Cut cut, int64_t spare_bytes) {
   const bool has_marked_results = std::exchange(state_->has_marked_results, false);
   if (cut != Cut::list) state_->lists.end_tape();
   const auto exact = [&] { return at_exact_size(tape, division_of(tape, cut, memos_)); };
-  if (cut == Cut::op || tape.is_settled() || !tape.settings().dynamic_shapes) return exact();
+  if (keeps_whole(cut) || tape.is_settled() || !tape.settings().dynamic_shapes) return exact();
 
   // These cuts divide a tape in their own ways.
   const Cut kind =

@@ -104,7 +104,8 @@ std::optional<Error> Recorder::queue_parts(Cut cut) {
 }
 
 void Recorder::queue_arranged(std::unique_ptr<Tape> tape, Cut cut, Departures departures) {
-  const bool stays_whole = cut == Cut::op || tape->rendezvous() || is_update_by_hand(queue_, *tape);
+  const bool stays_whole =
+      keeps_whole(cut) || tape->rendezvous() || is_update_by_hand(queue_, *tape);
   const auto parts = stays_whole ? std::vector<Tape::Part>() : arranger_.parts_of(*tape);
   if (parts.empty()) return queue_.add(std::move(tape), cut, departures);
   for (std::unique_ptr<Tape>& piece : tape->divide(parts)) {

@@ -88,6 +88,11 @@ Value Value::to(DType target) const {
     // These spend -0's bits on NaN, and one of XLA's emitters underflows to them.
     if (target == f8e4m3fnuz) wide = select(abs(wide) <= 0x1p-11, 0, wide);
     if (target == f8e5m2fnuz) wide = select(abs(wide) <= 0x1p-18, 0, wide);
+    // That emitter also rounds to float16 first. Once rounded to odd, a number is not moved by
+    // that.
+    constexpr int kDropped = (1 << 17) - 1;
+    const Value bits = bitcast(wide, i32);
+    wide = bitcast((bits | ((bits & kDropped) + kDropped)) & ~kDropped, f32);
     return emit(Opcode::convert, {wide}, {target, dims()});
   }
   return emit(Opcode::convert, {*this}, {target, dims()});

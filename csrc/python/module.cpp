@@ -225,6 +225,7 @@ void bind_runtime(py::module_& module) {
              }));
   module.def("cut_for_settings",
              if_open([](Runtime& runtime) { runtime.flush(trace::Cut::settings); }));
+  module.def("end_program", released([] { aten::device_at(-1).flush(trace::Cut::program); }));
   module.def("clear_caches", if_open(&Runtime::clear_caches));
   module.def("forget_sizes", if_open(&Runtime::forget_sizes));
   module.def("mark_dynamic", released(aten::mark_dynamic));

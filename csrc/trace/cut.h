@@ -18,16 +18,27 @@ enum class Cut : uint8_t {
   settings,
   event,
   list,
+  program,
   collective
 };
 inline constexpr size_t kCutKinds = static_cast<size_t>(Cut::collective) + 1;
 
+// Whether the tape becomes one program just as it is, with no padding.
+constexpr bool keeps_whole(Cut cut) { return cut == Cut::op || cut == Cut::program; }
+
 inline const char* describe(Cut cut) {
-  constexpr std::array<const char*, kCutKinds> descriptions{
-      "an op in Strict or Debug mode", "a read by the host",   "synchronize()",
-      "the start of backward",         "the end of backward",  "the end of optimizer.step()",
-      "the bound on pending work",     "a change of settings", "an event or stream query",
-      "a list whose length varies",    "a collective"};
+  constexpr std::array<const char*, kCutKinds> descriptions{"an op in Strict or Debug mode",
+                                                            "a read by the host",
+                                                            "synchronize()",
+                                                            "the start of backward",
+                                                            "the end of backward",
+                                                            "the end of optimizer.step()",
+                                                            "the bound on pending work",
+                                                            "a change of settings",
+                                                            "an event or stream query",
+                                                            "a list whose length varies",
+                                                            "the end of a serving program",
+                                                            "a collective"};
   return descriptions[static_cast<size_t>(cut)];
 }
 

@@ -327,7 +327,7 @@ Division divide(const Tape& tape, Cut cut) {
 }  // namespace
 
 std::shared_ptr<const Division> division_of(const Tape& tape, Cut cut, Memos& memos) {
-  if (cut == Cut::op || tape.is_settled()) return nullptr;
+  if (keeps_whole(cut) || tape.is_settled()) return nullptr;
   if (std::ssize(tape.nodes()) <= kLeastSaving) {
     int64_t instructions = 0;
     for (const Node& node : tape.nodes()) instructions += length_of(node);

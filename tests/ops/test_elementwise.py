@@ -123,7 +123,8 @@ def test_extreme_degrees_end():
 )
 def test_float8_casts(dtype):
     halves = torch.arange(2**16).to(torch.int16).view(torch.float16)
-    for source in (halves, halves.float(), halves.double() * (1 + 1e-10)):
+    beside_ties = (halves.float() * (1 + nudge) for nudge in (0, 1e-6, -1e-6))
+    for source in (halves, *beside_ties, halves.double() * (1 + 1e-10)):
         check_exactly(lambda x: x.to(dtype).float(), source)
     codes = torch.arange(256).to(torch.uint8).view(dtype)
     check_exactly(lambda x: x.view(16, 16).T.contiguous().bfloat16(), codes)

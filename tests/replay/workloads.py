@@ -97,12 +97,9 @@ def collectives():
 
 
 def serving():
-    from tests.serving.test_runner import CACHE, LENGTH, Model
-    from torch_tpu._serving.runner import Limits, Runner
-    from torch_tpu._serving.sampling import Sampler
+    from tests.serving.test_runner import Model, generator_of
 
-    runner = Runner(Model().to("tpu"), CACHE, 17, Limits(8, 4, LENGTH), Sampler(2, True, False))
-    runner.warm_up(lambda _: None)
+    generator_of(Model()).warm_up(lambda _: None)
 
 
 def _call(op, sample, padded):

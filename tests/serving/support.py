@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import random
+import re
+import urllib.error
 
 import pytest
 import tokenizers
@@ -21,7 +23,7 @@ LONGROPE = {
 }
 
 
-def make_model(folder, kind="qwen3", **changes):
+def make_model(folder, kind="qwen3", auto=transformers.AutoModelForCausalLM, **changes):
     """Two layers, whose weights are large enough that the next token depends on all the context."""
     sizes = {
         "vocab_size": WORDS,
@@ -39,9 +41,13 @@ def make_model(folder, kind="qwen3", **changes):
     }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto.from_config(config, attn_implementation="eager")
     model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return model.eval()
 
+
+def make_tokenizer():
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     words = ["<end>", *letters, *(f"<{i}>" for i in range(WORDS - 1 - len(letters)))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
@@ -49,12 +55,11 @@ def make_model(folder, kind="qwen3", **changes):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     # As some real tokenizers do, it has a token that the model lacks.
     tokenizer.add_tokens(["<extra>"])
-    transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="<end>",
         chat_template="{% for message in messages %}{{ message.content }}\n{% endfor %}",
-    ).save_pretrained(folder)
-    return model.eval()
+    )
 
 
 def random_prompts(lengths, seed=0, words=WORDS):
@@ -73,9 +78,9 @@ def greedy_on_cpu(model, prompt, count, adjust=lambda logits, made: logits):
     return made[0, len(prompt) :].tolist()
 
 
-def complete(server, prompt, count, temperature=0, extra=None, **options):
+def complete(server, prompt, count, temperature=0, extra=None, model="model", **options):
     return server.client.completions.create(
-        model="model",
+        model=model,
         prompt=prompt,
         max_tokens=count,
         temperature=temperature,
@@ -116,28 +121,48 @@ def check_logprobs(choice, model, prompt, temperature=1.0):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
-def check_steady(server, prompts, counts):
+def status_of(server, path, body):
+    try:
+        return 200, server.fetch(path, body)
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def preemptions(server):
+    if server.engine == "sglang":
+        return server.log().count("KV cache pool is full")
+    return float(
+        re.search(r"^vllm:num_preemptions_total\S* (\S+)", server.fetch("/metrics"), re.M)[1]
+    )
+
+
+def check_steady(server, prompts, counts, more_kinds=()):
     """Requests of every kind, from 16 clients, compile nothing and leave the memory as it was."""
     kinds = [
         {},
         {"temperature": 0.8, "top_p": 0.9},
         {"temperature": 1.0, "seed": 3, "extra": {"top_k": 20}},
         {"frequency_penalty": 0.5, "logprobs": 2},
+        *more_kinds,
     ]
 
-    def send(numbers):
-        def one(i):
-            return len(generate(server, prompts[i], counts[i], **kinds[i % len(kinds)]))
-
-        assert at_once(one, numbers) == [counts[i] for i in numbers]
+    def one(i):
+        options = kinds[i % len(kinds)]
+        if i % 11:
+            assert len(generate(server, prompts[i], counts[i], **options)) == counts[i]
+            return
+        with complete(server, prompts[i], 100, stream=True, **options) as left:
+            next(left)
 
     before, early = server.metrics(), len(prompts) // 4
-    send(range(early))
+    at_once(one, range(early))
     resident = server.resident_bytes()
-    send(range(early, len(prompts)))
-    after = server.metrics()
-    assert after["launches"] > before["launches"] + len(prompts)
+    at_once(one, range(early, len(prompts)))
+    after = server.metrics_at_rest()
+    assert after["launches"] > before["launches"] + len(prompts) / 2
     assert after["fallbacks"] == {}
-    for name in ("compiles", "disk_hits", "memory_allocated"):
+    for name in ("compiles", "disk_hits"):
         assert after[name] == before[name], name
+    # The last step's tokens are kept, and perhaps their logprobs.
+    assert after["memory_allocated"] <= before["memory_allocated"] + 16384
     assert server.resident_bytes() < resident * 1.03

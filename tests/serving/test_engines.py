@@ -18,6 +18,7 @@ from tools.servers import environment, python_of, serving, smollm2
 from torch_tpu import _C
 
 from .network import listening, private_network
+from .quantizing import FORMATS
 from .support import (
     EACH_ENGINE,
     LONGROPE,
@@ -96,13 +97,13 @@ REFUSALS = {
         def configure(**options):
             EngineArgs(**{"model": folder} | options).create_engine_config()
         cases = {
-            "LoRA": {"enable_lora": True},
             "pipeline parallelism": {"pipeline_parallel_size": 2},
-            "quantized KV cache": {"kv_cache_dtype": "fp8"},
-            "speculative decoding": {
-                "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
+            "--kv-cache-dtype fp8_inc": {"kv_cache_dtype": "fp8_inc"},
+            "other than ngram": {
+                "speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}
             },
-            "mixture-of-experts": {"model": folder + "/experts"},
+            "desc_act": {"model": folder + "/ordered"},
+            "quantization (awq) at load": {"quantization": "awq"},
             "--max-model-len 65": {"model": folder + "/longrope", "max_model_len": 65},
             "KV events": {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True)},
         }
@@ -115,10 +116,10 @@ REFUSALS = {
         def configure(**options):
             ServerArgs(**{"model_path": folder} | options).resolve_once()
         cases = {
-            "--enable-lora": {"enable_lora": True},
             "--pp-size 2": {"pp_size": 2},
-            "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
-            "--speculative-algorithm": {"speculative_algorithm": "NGRAM"},
+            "--kv-cache-dtype nvfp4": {"kv_cache_dtype": "nvfp4"},
+            "--speculative-algorithm EAGLE": {"speculative_algorithm": "EAGLE"},
+            "desc_act": {"model_path": folder + "/ordered"},
             "--attention-backend triton": {"attention_backend": "triton"},
             "--context-length 65": {"model_path": folder + "/longrope", "context_length": 65},
             "KV events": {"kv_events_config": '{"publisher": "zmq"}'},
@@ -145,7 +146,7 @@ EXTRAS = {
     "sglang": """
         import types
         from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
-        from torch_tpu.integrations._sglang.worker import _allowed
+        from torch_tpu.integrations._sglang.choices import _allowed
 
         class LikeOutlines(BaseGrammarObject):
             tokens = [40, 41]
@@ -165,7 +166,7 @@ EXTRAS = {
 
 def test_features_are_refused_by_name(engine, tmp_path):
     make_model(tmp_path)
-    make_model(tmp_path / "experts", "qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    make_model(tmp_path / "ordered", quantization_config=FORMATS["gptq"][0] | {"desc_act": True})
     make_model(tmp_path / "longrope", "llama", rope_parameters=dict(LONGROPE))
     attempts = """
         import torch
@@ -316,8 +317,8 @@ def test_smollm2(engine, tmp_path):
 
 @pytest.mark.slow
 def test_a_server_names_the_model_that_it_refuses(engine, tmp_path):
-    make_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1)
-    refusal = pytest.raises(RuntimeError, match="does not support mixture-of-experts models")
+    make_model(tmp_path, "phimoe", num_local_experts=4)
+    refusal = pytest.raises(RuntimeError, match="does not support this model's own routing")
     with refusal, serving(engine, tmp_path, **SMALL):
         pass
 

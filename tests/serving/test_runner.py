@@ -3,19 +3,23 @@
 import dataclasses
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from tests.distributed.ranks import on_threads
 from tests.support import total
 from torch_tpu import _C, _settings
-from torch_tpu._serving.attention import CacheShape, Chunk
-from torch_tpu._serving.fixed import fixed
-from torch_tpu._serving.runner import Limits, Runner
+from torch_tpu._serving.attention import CacheShape, Layer
+from torch_tpu._serving.batches import Chunk
+from torch_tpu._serving.generation import Generator
+from torch_tpu._serving.runner import Limits, Setup
 from torch_tpu._serving.sampling import Edit, Sampler, Sampling
 from torch_tpu._serving.tracing import TracedFunction, boundary
 
@@ -24,20 +28,25 @@ CACHE = CacheShape(layers=3, page_size=16, heads=1, features=8, dtype=torch.floa
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, layers=CACHE.layers, has_peers=False):
         super().__init__()
         self.words, self.places = nn.Embedding(WORDS + 14, 16), nn.Embedding(LENGTH, 16)
-        self.layers = nn.ModuleList(nn.Linear(16, 32) for _ in range(CACHE.layers))
+        self.layers = nn.ModuleList(nn.Linear(16, 32) for _ in range(layers))
+        self.has_peers = has_peers
 
     @property
     def module(self):
         return self
 
-    def hidden_states(self, tokens, positions, attention):
-        x = self.words(tokens) + self.places(positions)
+    def hidden_states(self, batch, attention, _images=None):
+        x = self.words(batch.tokens) + self.places(batch.positions)
         for index, layer in enumerate(self.layers):
             operands = layer(x).view(-1, 4, 8).split([2, 1, 1], 1)
-            x += attention(index, *operands, scale=0.3).flatten(1)
+            mixed = attention(Layer(index, 0.3), *operands).flatten(1)
+            if self.has_peers:
+                mixed = mixed / 2
+                dist.all_reduce(mixed)
+            x += mixed
         return x
 
     def logits(self, hidden_states):
@@ -45,10 +54,33 @@ class Model(nn.Module):
         return F.linear(hidden_states / 4, self.words.weight)[..., :WORDS]
 
 
-def plain_attention(_, *operands, scale):
+def plain_attention(layer, *operands):
     operands = (x.transpose(0, 1) for x in operands)
-    mixed = F.scaled_dot_product_attention(*operands, is_causal=True, scale=scale, enable_gqa=True)
-    return mixed.transpose(0, 1)
+    options = {"is_causal": True, "scale": layer.scale, "enable_gqa": True}
+    return F.scaled_dot_product_attention(*operands, **options).transpose(0, 1)
+
+
+def logits_on_cpu(model, tokens):
+    batch = types.SimpleNamespace(
+        tokens=torch.as_tensor(tokens), positions=torch.arange(len(tokens))
+    )
+    return model.logits(model.hidden_states(batch, plain_attention))
+
+
+def generator_of(model, pages=17, tokens=8, sequences=4):
+    cache = dataclasses.replace(CACHE, layers=len(model.layers))
+    setup = Setup(cache, pages, Limits(tokens, sequences, LENGTH))
+    return Generator(model.to("tpu"), setup, Sampler(2, True, False))
+
+
+def decode(runner, count):
+    """Each step takes the last one's token from the device, and none is read until the end."""
+    choices = [runner.sample(runner.forward([Chunk([3], 0, [1])], [0]), [Sampling()])]
+    for position in range(1, count):
+        choices.append(
+            runner.sample(runner.forward([Chunk([~0], position, [1])], [0]), [Sampling()])
+        )
+    return choices
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +88,7 @@ def served():
     torch.manual_seed(0)
     on_cpu, model = Model().requires_grad_(False), Model()
     model.load_state_dict(on_cpu.state_dict())
-    runner = Runner(model.to("tpu"), CACHE, 17, Limits(8, 4, LENGTH), Sampler(2, True, False))
+    runner = generator_of(model)
     runner.warm_up(lambda _: None)
     return runner, on_cpu
 
@@ -65,8 +97,7 @@ def test_any_step_matches_the_cpu_and_needs_no_new_program(served):
     runner, model = served
     choose = random.Random(0)
     tokens = torch.randint(WORDS, (4, LENGTH))
-    states = [model.hidden_states(row, torch.arange(LENGTH), plain_attention) for row in tokens]
-    expected = model.logits(torch.stack(states)).log_softmax(2)
+    expected = torch.stack([logits_on_cpu(model, row) for row in tokens]).log_softmax(2)
     tables = (torch.randperm(16) + 1).view(4, 4).tolist()
     options = [{}, {"top_k": 5}, {"edits": [Edit([1], 2.0)]}, {"allowed": np.array([6], np.int32)}]
     done, memory = [0] * 4, set()
@@ -85,9 +116,9 @@ def test_any_step_matches_the_cpu_and_needs_no_new_program(served):
             for _ in members
         ]
         with torch.tpu.forbid_compiles():
-            passes = runner.forward(chunks)
-            rows = [end - 1 for end in itertools.accumulate(counts)]
-            chosen, logprobs = runner.sample(passes, rows, samplings)
+            passes = runner.forward(chunks, [end - 1 for end in itertools.accumulate(counts)])
+            choice = runner.sample(passes, samplings)
+            chosen, logprobs = choice.chosen, choice.logprobs
             first = members[0]
             targets = tokens[first, done[first] + 1 : done[first] + 1 + counts[0]]
             scores = runner.score(passes, 0, targets.tolist())
@@ -101,45 +132,84 @@ def test_any_step_matches_the_cpu_and_needs_no_new_program(served):
             if logprobs is not None:
                 wanted = expected[i, done[i] - 1, logprobs.tokens[place]]
                 assert_close(torch.from_numpy(logprobs.values[place]), wanted)
-        del passes
+        del passes, choice
         memory.add(torch.tpu.memory_allocated())
     assert len(memory) == 1
 
 
 def test_a_step_reads_one_array(served):
     runner, _ = served
-    for sampling, size in ((Sampling(), 8), (Sampling(1.0, 5, 0.5, logprobs=True), 7 * 4)):
+    for sampling, size in ((Sampling(), 4 * 8), (Sampling(1.0, 5, 0.5, logprobs=True), 2 * 7 * 4)):
+        step = runner.forward([Chunk([3], 0, [1]), Chunk([4, 5], 0, [2])], [0, 2])
+        choice = runner.sample(step, [sampling] * 2)
+        torch.tpu.synchronize()
         before = total("bytes_from_device")
-        passes = runner.forward([Chunk([3], 0, [1]), Chunk([4, 5], 0, [2])])
-        runner.sample(passes, [0, 2], [sampling] * 2)
-        assert total("bytes_from_device") - before == 2 * size
+        assert len(choice.chosen) == 2
+        assert total("bytes_from_device") - before == size
 
 
-def test_layers_share_a_program_that_writes_the_cache_in_place(tmp_path):
-    model = Model()
-    model.layers.extend(nn.Linear(16, 32) for _ in range(5))
-    cache = dataclasses.replace(CACHE, layers=8)
-    runner = Runner(model.to("tpu"), cache, 1001, Limits(1, 1, LENGTH), Sampler(2, True, False))
+def test_steps_feed_each_other_on_the_device(served):
+    runner, model = served
+    before = total("bytes_from_device")
+    choices = decode(runner, 9)
+    assert total("bytes_from_device") == before
+    tokens = [choice.chosen[0] for choice in choices]
+    assert tokens == logits_on_cpu(model, [3, *tokens[:-1]]).argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "layers", "programs", "launches"), [(1, 10, 3, 6), (96, 8, 3, 9)]
+)
+def test_layers_share_a_program_that_writes_the_cache_in_place(
+    tmp_path, tokens, layers, programs, launches
+):
+    runner = generator_of(Model(layers), pages=1001, tokens=tokens, sequences=2)
+    chunks = [Chunk([3] * min(tokens, 48), 0, [1, 2, 3])] * min(tokens, 2)
     _C.clear_caches()
     _C.set_dump_directory(str(tmp_path))
     try:
-        runner.forward([Chunk([3], 0, [1])])
+        before = total("launches")
+        step = runner.forward(chunks, [0])
+        torch.tpu.synchronize()
     finally:
         _C.set_dump_directory("")
+    assert total("launches") - before == launches and step.sums.cpu().any()
     headers = [path.read_text().partition("\n")[0] for path in tmp_path.iterdir()]
-    assert len(headers) == 3
-    assert sum("tensor<1001x16x16xf32> {tf.aliasing_output" in line for line in headers) == 2
+    assert len(headers) == programs
+    caches = [line.count("tensor<1001x16x16xf32> {tf.aliasing_output") for line in headers]
+    assert sorted(caches) == ([1, 1, 2] if tokens == 1 else [0, 1, 1])
+
+
+def _decode_on_a_rank(rank, store, weights):
+    dist.init_process_group("tpu_dist", store=store, rank=rank, world_size=2)
+    model = Model(10, has_peers=True)
+    model.load_state_dict(weights)
+    runner = generator_of(model, tokens=1, sequences=1)
+    decode(runner, 2)[-1].tokens.cpu()
+    dist.barrier()
+    before = total("launches")
+    dist.barrier()
+    tokens = [choice.chosen[0] for choice in decode(runner, 8)]
+    dist.barrier()
+    return tokens, total("launches") - before
+
+
+@pytest.mark.slow
+def test_collectives_are_part_of_a_step_s_few_programs():
+    model = Model(10).requires_grad_(False)
+    for tokens, launches in on_threads(_decode_on_a_rank, 2, model.state_dict()):
+        assert tokens == logits_on_cpu(model, [3, *tokens[:-1]]).argmax(1).tolist()
+        # Of both ranks, with a few for the barriers.
+        assert launches <= 2 * (8 * 7 + 3)
 
 
 def test_a_runner_leaves_dynamic_shapes_on():
-    runner = Runner(Model().to("tpu"), CACHE, 17, Limits(8, 4, LENGTH), Sampler(2, True, False))
-    runner.sample(runner.forward([Chunk([3], 0, [1])]), [0], [Sampling()])
+    assert decode(generator_of(Model()), 1)[0].chosen
     assert _settings.current().dynamic_shapes
 
 
-@pytest.mark.parametrize("kind", [fixed, TracedFunction])
-def test_a_function_has_one_program_whatever_is_around_it(kind, exact_sizes):
-    halve = kind(lambda x: x / 2)
+def test_a_function_has_one_program_whatever_is_around_it(exact_sizes):
+    halve = TracedFunction(lambda x: x / 2)
     # Large enough that a program would take over its buffer.
     kept = torch.ones(512, 512).to("tpu")
     assert halve(kept).cpu().unique().tolist() == [0.5]

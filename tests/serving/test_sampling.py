@@ -7,9 +7,18 @@ import torch
 from torch.testing import assert_close
 
 from torch_tpu._serving import sampling
-from torch_tpu._serving.sampling import Edit, Sampler, Sampling
+from torch_tpu._serving.sampling import Edit, Sampling, Scores
 
-SAMPLER = Sampler(3, renormalizes=True, processed_logprobs=False)
+
+def sampler(*settings):
+    def sample(logits, rows):
+        choice = sampling.Sampler(*settings)(Scores(logits, logits.argmax(1)), rows)
+        return choice.chosen, choice.logprobs
+
+    return sample
+
+
+SAMPLER = sampler(3, True, False)
 
 
 def probabilities(logits, temperature, top_k, top_p, min_p, renormalizes):
@@ -34,7 +43,7 @@ def probabilities(logits, temperature, top_k, top_p, min_p, renormalizes):
 def test_distribution(rule, renormalizes):
     logits, draws = torch.randn(40), 8192
     rows = [Sampling(*rule, seed=i % 64, position=i // 64) for i in range(draws)]
-    tokens, _ = Sampler(3, renormalizes, False)(logits.repeat(draws, 1).to("tpu"), rows)
+    tokens, _ = sampler(3, renormalizes, False)(logits.repeat(draws, 1).to("tpu"), rows)
     counts = np.bincount(tokens, minlength=40)
     expected = probabilities(logits, *rule, renormalizes).numpy() * draws
     assert not counts[expected == 0].any()
@@ -74,7 +83,7 @@ def test_edits_masks_and_logprobs():
     edited[1, best] = edited[2, ~allowed[:5000]] = -torch.inf
 
     for processed, source in ((False, logits[:3]), (True, edited)):
-        tokens, logprobs = Sampler(5000, True, processed)(logits.to("tpu"), rows)
+        tokens, logprobs = sampler(5000, True, processed)(logits.to("tpu"), rows)
         assert tokens == edited.argmax(1).tolist()
         expected = source.log_softmax(1)
         named, values = torch.from_numpy(logprobs.tokens).long(), torch.from_numpy(logprobs.values)
@@ -121,7 +130,7 @@ def test_numbers_beyond_float32():
         Sampling(1.0, edits=[sampling.repetition_penalty([5], 1e-300)]),
         Sampling(1e300, edits=[sampling.ban(range(99))]),
     ]
-    tokens, logprobs = Sampler(3, True, True)(logits.to("tpu"), rows)
+    tokens, logprobs = sampler(3, True, True)(logits.to("tpu"), rows)
     assert tokens == [3, 5, 99]
     assert logprobs.values[:, 0].tolist() == [0, 0, 0]
 
@@ -129,7 +138,7 @@ def test_numbers_beyond_float32():
 @pytest.mark.parametrize("tempered", [True, False])
 def test_logprobs_with_and_without_the_temperature(tempered):
     logits, rows = torch.randn(3, 100), [Sampling(0.5, edits=[Edit([1], 2.0)], logprobs=True)] * 3
-    _, logprobs = Sampler(3, True, True, tempered)(logits.to("tpu"), rows)
+    _, logprobs = sampler(3, True, True, tempered)(logits.to("tpu"), rows)
     logits[:, 1] += 2
     expected = (logits / (0.5 if tempered else 1)).log_softmax(1).topk(3).values
     assert_close(torch.from_numpy(logprobs.values[:, 1:]), expected)

@@ -4,7 +4,6 @@ import collections
 import json
 import random
 import re
-import time
 import urllib.error
 
 import openai
@@ -26,6 +25,7 @@ from .support import (
     generate,
     greedy_on_cpu,
     make_model,
+    preemptions,
     random_prompts,
 )
 
@@ -184,17 +184,10 @@ def test_many_requests_compile_nothing(server):
     check_steady(server, prompts, [choose.randint(1, 24) for _ in prompts])
 
 
-def test_a_full_pool_preempts_and_resumes(engine, server, model):
-    def preemptions():
-        if engine == "sglang":
-            return server.log().count("KV cache pool is full")
-        return float(
-            re.search(r"^vllm:num_preemptions_total\S* (\S+)", server.fetch("/metrics"), re.M)[1]
-        )
-
-    before, prompts = preemptions(), random_prompts(range(150, 230, 10), seed=2)
+def test_a_full_pool_preempts_and_resumes(server, model):
+    before, prompts = preemptions(server), random_prompts(range(150, 230, 10), seed=2)
     answers = at_once(lambda prompt: generate(server, prompt, 200), prompts)
-    assert preemptions() > before
+    assert preemptions(server) > before
     assert answers == [greedy_on_cpu(model, prompt, 200) for prompt in prompts]
 
 
@@ -285,11 +278,9 @@ def test_an_unsupported_option_is_named(engine, server):
 
 def test_a_client_that_leaves_is_dropped(server, model):
     def launches_of(request):
-        before = last = server.metrics()["launches"]
+        before = server.metrics()["launches"]
         request()
-        while time.sleep(0.5) or last != (last := server.metrics()["launches"]):
-            pass
-        return last - before
+        return server.metrics_at_rest()["launches"] - before
 
     def leave():
         with complete(server, PROMPT, 460, stream=True) as stream:

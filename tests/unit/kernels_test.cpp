@@ -25,16 +25,20 @@ struct Array {
       floats.push_back(static_cast<float>(random() % 7) - 3);
       narrow.push_back(std::bit_cast<uint32_t>(floats.back()) >> 16);
       bytes.push_back(static_cast<int8_t>(floats.back()));
+      const std::array<uint8_t, 7> e4m3{0xC4, 0xC0, 0xB8, 0, 0x38, 0x40, 0x44};
+      tiny.push_back(e4m3.at(bytes.back() + 3));
     }
   }
   const void* as(DType dtype) const {
     if (dtype == i8) return bytes.data();
+    if (dtype == f8e4m3fn) return tiny.data();
     return dtype == f32 ? static_cast<const void*>(floats.data()) : narrow.data();
   }
 
   std::vector<float> floats;
   std::vector<uint16_t> narrow;
   std::vector<int8_t> bytes;
+  std::vector<uint8_t> tiny;
 };
 
 float element(const Array& array, const Matrices& all, int64_t matrix, int64_t line, int64_t k) {
@@ -79,7 +83,7 @@ TEST_CASE("tiles of each width multiply matrices in each layout") {
       const DType dtype = round % 2 == 0 ? f32 : bf16;
       const Product product{
           matrix(rows, depth), matrix(columns, depth), {0, {}, {{rows, columns}}}};
-      const DType right = round % 3 == 2 ? i8 : dtype;
+      const DType right = round % 3 != 2 ? dtype : round < 12 ? i8 : f8e4m3fn;
       check_product(tiles, {.left = dtype, .right = right, .parts = {product}}, random);
     }
     const int64_t lanes = 55, rows = 8, depth = 70;

@@ -1,4 +1,6 @@
 // Matrix products in groups whose sizes are data, as in a mixture of experts.
+#include "lowering/linalg/matmul_grouped.h"
+
 #include <algorithm>
 #include <bit>
 
@@ -46,21 +48,12 @@ Value fold_tiles(const Value& ends, int64_t length, const Value& initial,
       })[1];
 }
 
-Value matrix_of(const Value& stacked, const Value& group) {
-  return squeeze(dynamic_narrow(stacked, 0, group, 1), 0);
-}
-
-// [rows, k] x [groups, k, m]. Rows after the last group are zero.
+// [rows, k] x [groups, k, m]
 Value grouped_rows(const Value& a, const Value& b, const Value& ends) {
   require(b.size(0) == ends.numel() && a.size(1) == b.size(1), "sizes differ");
-  return fold_tiles(ends, a.size(0), zeros({a.size(0), b.size(2)}, a.dtype()),
-                    [&](const Tile& tile, const Value& out) {
-                      const Value rows =
-                          matmul(rows_at(a, tile.start, tile.size), matrix_of(b, tile.group));
-                      const Value merged = select(as_column(tile.member), rows.to(a.dtype()),
-                                                  rows_at(out, tile.start, tile.size));
-                      return dynamic_update_slice(out, merged, {tile.start, scalar(i32, 0)});
-                    });
+  return multiply_by_group(a, ends, b.size(2), [&](const Value& rows, const Value& group) {
+    return matmul(rows, matrix_of(b, group));
+  });
 }
 
 // [n, k] x [k, m], with a product for each group along k.
@@ -96,4 +89,20 @@ Value grouped_mm(const Tensor& a, const Tensor& b, const Tensor& ends, const Ten
 const Lowerings lowerings{{"_grouped_mm", grouped_mm}};
 
 }  // namespace
+
+Value matrix_of(const Value& stacked, const Value& group) {
+  return squeeze(dynamic_narrow(stacked, 0, group, 1), 0);
+}
+
+Value multiply_by_group(const Value& rows, const Value& ends, int64_t columns,
+                        const GroupProduct& multiply) {
+  return fold_tiles(ends, rows.size(0), zeros({rows.size(0), columns}, rows.dtype()),
+                    [&](const Tile& tile, const Value& out) {
+                      const Value part = multiply(rows_at(rows, tile.start, tile.size), tile.group);
+                      const Value merged = select(as_column(tile.member), part.to(rows.dtype()),
+                                                  rows_at(out, tile.start, tile.size));
+                      return dynamic_update_slice(out, merged, {tile.start, scalar(i32, 0)});
+                    });
+}
+
 }  // namespace systole::lowering::linalg

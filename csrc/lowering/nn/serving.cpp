@@ -31,6 +31,8 @@ struct PagedAttention {
   double scale;
   int64_t window;
   double soft_cap;
+  bool is_causal;
+  DType stored;
 
   int64_t heads() const { return query.size(1); }
   int64_t features() const { return query.size(3); }
@@ -61,11 +63,11 @@ struct PagedAttention {
   // `block` is [head, row, group, feature], and `rank` is each row's place in the tile.
   Value attend(const Value& block, const Tile& tile, const Value& rank) const {
     const int64_t size = keys_at_once();
-    const Value end = tile.position + tile.count, own = tile.position + rank;
-    const Value first = window > 0 ? maximum(tile.position - window + 1, 0) / size : scalar(i32, 0);
+    const Value end = tile.position + tile.count, own = is_causal ? tile.position + rank : end - 1;
+    const Value begin = window > 0 ? maximum(tile.position - window + 1, 0) : scalar(i32, 0);
     const Dims column = with(block.dims(), 3, 1);
     const Values sums = while_loop(
-        {full(column, f32, -kInfinity), zeros(column, f32), zeros(block.dims(), f32), first},
+        {full(column, f32, -kInfinity), zeros(column, f32), zeros(block.dims(), f32), begin / size},
         [&](const Values& now) { return now[3] * size < end; },
         [&](const Values& now) {
           const Value entries = fetch(tile, now[3]), at = iota({size}, 0) + now[3] * size;
@@ -76,8 +78,9 @@ struct PagedAttention {
           const Value peak = maximum(now[0], forms().softmax_shift(scores, 3));
           const Value shift = select(peak == -kInfinity, 0, peak);
           const Value weights = exp(scores - shift), decay = exp(now[0] - shift);
-          // What lies past the end is another request's, and 0 x NaN would pass its NaN on.
-          const Value values = select(unsqueeze(at, 1) < end, half(entries, 1), 0);
+          // What lies outside may be another request's, and 0 x NaN would pass its NaN on.
+          const Value values =
+              select(unsqueeze((at >= begin) & (at < end), 1), half(entries, 1), 0);
           const Value mixed = contract(weights.to(query.dtype()), values, {{3}, {1}, {0}, {0}});
           return Values{peak, now[1] * decay + fast_sum(weights, {3}, true), now[2] * decay + mixed,
                         now[3] + 1};
@@ -90,7 +93,8 @@ struct PagedAttention {
     const Value places = iota({pages_at_once()}, 0) + turn * pages_at_once();
     const Value numbers =
         gather(pages, stack({broadcast_to(tile.sequence, places.dims()), places}, 1), {{0, 1}});
-    const Value entries = bitcast(gather(cache, unsqueeze(numbers, 1), {{0}}), query.dtype());
+    const Value entries =
+        bitcast(gather(cache, unsqueeze(numbers, 1), {{0}}), stored).to(query.dtype());
     return transpose(reshape(entries, {keys_at_once(), heads(), cache.size(2) / heads()}),
                      {1, 0, 2});
   }
@@ -102,24 +106,26 @@ struct PagedAttention {
 
 Value paged_attention(const Tensor& query, const Tensor& cache, const Tensor& pages,
                       const Tensor& tiles, int64_t rows, double scale, int64_t window,
-                      double soft_cap) {
+                      double soft_cap, bool is_causal, DType stored) {
   const DType dtype = common_float({query});
   require(query.rank() == 4 && query.numel() > 0 && rows > 0 && query.size(0) % rows == 0,
           "the query must be [blocks x rows, head, group, feature]");
-  require(cache.rank() == 3 && item_size(cache.dtype()) == item_size(dtype) && dtype != f64 &&
+  require(cache.rank() == 3 && item_size(cache.dtype()) == item_size(stored) && dtype != f64 &&
               cache.size(2) % query.size(1) == 0 &&
               cache.size(2) >= 2 * query.size(1) * query.size(3),
           "the cache does not fit the query");
   require(pages.rank() == 2 && pages.dtype() == i32 && tiles.rank() == 2 && tiles.size(1) == 4 &&
               tiles.dtype() == i32,
           "the pages and the tiles must be int32 tables");
-  if (facts().runs_mosaic && cache.dtype() == dtype && dtype != f16) {
+  if (facts().runs_mosaic && cache.dtype() == stored && dtype != f16) {
     const std::vector<double> constants{static_cast<double>(rows), scale,
-                                        static_cast<double>(window), soft_cap};
+                                        static_cast<double>(window), soft_cap,
+                                        is_causal ? 1.0 : 0.0};
     if (const auto results = call_jax("paged_attention", constants, {query, cache, pages, tiles}))
       return results->at(0);
   }
-  return PagedAttention{query, cache, pages, tiles, rows, scale, window, soft_cap}();
+  return PagedAttention{query, cache,  pages,    tiles,     rows,
+                        scale, window, soft_cap, is_causal, stored}();
 }
 
 // For each row, the greatest level in [0, 1] such that the `weights` of the `values` that reach it
@@ -141,7 +147,7 @@ Value level_for_mass(const Tensor& values, const Tensor& weights, const Tensor& 
 
 const Lowerings lowerings{
     {"systole::paged_attention(Tensor query, Tensor cache, Tensor pages, Tensor tiles, int rows, "
-     "float scale, int window, float soft_cap) -> Tensor",
+     "float scale, int window, float soft_cap, bool is_causal, ScalarType stored) -> Tensor",
      paged_attention},
     {"systole::level_for_mass(Tensor values, Tensor weights, Tensor mass) -> Tensor",
      level_for_mass},

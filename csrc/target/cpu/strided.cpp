@@ -126,8 +126,8 @@ Strided StridedRebuilder::view(const Value& x) const {
 }
 
 Strided StridedRebuilder::before_conversion(Strided x) const {
-  const auto found = int8_sources_.find(x.base.id());
-  if (found != int8_sources_.end()) x.base = found->second;
+  const auto found = byte_sources_.find(x.base.id());
+  if (found != byte_sources_.end()) x.base = found->second;
   return x;
 }
 
@@ -150,9 +150,10 @@ Values StridedRebuilder::follow(const Instruction& instruction, const Values& op
     if (may_be_fused(instruction.opcode)) computed_at_[result.id()] = depth_;
   }
   if (operands.empty() || operands[0].numel() == 0 || results[0].numel() == 0) return results;
-  if (instruction.opcode == Opcode::convert && operands[0].dtype() == i8 &&
+  if (instruction.opcode == Opcode::convert &&
+      (operands[0].dtype() == i8 || operands[0].dtype() == f8e4m3fn) &&
       (results[0].dtype() == bf16 || results[0].dtype() == f32))
-    int8_sources_.emplace(results[0].id(), operands[0]);
+    byte_sources_.emplace(results[0].id(), operands[0]);
   if (std::optional<Strided> found = view_after(instruction, operands, results[0]))
     views_.emplace(results[0].id(), std::move(*found));
   return results;

@@ -43,7 +43,7 @@ class StridedRebuilder : public hlo::Rebuilder {
   Strided shifted_view(const hlo::Value& x) const;
   // With no shift.
   Strided view(const hlo::Value& x) const;
-  // The same view of the int8 that its floats are converted from, if they are.
+  // The same view of the int8 or float8 that its floats are converted from, if they are.
   Strided before_conversion(Strided x) const;
   // Whether XLA stores it anyway, and would not compute it inside its users.
   bool is_in_memory(const hlo::Value& x) const;
@@ -62,8 +62,8 @@ class StridedRebuilder : public hlo::Rebuilder {
   std::unordered_map<hlo::Id, Strided> views_;
   // For the values that XLA may fuse: how many regions enclose them.
   std::unordered_map<hlo::Id, int> computed_at_;
-  // For the floats that are converted from int8.
-  std::unordered_map<hlo::Id, hlo::Value> int8_sources_;
+  // For the floats that are converted from one of those two.
+  std::unordered_map<hlo::Id, hlo::Value> byte_sources_;
   int depth_ = 0;
 };
 

@@ -25,6 +25,7 @@ class _Kernel:
     scale: float
     window: int
     soft_cap: float
+    is_causal: bool
     page_size: int
     # Where a head's value starts in its entry, or 0 if keys and values are read as one.
     value_offset: int
@@ -45,8 +46,8 @@ class _Kernel:
         pages, query, cache, output, buffer, signals, peak, total, mixed = refs
         heads, height, width = query.shape
         entry_size, end = buffer.shape[2] // heads, position + count
-        first = lax.div(jnp.maximum(position - self.window + 1, 0), self.keys) if self.window else 0
-        last = lax.div(end - 1, self.keys)
+        begin = jnp.maximum(position - self.window + 1, 0) if self.window else jnp.int32(0)
+        first, last = lax.div(begin, self.keys), lax.div(end - 1, self.keys)
 
         def copies(turn: Any) -> list[Any]:
             half = lax.rem(turn, 2)
@@ -75,20 +76,19 @@ class _Kernel:
             pl.when(turn < last)(lambda: start(turn + 1))
             for copy in copies(turn):
                 copy.wait()
-            own = position + rank(self.keys)
-            at = turn * self.keys + lax.broadcasted_iota(jnp.int32, own.shape, 1)
+            own = position + (rank(self.keys) if self.is_causal else count - 1)
+            at = turn * self.keys + lax.broadcasted_iota(jnp.int32, (height, self.keys), 1)
             visible = (at <= own) & (at > own - self.window) if self.window else at <= own
-            written = (
-                turn * self.keys + lax.broadcasted_iota(jnp.int32, (self.keys, width), 0) < end
-            )
+            place = turn * self.keys + lax.broadcasted_iota(jnp.int32, (self.keys, width), 0)
+            in_use = (place >= begin) & (place < end)
             for head in range(heads):
                 keys, values = (
                     buffer[lax.rem(turn, 2), :, pl.ds(head * entry_size + shift, width)]
                     for shift in (0, self.value_offset)
                 )
-                # What lies past the end is another request's, and 0 x NaN would pass its NaN on.
-                values = jnp.where(written, values.astype(jnp.float32), 0).astype(keys.dtype)
-                scores = dot(query[head], keys, 1) * self.scale
+                # What lies outside may be another request's, and 0 x NaN would pass its NaN on.
+                values = jnp.where(in_use, values.astype(jnp.float32), 0).astype(query.dtype)
+                scores = dot(query[head], keys.astype(query.dtype), 1) * self.scale
                 if self.soft_cap:
                     scores = jnp.tanh(scores / self.soft_cap) * self.soft_cap
                 scores = jnp.where(visible, scores, -jnp.inf)
@@ -99,7 +99,7 @@ class _Kernel:
                 total[head] = total[head] * decay + weights.sum(1, keepdims=True)
                 mixed[head] = mixed[head] * decay + dot(weights, values)
 
-        start(jnp.int32(first))
+        start(first)
         peak[...] = jnp.full_like(peak, -jnp.inf)
         total[...], mixed[...] = jnp.zeros_like(total), jnp.zeros_like(mixed)
         lax.fori_loop(first, last + 1, add, None)
@@ -141,6 +141,7 @@ def attention(
     scale: float,
     window: float,
     soft_cap: float,
+    is_causal: float,
     query: Array,
     cache: Array,
     pages: Array,
@@ -150,7 +151,9 @@ def attention(
     # A narrow head's query gets zeros where the entry has its value, so no lane has to move.
     apart = features % LANES == 0
     width = features if apart else cache.shape[2] // heads
-    kernel = _Kernel(int(rows), scale, int(window), soft_cap, cache.shape[1], apart * features)
+    kernel = _Kernel(
+        int(rows), scale, int(window), soft_cap, bool(is_causal), cache.shape[1], apart * features
+    )
     size, first_rows, counts = kernel.rows, tiles[:, 1], tiles[:, 2]
     # Lone queries are picked out first, since each is padded to a block of its own.
     chosen = query[first_rows] if size == 1 else query

@@ -36,15 +36,32 @@ VLLM_PROMPTS = _declare(
     "vllm.v1.engine.input_processor:InputProcessor._validate_model_input(self, ...)",
     checked_with="vllm 0.32.0",
 )
+VLLM_QUANTIZATION = _declare(
+    "vllm_quantization",
+    "vLLM builds a quantized model like any other, and Systole reads and multiplies its weights",
+    "vllm.config:ModelConfig._verify_quantization(self)",
+    checked_with="vllm 0.32.0",
+)
+VLLM_ADAPTERS = _declare(
+    "vllm_adapters",
+    "vLLM loads an adapter before it admits the request, so that a bad one fails only that",
+    "vllm.v1.engine.async_llm:AsyncLLM.add_request"
+    "(self, request_id, prompt, params, arrival_time, lora_request, ...)",
+    "vllm.v1.engine.llm_engine:LLMEngine.add_request"
+    "(self, request_id, prompt, params, arrival_time, lora_request, ...)",
+    checked_with="vllm 0.32.0",
+)
+VLLM_IMAGES = _declare(
+    "vllm_images",
+    "vLLM answers 400 to an image that cannot be read, or is too narrow to scale",
+    "vllm.multimodal.media.image:ImageMediaIO.load_bytes(self, data)",
+    "vllm.multimodal.parse:MultiModalDataParser._parse_image_data(self, data)",
+    checked_with="vllm 0.32.0",
+)
 SGLANG_HOOKS = _declare(
     "sglang_hooks",
     "SGLang gets our worker, collectives and checks of requests, through its registry of hooks",
     checked_with="sglang 0.5.21",
-)
-SGLANG_TORCHVISION = _declare(
-    "sglang_torchvision",
-    "SGLang can import a torchvision that was built for CUDA, beside a torch that was not",
-    checked_with="torchvision 0.28",
 )
 PREFLIGHT_GUARDS = _declare(
     "preflight_guards",

@@ -14,6 +14,7 @@ from . import (
     safetensors,
     saving,
     torchao,
+    torchvision,
     training,
     transformers,
     travel,
@@ -34,6 +35,7 @@ PATCHES = [
     *accelerate.PATCHES,
     *transformers.PATCHES,
     *torchao.PATCHES,
+    *torchvision.PATCHES,
     *on_request.PATCHES,
 ]
 

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._jax import loading
-from .._serving.attention import Attention, CacheShape, Chunk, pack
+from .._serving.attention import Attention, CacheShape, Layer
+from .._serving.batches import Chunk, Layout
+from .._serving.buckets import upload
 from .checks import Checks, Skipped, as_on_cpu, causal_attention, is_real_tpu, require_close, tpu
 
 _PAGE = 16
@@ -31,10 +33,11 @@ def _paged_attention(tokens: int, heads: int, key_heads: int, width: int) -> Non
     pages = (torch.randperm(tokens // _PAGE) + 1).tolist()
     caches = CacheShape(1, _PAGE, key_heads, width, torch.bfloat16).allocate(len(pages) + 1)
     for start, end in ((0, tokens - 1), (tokens - 1, tokens)):
-        batch = pack([Chunk([0] * (end - start), start, pages)], tokens, (4, len(pages)), _PAGE)
+        layout = Layout(tokens, 4, len(pages), _PAGE)
+        batch = layout.fields_of(upload(layout.pack([Chunk([0] * (end - start), start, pages)])))
         padded = (F.pad(x[start:end], (0, 0, 0, 0, 0, tokens - end + start)) for x in operands)
-        mixed = Attention(batch, caches)(
-            0, *(x.to("tpu") for x in padded), scale=1 / math.sqrt(width)
+        mixed = Attention(layout, batch, caches, torch.bfloat16)(
+            Layer(0, 1 / math.sqrt(width)), *(x.to("tpu") for x in padded)
         )
         require_close(mixed.cpu()[: end - start].float(), want[start:end], _BFLOAT16_TOLERANCE)
 

@@ -1,28 +1,24 @@
 """The paged KV cache, and attention over it for a batch that mixes prefill and decode.
 
-A layer's cache is [page, slot, head x entry], where an entry is a key and then its value. Page 0
-belongs to no request, and takes the writes of the padding.
-
-A batch is a flat run of tokens, which the host divides into tiles: (sequence, first row, number of
-rows, first position), ended by an empty one. The device visits only those tiles, and only the
-pages up to each one's last position, so a step costs what is in use, whatever the shapes are.
+A cache is [page, slot, head x entry], where an entry is a key and then its value. Page 0 belongs to
+no request, and takes the writes of the padding. Layers of different groups hold different pages,
+and so can share a cache.
 """
 
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .buckets import TILE_ROWS, target, upload
+from .batches import Batch, Layout
+from .buckets import target
 from .tracing import boundary
 
-Integers = Sequence[int] | npt.NDArray[np.integer]
 _LANES = 128
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.float32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,111 +40,68 @@ class CacheShape:
         return self.layers * self.heads * self.entry_size * self.dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
-        # XLA may widen all of a 16-bit cache to write a row of it. Only the kernel needs its dtype.
-        as_bits = self.dtype.itemsize == 2 and not target().runs_mosaic
+        # XLA may widen all of a narrow cache to write a row of it. Only the kernel needs its dtype.
+        dtype = self.dtype if target().runs_mosaic else _BITS[self.dtype.itemsize]
         dims = pages, self.page_size, self.heads * self.entry_size
         caches = []
         for _ in range(self.layers):
-            caches.append(
-                torch.zeros(dims, dtype=torch.int16 if as_bits else self.dtype, device="tpu")
-            )
+            caches.append(torch.zeros(dims, dtype=dtype, device="tpu"))
             torch.accelerator.synchronize()
         return caches
 
 
-class Chunk(NamedTuple):
-    """The next tokens of a sequence, from position `start`. `pages` covers all up to their end."""
+class Layer(NamedTuple):
+    """What attention knows of one layer of the model."""
 
-    tokens: Integers
-    start: int
-    pages: Integers
-
-
-class Batch(NamedTuple):
-    tokens: Tensor
-    positions: Tensor
-    # Where each token's key and value go.
-    token_pages: Tensor
-    token_slots: Tensor
-    # By sequence.
-    pages: Tensor
-    # The tiles of the chunks of one token, and of the others.
-    single_tiles: Tensor
-    block_tiles: Tensor
+    cache: int
+    scale: float
+    # A query sees so many keys, its own included, or all if 0.
+    window: int = 0
+    soft_cap: float = 0.0
+    group: int = 0
+    # What a checkpoint divides keys and values by, so that float8 can hold them.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
-def pack(chunks: Sequence[Chunk], size: int, table: tuple[int, int], page_size: int) -> Batch:
-    """Pads to `size` tokens, and to a `table` of so many sequences and pages."""
-    tokens, positions, token_pages = np.zeros((3, size), np.int64)
-    pages = np.zeros(table, np.int32)
-    block = min(size, TILE_ROWS)
-    singles, blocks = [], []
-    row = 0
-    for sequence, chunk in enumerate(chunks):
-        end = row + len(chunk.tokens)
-        used = (chunk.start + len(chunk.tokens) - 1) // page_size + 1
-        pages[sequence, :used] = chunk.pages[:used]
-        tokens[row:end] = chunk.tokens
-        positions[row:end] = np.arange(chunk.start, chunk.start + end - row)
-        token_pages[row:end] = pages[sequence, positions[row:end] // page_size]
-        if end == row + 1:
-            singles.append((sequence, row, 1, chunk.start))
-        else:
-            for edge in range(row - row % block, end, block):
-                first = max(edge, row)
-                count = min(edge + block, end) - first
-                blocks.append((sequence, first, count, chunk.start + first - row))
-        row = end
-    return Batch(
-        tokens=upload(tokens),
-        positions=upload(positions),
-        token_pages=upload(token_pages),
-        token_slots=upload(positions % page_size),
-        pages=upload(pages),
-        single_tiles=upload(_tiles(singles, table[0])),
-        block_tiles=upload(_tiles(blocks, table[0] + size // block)),
-    )
-
-
-def _tiles(tiles: list[tuple[int, int, int, int]], most: int) -> npt.NDArray[np.int32]:
-    table = np.zeros((most, 4), np.int32)
-    if tiles:
-        table[: len(tiles)] = tiles
-    return table
-
-
-class Attention(NamedTuple):
+class Attention:
     """What a model's attention layers call during one forward."""
 
-    batch: Batch
-    caches: Sequence[Tensor]
+    def __init__(
+        self, layout: Layout, batch: Batch, caches: Sequence[Tensor], dtype: torch.dtype
+    ) -> None:
+        self._layout, self._batch, self._caches, self._dtype = layout, batch, caches, dtype
+        # Out here, so that each layer's ops are the same.
+        self._slots = batch.positions % layout.page_size
+        self._groups = list(zip(batch.token_pages, batch.pages, strict=True))
 
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float,
-        window: int = 0,
-        soft_cap: float = 0.0,
-    ) -> Tensor:
-        """On [token, head, feature]. A query sees `window` keys, its own included, or all if 0."""
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """On [token, head, feature]."""
         boundary()
-        batch, cache = self.batch, self.caches[layer]
+        cache, (token_pages, pages) = self._caches[layer.cache], self._groups[layer.group]
         count, heads, features = key.shape
-        entries = torch.cat([key, value], 2).to(query.dtype)
-        entries = F.pad(entries, (0, cache.shape[2] // heads - 2 * features)).view(count, -1)
-        cache.index_put_((batch.token_pages, batch.token_slots), entries.view(cache.dtype))
+        is_narrow = self._dtype.itemsize == 1
+        if is_narrow:
+            most = torch.finfo(self._dtype).max
+            key = (key.float() / layer.key_scale).clamp(-most, most)
+            value = (value.float() / layer.value_scale).clamp(-most, most)
+        entries = F.pad(torch.cat([key, value], 2), (0, cache.shape[2] // heads - 2 * features))
+        entries = entries.to(self._dtype).view(count, -1).view(cache.dtype)
+        cache.index_put_((token_pages, self._slots), entries)
         grouped = query.reshape(count, heads, -1, features)
+        if is_narrow:
+            # In the query, since the op's scale is a constant that layers must agree in.
+            grouped = grouped * layer.key_scale
+        options = layer.scale, layer.window, layer.soft_cap, self._layout.is_causal, self._dtype
 
         def attend(tiles: Tensor, rows: int) -> Tensor:
             mixed: Tensor = torch.ops.systole.paged_attention(
-                grouped, cache, batch.pages, tiles, rows, scale, window, soft_cap
+                grouped, cache, pages, tiles, rows, *options
             )
             return mixed.view(query.shape)
 
         # Single tokens and longer chunks attend apart. Each call gives zeros in the others' rows.
-        mixed = attend(batch.single_tiles, 1)
-        return mixed + attend(batch.block_tiles, min(count, TILE_ROWS)) if count > 1 else mixed
+        mixed = attend(self._batch.single_tiles, 1)
+        if count > 1:
+            mixed = mixed + attend(self._batch.block_tiles, self._layout.block)
+        return mixed * layer.value_scale if is_narrow else mixed

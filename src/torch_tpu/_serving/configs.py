@@ -63,3 +63,9 @@ def _restate_longrope(rope: dict[str, Any]) -> None:
         scale = math.sqrt(1 + math.log(max(factor, 1), rope["original_max_position_embeddings"]))
     if scale is not None:
         rope["short_mscale"] = rope["long_mscale"] = scale
+
+
+def cache_scales(model: Any, layer: int) -> dict[str, Any]:
+    """The fields of `attention.Layer` that the model's checkpoint has."""
+    found = model.tpu_cache_scales
+    return {f"{name}_scale": found.get((layer, name[0])) or 1.0 for name in ("key", "value")}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _C, _registration
-from .attention import Integers
+from .batches import Integers
 from .buckets import target
 
 LOOPBACK = "127.0.0.1"
@@ -33,10 +33,14 @@ def refuse(features: Mapping[str, object], error: type[Exception] = NotImplement
         )
 
 
-def check_page_size(size: int, option: str) -> None:
+def least_page_size(is_float8: bool) -> int:
     """The kernel copies whole pages, which have to be whole tiles."""
-    if target().runs_mosaic and size % 16:
-        raise ValueError(f"On a TPU, {option} must be a multiple of 16, but it is {size}.")
+    return 32 if is_float8 and target().runs_mosaic else 16
+
+
+def check_page_size(size: int, is_float8: bool, option: str) -> None:
+    if target().runs_mosaic and size % (least := least_page_size(is_float8)):
+        raise ValueError(f"On a TPU, {option} must be a multiple of {least}, but it is {size}.")
 
 
 def check_tokens(

@@ -18,7 +18,7 @@ def cache_bytes(cache: CacheShape, limits: Limits, vocabulary: int, fraction: fl
     """With the weights loaded. They, the cache and sampling may take `fraction` of the memory."""
     torch.accelerator.synchronize()
     free, total = torch.accelerator.get_memory_info()
-    sampling = _LOGITS_AT_ONCE * limits.sequences * vocabulary * torch.float32.itemsize
+    sampling = _LOGITS_AT_ONCE * limits.rows * vocabulary * torch.float32.itemsize
     left = max(int(total * fraction) - (total - free) - sampling, 0)
     if not (_C.runs_on().shares_host or variables.is_simulated()):
         return left

@@ -7,6 +7,7 @@ requests combine make no new programs.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -15,11 +16,12 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Integers
+from .batches import Integers
 from .buckets import upload
-from .fixed import fixed
+from .tracing import TracedFunction
 
 _EDITS_AT_ONCE = 2048
 # A request's numbers are clamped to this, or in float32 they would become infinite, and then NaN.
@@ -92,6 +94,33 @@ class Logprobs(NamedTuple):
         return Logprobs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+class Scores(NamedTuple):
+    """On the device. Rows beyond the requests' are padding."""
+
+    logits: Tensor
+    # Each row's likeliest token. It may be longer still, and the chosen tokens are then as long.
+    best: Tensor
+
+
+@dataclasses.dataclass
+class Choice:
+    """A step's tokens, which stay on the device until they are asked for. Any thread may ask."""
+
+    tokens: Tensor
+    count: int
+    # The columns of `Logprobs` side by side, so that the host reads one array.
+    table: Tensor | None
+
+    @functools.cached_property
+    def logprobs(self) -> Logprobs | None:
+        return None if self.table is None else _read_logprobs(self.table, self.count)
+
+    @functools.cached_property
+    def chosen(self) -> list[int]:
+        tokens = self.tokens if self.logprobs is None else self.logprobs.tokens[:, 0]
+        return list(tokens.tolist()[: self.count])
+
+
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     """The fields are where the engines differ."""
@@ -104,51 +133,51 @@ class Sampler:
     # If false, processed logprobs are taken before the temperature.
     tempered_logprobs: bool = True
 
-    def __call__(
-        self, logits: Tensor, rows: Sequence[Sampling]
-    ) -> tuple[list[int], Logprobs | None]:
-        """`logits` may have more rows, as padding. The host reads one array."""
-        count, vocabulary = len(rows), logits.shape[1]
+    def __call__(self, scores: Scores, rows: Sequence[Sampling]) -> Choice:
+        (logits, tokens), count = scores, len(rows)
+        vocabulary = logits.shape[1]
         rows = [*rows, *[Sampling()] * (len(logits) - count)]
         edited = _edited(logits, rows)
-        temperatures = _column([min(row.temperature, _HUGE) for row in rows])
-        if any(row.temperature > 0 for row in rows):
-            weights = _weights(edited, temperatures)
+        temperatures = [min(row.temperature, _HUGE) for row in rows]
+        if any(temperatures):
             limits = [
                 (min(row.top_k or vocabulary, vocabulary), row.top_p, row.min_p) for row in rows
             ]
-            if any(limit != (vocabulary, 1, 0) for limit in limits):
-                table = upload(np.array(limits, np.float32))
-                weights = _truncate(weights, table, self.renormalizes)
-            tokens = _draw(edited, weights, temperatures, upload(_keys(rows)))
-        else:
-            tokens = _greedy(edited)
+            tokens = _draw(
+                edited,
+                upload(np.column_stack([temperatures, limits]).astype(np.float32)),
+                upload(_keys(rows)),
+                truncates=any(limit != (vocabulary, 1, 0) for limit in limits),
+                renormalizes=self.renormalizes,
+                length=len(tokens),
+            )
+        elif edited is not logits:
+            tokens = _greedy(edited, length=len(tokens))
         if not any(row.logprobs for row in rows):
-            return tokens.tolist()[:count], None
-        if not self.processed_logprobs:
-            edited = logits
+            return Choice(tokens, count, None)
         if not (self.processed_logprobs and self.tempered_logprobs):
-            temperatures = _column([1] * len(rows))
-        logprobs = self._read_logprobs(edited, temperatures, tokens, count)
-        return logprobs.tokens[:, 0].tolist(), logprobs
+            temperatures = [1] * len(rows)
+        source = edited if self.processed_logprobs else logits
+        table = _logprobs(source, _column(temperatures), tokens, most=self.most_logprobs)
+        return Choice(tokens, count, table)
 
-    def score(self, logits: Tensor, tokens: Integers) -> Logprobs:
+    def score(self, scores: Scores, tokens: Integers) -> Logprobs:
         """The model's own logprobs of given tokens."""
-        padded = np.zeros(len(logits), np.int64)
+        padded, ones = np.zeros(len(scores.best), np.int64), _column([1] * len(scores.logits))
         padded[: len(tokens)] = tokens
-        return self._read_logprobs(logits, _column([1] * len(logits)), upload(padded), len(tokens))
+        table = _logprobs(scores.logits, ones, upload(padded), most=self.most_logprobs)
+        return _read_logprobs(table, len(tokens))
 
-    def warm_up(self, logits: Tensor) -> None:
-        allowed = np.array([-1], np.int32)
-        self(logits, [Sampling()])
-        self(logits, [Sampling(1.0, 1, edits=[Edit([0])], allowed=allowed, logprobs=True)])
+    def warm_up(self, scores: Scores) -> None:
+        self(scores, [Sampling(edits=[Edit([0])], allowed=np.array([-1], np.int32))])
+        self(scores, [Sampling(1.0)])
+        self(scores, [Sampling(1.0, top_k=1, logprobs=True)])
 
-    def _read_logprobs(
-        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, count: int
-    ) -> Logprobs:
-        table = _logprobs(logits, temperatures, tokens, self.most_logprobs).cpu().numpy()[:count]
-        named, values = np.hsplit(table[:, :-1], 2)
-        return Logprobs(named.copy(), values.copy().view(np.float32), table[:, -1].copy())
+
+def _read_logprobs(table: Tensor, count: int) -> Logprobs:
+    rows = table.cpu().numpy()[:count]
+    named, values = np.hsplit(rows[:, :-1], 2)
+    return Logprobs(named.copy(), values.copy().view(np.float32), rows[:, -1].copy())
 
 
 def _column(values: Sequence[float]) -> Tensor:
@@ -196,35 +225,28 @@ def _edited(logits: Tensor, rows: Sequence[Sampling]) -> Tensor:
     return logits
 
 
-@fixed
+@TracedFunction
 def _edit(logits: Tensor, places: Tensor, amounts: Tensor) -> Tensor:
     where, (add, penalty) = places.unbind(), amounts.unbind()
     old = logits[where]
     return logits.index_put(where, torch.where(old > 0, old / penalty, old * penalty) + add)
 
 
-@fixed
+@TracedFunction
 def _mask(logits: Tensor, masks: Tensor) -> Tensor:
     bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
     return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-@fixed
-def _greedy(logits: Tensor) -> Tensor:
-    return logits.argmax(1)
+@TracedFunction
+def _greedy(logits: Tensor, length: int) -> Tensor:
+    return F.pad(logits.argmax(1), (0, length - len(logits)))
 
 
 def _tempered(logits: Tensor, temperatures: Tensor) -> Tensor:
     return (logits - logits.amax(1, keepdim=True)) / torch.where(temperatures > 0, temperatures, 1)
 
 
-@fixed
-def _weights(logits: Tensor, temperatures: Tensor) -> Tensor:
-    """The probabilities over the greatest one."""
-    return _tempered(logits, temperatures).exp()
-
-
-@fixed
 def _truncate(weights: Tensor, limits: Tensor, renormalizes: bool) -> Tensor:
     """Tokens that tie with the last one that a limit admits are kept too."""
     top_k, top_p, min_p = limits.split(1, 1)
@@ -236,9 +258,10 @@ def _truncate(weights: Tensor, limits: Tensor, renormalizes: bool) -> Tensor:
     return torch.where(weights >= torch.maximum(level, nucleus), weights, 0)
 
 
-@fixed
+@TracedFunction
 def _logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor, most: int) -> Tensor:
-    """The columns of `Logprobs` side by side, so that the host reads one array."""
+    """As `Choice.table`."""
+    tokens = tokens[: len(logits)]
     logprobs = _tempered(logits, temperatures).log_softmax(1)
     own = logprobs.gather(1, tokens[:, None])
     best, best_tokens = logprobs.topk(min(most, logits.shape[1]))
@@ -260,13 +283,21 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16) & 0xFFFF
 
 
-@fixed
-def _draw(logits: Tensor, weights: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+@TracedFunction
+def _draw(
+    logits: Tensor, rules: Tensor, keys: Tensor, truncates: bool, renormalizes: bool, length: int
+) -> Tensor:
     """Divides each weight by exponential noise, and takes the greatest.
 
     That draws in proportion to the weights, and a rounding in the logits seldom changes the choice.
     """
+    temperatures, limits = rules.split([1, 3], 1)
+    # The probabilities over the greatest one.
+    weights = _tempered(logits, temperatures).exp()
+    if truncates:
+        weights = _truncate(weights, limits, renormalizes)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     bits = _scramble(_scramble(tokens + keys[:, :1]) ^ keys[:, 1:]) & 0x7FFFFFFF
     uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-    return torch.where(temperatures > 0, weights / -torch.log1p(-uniform), logits).argmax(1)
+    chosen = torch.where(temperatures > 0, weights / -torch.log1p(-uniform), logits).argmax(1)
+    return F.pad(chosen, (0, length - len(logits)))

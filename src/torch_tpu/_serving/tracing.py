@@ -1,7 +1,9 @@
 """Runs a model's Python once, and from then on only its captured ops, as a CUDA graph does."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,82 +11,136 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .. import _C
 from .._capture import BySignature, Function, Routine, Statement, capture, join
-from .fixed import end_program, fixed
+from .._distributed.groups import fusing_world
+
+# Joined layers run as so many equal groups, which share one program.
+_GROUPS = 4
 
 
 class TracedFunction:
     """A function of tensors, and of constants by keyword, that reads no tensor's value.
 
-    It is traced once for each signature. A program ends at each `boundary()` and each collective,
-    so a model's layers share one, and the host pays for one node and one launch a layer.
+    It is traced once for each signature, on which alone its programs depend: they take in no op
+    from before or after the call, and are never padded. So none compiles after a warm-up. An
+    argument is donated only if the function writes to it.
+
+    A program ends at each `boundary()`, so a model's layers share one. With `joins`, it ends at
+    only a few of them, which trades a longer compile for fewer launches.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function, self._routines = function, BySignature[Routine]()
+    def __init__(self, function: Callable[..., Any], joins: bool = False) -> None:
+        self._function, self._joins = function, joins
+        self._routines = BySignature[Routine]()
 
-    @fixed
-    def __call__(self, *tensors: Tensor, **constants: object) -> Tensor:
+    def __call__(self, *tensors: Tensor, **constants: object) -> Any:
+        """The function's tensor, or a list of them if it returns several."""
+        _C.end_program()
         arguments = list(tensors)
-        routine = self._routines.get(
-            arguments, constants.items(), lambda: self._trace(arguments, constants)
+        key = tensors[0].device, *constants.items()
+        results = self._routines.get(arguments, key, lambda: self._trace(arguments, constants))(
+            arguments
         )
-        result: Tensor = routine(arguments)[0]
-        return result
+        return results if len(results) > 1 else results[0]
 
     def _trace(self, tensors: list[Tensor], constants: dict[str, object]) -> Routine:
         # A capture cannot use a weight that is still to be computed.
         torch.accelerator.synchronize()
-        device, tracer, results = torch.accelerator.current_device_index(), _Tracer(), []
+        device, tracer, results = tensors[0].device.index, _Tracer(), list[int]()
 
         def trace(placeholders: list[Tensor]) -> list[Tensor]:
             tracer.number_all(placeholders)
-            with torch.compiler.set_stance("force_eager"), tracer:
-                results.append(tracer.number_of(self._function(*placeholders, **constants)))
+            with torch.compiler.set_stance("force_eager"), torch.no_grad(), tracer:
+                made = self._function(*placeholders, **constants)
+            results.extend(map(tracer.number_of, tree_leaves(made)))
             return []
 
         # The capture itself is dropped. It provides placeholders, on which nothing runs.
         capture(trace, tensors, device)
-        runs = [run for run in tracer.runs if run.statements]
-        statements = []
-        for run, whole in zip(runs, join([run.statements for run in runs], results), strict=True):
-            _refuse_aliased_writes(run, [tracer.storages[number] for number in whole.inputs])
-            once = whole.run if run.is_collective else _captured_at_first_call(whole.run, device)
-            statements.append(whole._replace(run=once))
-        return Routine(range(len(tensors)), statements, results, tracer.weights, end_program)
+        pieces = _joined(tracer.layers) if self._joins else tracer.layers
+        statements = _programs([piece for piece in pieces if piece], results, tracer, device)
+        return Routine(range(len(tensors)), statements, results, tracer.weights, _C.end_program)
 
 
 def boundary() -> None:
-    """Ends a program of the `TracedFunction` that is being traced, if there is one."""
+    """Ends a layer of the `TracedFunction` that is being traced, if there is one."""
     for mode in _get_current_dispatch_mode_stack():
         if isinstance(mode, _Tracer):
-            mode.runs.append(_Run())
+            mode.layers.append([])
 
 
-def _captured_at_first_call(function: Function, device: int) -> Function:
-    """Captures `function` when it is first called, since only then are its inputs known."""
-    captured: Function | None = None
-
-    def call(tensors: list[Tensor]) -> list[Any]:
-        nonlocal captured
-        captured = captured or capture(function, tensors, device)
-        return captured(tensors)
-
-    return call
-
-
-@dataclasses.dataclass
-class _Run:
-    """The ops of one program."""
-
-    statements: list[Statement] = dataclasses.field(default_factory=list)
-    written_storages: set[int] = dataclasses.field(default_factory=set)
+@dataclasses.dataclass(frozen=True)
+class _Op:
+    statement: Statement
+    written_storages: frozenset[int] = frozenset()
     is_collective: bool = False
 
 
-def _refuse_aliased_writes(run: _Run, input_storages: list[int]) -> None:
+def _joined(layers: list[list[_Op]]) -> list[list[_Op]]:
+    """The first and the last are only parts of layers, and unlike the rest."""
+    size, spare = divmod(len(layers) - 2, _GROUPS)
+    edges = [0, *(range(1 + spare, len(layers), size) if size > 1 else ()), len(layers)]
+    return [list(itertools.chain(*layers[a:b])) for a, b in itertools.pairwise(edges)]
+
+
+def _programs(
+    pieces: list[list[_Op]], results: Sequence[Hashable], tracer: "_Tracer", device: int
+) -> list[Statement]:
+    """A statement for each piece, whose collectives are part of its program if they can be."""
+    if fusing_world() is None:
+        return _programs_apart(pieces, results, tracer, device)
+    statements = []
+    for ops, whole in zip(pieces, _join(pieces, results), strict=True):
+        _refuse_aliased_writes(ops, [tracer.storages[number] for number in whole.inputs])
+        apart = _programs_apart([ops], whole.outputs, tracer, device)
+        otherwise = Routine(whole.inputs, apart, whole.outputs, after_each=_C.end_program)
+        statements.append(whole._replace(run=_Program(whole.run, device, otherwise)))
+    return statements
+
+
+def _programs_apart(
+    pieces: list[list[_Op]], results: Sequence[Hashable], tracer: "_Tracer", device: int
+) -> list[Statement]:
+    runs = [
+        list(run) for ops in pieces for _, run in itertools.groupby(ops, lambda x: x.is_collective)
+    ]
+    statements = []
+    for ops, whole in zip(runs, _join(runs, results), strict=True):
+        _refuse_aliased_writes(ops, [tracer.storages[number] for number in whole.inputs])
+        run = whole.run if ops[0].is_collective else _Program(whole.run, device)
+        statements.append(whole._replace(run=run))
+    return statements
+
+
+def _join(runs: list[list[_Op]], results: Sequence[Hashable]) -> list[Statement]:
+    return join([[op.statement for op in run] for run in runs], results)
+
+
+class _Program:
+    """Captures a function when it is first called, since only then are its inputs known.
+
+    With `apart` it may have collectives. That does the same work if the ranks' programs differ.
+    """
+
+    def __init__(self, function: Function, device: int, apart: Function | None = None) -> None:
+        self._capture = functools.partial(
+            capture, function, device=device, with_collectives=apart is not None
+        )
+        self._captured: Function | None = None
+        self._apart = apart
+
+    def __call__(self, tensors: list[Tensor]) -> list[Any]:
+        if self._captured is None:
+            with torch.no_grad():
+                self._captured = self._capture(tensors)
+        results: list[Any] | None = self._captured(tensors)
+        return self._apart(tensors) if results is None and self._apart else results or []
+
+
+def _refuse_aliased_writes(ops: list[_Op], input_storages: list[int]) -> None:
     """A capture takes its inputs to be distinct, so one would miss a write to another."""
-    if any(input_storages.count(storage) > 1 for storage in run.written_storages):
+    if any(input_storages.count(storage) > 1 for op in ops for storage in op.written_storages):
         raise NotImplementedError(
             'This model cannot be served on "tpu": it keeps two views of a tensor across '
             "an attention or a collective, and then writes to one. Clone one of them."
@@ -111,7 +167,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.runs = [_Run()]
+        self.layers: list[list[_Op]] = [[]]
         # By number: each tensor's storage, and the tensors that the function found by itself.
         self.storages: dict[Hashable, int] = {}
         self.weights: dict[int, Tensor] = {}
@@ -143,14 +199,14 @@ class _Tracer(TorchDispatchMode):
         template = tree_map_only(Tensor, operand, (args, kwargs))
         if op.namespace == "c10d":
             collective = Statement(_collective(op, template), inputs, ())
-            self.runs += [_Run([collective], is_collective=True), _Run()]
+            self.layers[-1].append(_Op(collective, is_collective=True))
             # Tracing must not involve the peers. A collective's result is its first argument.
             return args[0], torch._C._distributed_c10d.FakeWork().boxed()
         results = op(*args, **kwargs)
         outputs, written = self.number_all(_on_device(results)), _written_by(op, args, kwargs)
         if outputs or written:
-            self.runs[-1].statements.append(Statement(_op(op, template), inputs, outputs))
-            self.runs[-1].written_storages.update(map(_storage_of, written))
+            statement = Statement(_op(op, template), inputs, outputs)
+            self.layers[-1].append(_Op(statement, frozenset(map(_storage_of, written))))
         return results
 
 

@@ -225,6 +225,7 @@ Tiles float_tiles() {
           .float32 = routines_of<Float32, FloatArithmetic<kLanes>, kVectors>(),
           .bfloat16 = routines_of<WidenedBfloat16, FloatArithmetic<kLanes>, kVectors>(),
           .int8 = routines_of<ConvertedInt8, FloatArithmetic<kLanes>, kVectors>(),
+          .float8 = routines_of<ConvertedFloat8, FloatArithmetic<kLanes>, kVectors>(),
           .multiply_lanes = multiply_lanes<kLanes>};
 }
 

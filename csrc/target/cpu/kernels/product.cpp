@@ -122,6 +122,7 @@ class Multiplier {
  private:
   const Routines* routines(DType dtype) const {
     if (dtype == i8) return products_.left == i8 ? &tiles_.int8_pairs : &tiles_.int8;
+    if (dtype == f8e4m3fn) return &tiles_.float8;
     return dtype == f32 ? &tiles_.float32 : &tiles_.bfloat16;
   }
 

@@ -46,8 +46,8 @@ struct Routines {
 
 struct Tiles {
   int64_t panel_width;
-  // The first three multiply floats. The pairs have no routines where floats are as fast.
-  Routines float32, bfloat16, int8, bfloat16_pairs, int8_pairs;
+  // The first four multiply floats. The pairs have no routines where floats are as fast.
+  Routines float32, bfloat16, int8, float8, bfloat16_pairs, int8_pairs;
   // Many products of a matrix and a vector at once, of floats. All three have `lanes` adjacent
   // elements at each place, one for each product.
   void (*multiply_lanes)(const Block& rows, const Block& vector, int64_t lanes, const Sums& sums);

@@ -78,6 +78,11 @@ struct ConvertedInt8 {
   using Element = int8_t;
   static constexpr int kDepth = 1;
 };
+// Of e4m3fn.
+struct ConvertedFloat8 {
+  using Element = int8_t;
+  static constexpr int kDepth = 1;
+};
 struct Bfloat16Pairs {
   using Element = uint16_t;
   static constexpr int kDepth = 2;
@@ -111,10 +116,19 @@ template <class Wide, int kLanes, class Narrow>
 
 template <class Format, int kLanes>
 [[gnu::always_inline]] inline Vector<Word, kLanes> as_floats(Vector<Word, kLanes> widened) {
-  if constexpr (sizeof(typename Format::Element) == 1) {
-    const auto integers = __builtin_bit_cast(Vector<int32_t, kLanes>, widened);
-    return __builtin_bit_cast(Vector<Word, kLanes>,
-                              __builtin_convertvector(integers, Vector<float, kLanes>));
+  using Integers = Vector<int32_t, kLanes>;
+  using Floats = Vector<float, kLanes>;
+  using Words = Vector<Word, kLanes>;
+  const auto integers = __builtin_bit_cast(Integers, widened);
+  if constexpr (__is_same(Format, ConvertedFloat8)) {
+    // No subnormal float may appear on the way, since XLA's threads flush those to zero.
+    const Integers size = integers & 0x7F, normal = (size << 20) + ((127 - 7) << 23);
+    const auto small =
+        __builtin_bit_cast(Integers, __builtin_convertvector(size, Floats) * 0x1p-9F);
+    const Integers bits = (size < 8 ? small : normal) | (size == 0x7F);
+    return __builtin_bit_cast(Words, bits) | (widened & 0x80000000);
+  } else if constexpr (__is_same(Format, ConvertedInt8)) {
+    return __builtin_bit_cast(Words, __builtin_convertvector(integers, Floats));
   } else {
     return widened << Format::kShift;
   }

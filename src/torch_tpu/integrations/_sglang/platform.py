@@ -9,38 +9,46 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from ... import _settings
-from ..._serving.engines import check_event_endpoint, check_page_size, keep_to_loopback, refuse
+from ..._serving.engines import (
+    check_event_endpoint,
+    check_page_size,
+    keep_to_loopback,
+    least_page_size,
+    refuse,
+)
 
 _tpu = torch.get_device_module("tpu")
 # Under any other name, SGLang's scheduler keeps its books with Triton kernels.
 _ATTENTION_NAME = "torch_native"
 _DEFAULTS = {
-    "page_size": 16,
     "max_running_requests": 256,
     "chunked_prefill_size": 2048,
     "mem_fraction_static": 0.9,
 }
+_FLOAT8_CACHES = ("fp8_e4m3", "fp8_e5m2")
+# With the last known token, they fill a bucket.
+_DRAFT_TOKENS = 8
 _UNSUPPORTED_OPTIONS = (
     "cpu_offload_gb",
     "dllm_algorithm",
     "enable_custom_logit_processor",
     "enable_deterministic_inference",
     "enable_dp_attention",
+    "enable_eplb",
     "enable_hierarchical_cache",
     "enable_lmcache",
-    "enable_lora",
+    "enable_lora_overlap_loading",
     "enable_memory_saver",
     "enable_mis",
     "enable_pdmux",
     "enable_return_hidden_states",
     "enable_return_routed_experts",
     "grpc_mode",
-    "is_embedding",
-    "lora_paths",
-    "quantization",
+    "quantization_param_path",
     "return_hidden_states_mode",
     "smg_grpc_mode",
-    "speculative_algorithm",
+    "speculative_adaptive",
+    "speculative_ngram_external_corpus_path",
     "use_ray",
 )
 # With the one value that each may have.
@@ -54,7 +62,8 @@ _FIXED_OPTIONS = {
     "dp_size": 1,
     "ep_size": 1,
     "gpu_id_step": 1,
-    "kv_cache_dtype": "auto",
+    "moe_a2a_backend": "none",
+    "moe_runner_backend": "auto",
     "nnodes": 1,
     "pp_size": 1,
     "prefill_attention_backend": _ATTENTION_NAME,
@@ -84,12 +93,13 @@ class TpuPlatform(SRTPlatform):
         for name, default in _DEFAULTS.items():
             if getattr(server_args, name) is None:
                 setattr(server_args, name, default)
-        check_page_size(server_args.page_size, "--page-size")
+        _settle_cache(server_args)
+        if server_args.speculative_algorithm:
+            _settle_drafts(server_args)
         server_args.attention_backend = _ATTENTION_NAME
         server_args.sampling_backend = "pytorch"
-        server_args.disable_overlap_schedule = True
         server_args.disable_custom_all_reduce = True
-        # Layers with a sliding window keep all their pages, so that one table serves all.
+        # SGLang gives an outside platform one pool, so sliding windows keep all their pages.
         server_args.disable_hybrid_swa_memory = True
         # A scheduler that spins would take a core from the device.
         if _settings.current().lowered_for.shares_host:
@@ -142,6 +152,25 @@ class TpuPlatform(SRTPlatform):
 
     def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
         return torch.profiler.ProfilerActivity.PrivateUse1
+
+
+def _settle_cache(server_args: Any) -> None:
+    dtype = server_args.kv_cache_dtype
+    refuse({f"--kv-cache-dtype {dtype}": dtype not in ("auto", *_FLOAT8_CACHES)})
+    server_args.page_size = server_args.page_size or least_page_size(dtype in _FLOAT8_CACHES)
+    check_page_size(server_args.page_size, dtype in _FLOAT8_CACHES, "--page-size")
+
+
+def _settle_drafts(server_args: Any) -> None:
+    """The drafts are one chain, which the host makes from the tokens of the step before."""
+    algorithm = server_args.speculative_algorithm
+    refuse({f"--speculative-algorithm {algorithm}": algorithm.upper() != "NGRAM"})
+    count = server_args.speculative_num_draft_tokens or _DRAFT_TOKENS
+    if count < 2:
+        raise ValueError(f"--speculative-num-draft-tokens must be at least 2, but it is {count}.")
+    server_args.speculative_num_draft_tokens, server_args.speculative_num_steps = count, count - 1
+    server_args.speculative_eagle_topk = 1
+    server_args.disable_overlap_schedule, server_args.enable_mixed_chunk = True, False
 
 
 def _flag(name: str) -> str:

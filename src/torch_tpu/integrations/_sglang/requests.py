@@ -52,25 +52,33 @@ def normalize(original: _Original, request: Any) -> None:
 
 def validate(original: _Original, manager: Any, request: Any, tokens: Any) -> None:
     """The request is a single one, and `tokens` are its prompt."""
-    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.managers import io_struct
 
     params, vocabulary = request.sampling_params, manager.model_config.vocab_size
+    generates = isinstance(request, io_struct.GenerateReqInput)
+    if generates and not manager.is_generation:
+        raise ValueError("This model gives embeddings or scores, and makes no tokens.")
     options = ("input_embeds", "positional_embed_overrides", "token_indices_to_pool")
     used = {name: getattr(request, name, None) is not None for name in options}
-    for name in ("return_sampling_mask", "token_ids_logprob"):
+    for name in ("return_pooled_hidden_states", "return_sampling_mask", "token_ids_logprob"):
         used[name] = bool(getattr(request, name, None))
     engines.refuse(used | {"beam_width": params.get("beam_width") is not None}, ValueError)
+    sent = (
+        io_struct.TokenizedGenerateReqInput if generates else io_struct.TokenizedEmbeddingReqInput
+    )
     # The HTTP server admits a list in any field that can be one in a batch.
-    for name, kind in _types_of(TokenizedGenerateReqInput).items():
+    for name, kind in _types_of(sent).items():
         if name not in _CHECKED_ALREADY and (value := getattr(request, name, None)) is not None:
             setattr(request, name, _converted(name, value, kind))
     original(manager, request, tokens)
 
-    # The scheduler would look for these logprobs even if the list is empty.
-    request.token_ids_logprob = None
-    if not tokens and not (request.session_params or {}).get("id"):
+    if not tokens and not (getattr(request, "session_params", None) or {}).get("id"):
         raise ValueError("The prompt is empty. Give it at least one token.")
     engines.check_tokens(tokens or (), vocabulary, "The prompt")
+    if not generates:
+        return
+    # The scheduler would look for these logprobs even if the list is empty.
+    request.token_ids_logprob = None
     engines.check_tokens(params.get("stop_token_ids") or (), vocabulary, "stop_token_ids")
     _check_range("The number of top logprobs", request.top_logprobs_num, 0, MOST_LOGPROBS)
     _check_range("logprob_start_len", request.logprob_start_len, -1, manager.context_len)

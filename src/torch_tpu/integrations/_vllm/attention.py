@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from ..._serving.attention import Attention
+from ..._serving.attention import Attention, Layer
 from ..._serving.engines import refuse
 
 
@@ -21,14 +21,12 @@ class PagedBackend(AttentionBackend):
         return PagedImpl
 
     @staticmethod
-    def get_builder_cls() -> None:
-        """The core makes the metadata."""
+    def get_builder_cls() -> type:
+        """The core makes the metadata, but an encoder's layers need a class to derive from."""
+        return object
 
 
 class PagedImpl(AttentionImpl):
-    # Which of the caches is this layer's. The worker numbers them.
-    index: int
-
     def __init__(
         self,
         num_heads: int,
@@ -46,14 +44,16 @@ class PagedImpl(AttentionImpl):
         refuse(
             {
                 "ALiBi": alibi_slopes is not None,
-                f"{attn_type} attention": attn_type != AttentionType.DECODER,
+                f"{attn_type} attention": attn_type
+                not in (AttentionType.DECODER, AttentionType.ENCODER_ONLY),
                 "layers that share a KV cache": kv_sharing_target_layer_name,
             }
             | {f"attention with {name}": value is not None for name, value in extras.items()}
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
-        self.window, self._soft_cap = sliding_window or 0, logits_soft_cap or 0.0
+        # The worker fills in the rest.
+        self.layer = Layer(0, scale, sliding_window or 0, logits_soft_cap or 0.0)
 
     def forward(
         self,
@@ -66,5 +66,4 @@ class PagedImpl(AttentionImpl):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        options: Any = {"scale": self.scale, "window": self.window, "soft_cap": self._soft_cap}
-        return output.copy_(attention(self.index, query, key, value, **options))
+        return output.copy_(attention(self.layer, query, key, value))

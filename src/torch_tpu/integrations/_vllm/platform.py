@@ -10,14 +10,20 @@ from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ... import _C
-from ..._patches.on_request import VLLM_PROMPTS
+from ..._patches import on_request
 from ..._patches.patch import wrap
-from ..._serving import configs, engines
+from ..._serving import checkpoints, configs, engines
 from ..._serving.engines import check_page_size, check_tokens, refuse
+from . import images
 
 _tpu = torch.get_device_module("tpu")
 # Every step with logprobs reads so many, whatever its requests ask for.
 _MOST_LOGPROBS = 1024
+FLOAT8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 class TpuPlatform(Platform):
@@ -58,8 +64,17 @@ class TpuPlatform(Platform):
         return False
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """`check_and_update_config` has settled it."""
+
+    @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        """vLLM's servers would listen on every interface."""
+        _take_over_quantization()
+        # vLLM's servers would listen on every interface.
         if parser is not None:
             parser.set_defaults(host=engines.LOOPBACK)
 
@@ -78,14 +93,21 @@ class TpuPlatform(Platform):
             model.max_model_len = configs.settle_rope(
                 model.hf_text_config, model.max_model_len, asked, "--max-model-len"
             )
+            if images.pixel_shape(model):
+                _check_images()
+        if vllm_config.lora_config:
+            _check_adapters()
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
-        vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        check_page_size(vllm_config.cache_config.block_size, "--block-size")
+        cache = vllm_config.cache_config
+        is_float8 = cache.cache_dtype in FLOAT8_CACHES
+        if not cache.user_specified_block_size:
+            cache.block_size = engines.least_page_size(is_float8)
+        check_page_size(cache.block_size, is_float8, "--block-size")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.TpuWorker"
         # A forked child cannot use a device that its parent has opened.
@@ -102,7 +124,7 @@ class TpuPlatform(Platform):
         )
         used = {name: getattr(params, name, None) is not None for name in options}
         kind = processed_inputs["type"]
-        refuse(used | {f"{kind} inputs": kind != "token"}, VLLMValidationError)
+        refuse(used | {f"{kind} inputs": kind not in ("token", "multimodal")}, VLLMValidationError)
         _check_prompts_against_the_model()
 
 
@@ -114,21 +136,58 @@ def _check_prompts_against_the_model() -> None:
     def within_vocabulary(validate: Any, self: Any, prompt: Any, prompt_type: str) -> None:
         vocabulary = self.model_config.get_vocab_size()
         check_tokens(prompt["prompt_token_ids"], vocabulary, "The prompt", VLLMValidationError)
+        images.check_pixels(prompt, self.model_config)
         validate(self, prompt, prompt_type)
 
-    VLLM_PROMPTS.apply(lambda: wrap(InputProcessor, "_validate_model_input", within_vocabulary))
+    on_request.VLLM_PROMPTS.apply(
+        lambda: wrap(InputProcessor, "_validate_model_input", within_vocabulary)
+    )
+
+
+@functools.cache
+def _take_over_quantization() -> None:
+    """vLLM's own classes for it would ask for a GPU's kernels and dtypes."""
+    from vllm.config import ModelConfig
+
+    def settle(_: Any, model: Any) -> None:
+        checkpoints.settle_method(model.hf_config, model.quantization)
+        model.quantization = None
+
+    on_request.VLLM_QUANTIZATION.apply(lambda: wrap(ModelConfig, "_verify_quantization", settle))
+
+
+@functools.cache
+def _check_images() -> None:
+    from vllm.multimodal.media.image import ImageMediaIO
+    from vllm.multimodal.parse import MultiModalDataParser
+
+    def install() -> None:
+        wrap(ImageMediaIO, "load_bytes", images.as_the_requests_fault)
+        wrap(MultiModalDataParser, "_parse_image_data", images.within_aspect_ratio)
+
+    on_request.VLLM_IMAGES.apply(install)
+
+
+@functools.cache
+def _check_adapters() -> None:
+    from . import adapters
+
+    on_request.VLLM_ADAPTERS.apply(adapters.install)
 
 
 def _features_of(config: Any) -> dict[str, object]:
     model, parallel = config.model_config, config.parallel_config
+    cache, drafts = config.cache_config, getattr(config.speculative_config, "method", "ngram")
     features = {
-        "LoRA (--enable-lora)": config.lora_config,
-        "speculative decoding (--speculative-config)": config.speculative_config,
+        f"speculative decoding other than ngram ({drafts})": drafts != "ngram",
+        "adapters on a vision tower": getattr(config.lora_config, "enable_tower_connector_lora", 0),
         "KV transfer (--kv-transfer-config)": config.kv_transfer_config,
-        "KV offloading (--kv-offloading-size)": config.cache_config.kv_offloading_size,
+        "KV offloading (--kv-offloading-size)": cache.kv_offloading_size,
         "weight offloading (--cpu-offload-gb)": config.offload_config.uva.cpu_offload_gb,
         "watermarking (--watermark-config)": config.watermark_config,
-        "a quantized KV cache (--kv-cache-dtype)": config.cache_config.cache_dtype != "auto",
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in ("auto", *FLOAT8_CACHES),
+        "--kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
+        "expert parallelism (--enable-expert-parallel)": parallel.enable_expert_parallel,
         "pipeline parallelism (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
         "data parallelism (--data-parallel-size)": parallel.data_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
@@ -141,13 +200,13 @@ def _features_of(config: Any) -> dict[str, object]:
     if model is None:
         return features
     return features | {
-        f"quantization ({model.quantization})": model.quantization,
-        "pooling and embedding models": model.runner_type != "generate",
-        "multimodal models": model.is_multimodal_model,
+        f"vLLM's own quantization ({model.quantization})": model.quantization,
+        "--quantization-config": model.quantization_config
+        and not checkpoints.method_of(model.hf_config),
+        "--enable-return-routed-experts": getattr(model, "enable_return_routed_experts", False),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "state-space and hybrid models": model.is_attention_free or model.is_hybrid,
-        "mixture-of-experts models": model.is_moe,
         "latent attention (MLA)": model.use_mla,
         "chunked local attention": model.attention_chunk_size,
         "prompt embeddings (--enable-prompt-embeds)": model.enable_prompt_embeds,

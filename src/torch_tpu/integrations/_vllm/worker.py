@@ -4,44 +4,28 @@ import datetime
 import time
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.kv_cache_interface import FullAttentionSpec
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ..._serving import configs, engines, memory
-from ..._serving.attention import Attention, CacheShape
-from ..._serving.runner import Limits, Pass, Runner
-from ..._serving.sampling import Logprobs, Sampler
-from .attention import PagedImpl
-from .requests import Request, Requests
+from ..._serving import engines, memory
+from ..._serving.adapters import Adapters, BadAdapter, MissingAdapter
+from ..._serving.generation import Generator
+from ..._serving.pooling import Pooler
+from ..._serving.runner import Limits, Setup
+from ..._serving.sampling import Sampler
+from ..._serving.speculation import Drafter
+from . import images, pooling
+from .model import Model
+from .requests import Requests
+from .steps import GeneratingSteps, Inputs, PoolingSteps
 
 # vLLM shows only the loggers under its own name.
 _logger = init_logger("vllm.torch_tpu")
-
-
-class _Model:
-    def __init__(self, config: Any) -> None:
-        self._config = config
-        with set_current_vllm_config(config):
-            self.module = get_model(vllm_config=config)
-
-    def hidden_states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        with set_forward_context(attention, self._config):
-            states: Tensor = self.module(input_ids=tokens, positions=positions)
-        return states
-
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        logits: Tensor = self.module.compute_logits(hidden_states)
-        return logits
 
 
 class TpuWorker(WorkerBase):
@@ -61,63 +45,81 @@ class TpuWorker(WorkerBase):
         )
         ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1)
         set_random_seed(self.model_config.seed)
-        self._requests = Requests(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self._model = _Model(self.vllm_config)
-        self._layers = self.compilation_config.static_forward_context
-        layers = list(self._layers.values())
-        engines.refuse(
-            {
-                f"layers of the type {type(layer).__name__}": True
-                for layer in layers
-                if not isinstance(getattr(layer, "impl", None), PagedImpl)
-            }
-        )
-        sizes = {(layer.num_kv_heads, layer.head_size, layer.head_size_v) for layer in layers}
-        heads, features, value_features = sizes.pop()
-        engines.refuse({"attention heads of several sizes": sizes or features != value_features})
-        windows = configs.windows(self.model_config.hf_text_config) or []
-        for index, layer in enumerate(layers):
-            layer.impl.index = index
-            if len(windows) == len(layers):
-                layer.impl.window = windows[index]
-        self._cache = CacheShape(
-            len(layers), self.cache_config.block_size, heads, features, self.model_config.dtype
-        )
+        model = self._model = Model(self.vllm_config)
+        self._task, self._head = "generate", None
+        if self.model_config.runner_type == "pooling":
+            self._task, self._head = pooling.task_and_head(model.module, self.model_config)
+        self._adapters = self._drafter = None
+        if lora := self.lora_config:
+            self._adapters = Adapters(self.model_config.dtype, lora.max_loras, lora.max_lora_rank)
+            decoder = getattr(model.module, "language_model", model.module)
+            self._adapters.attach(decoder, lora.target_modules)
+        if drafts := self.speculative_config:
+            lengths = drafts.prompt_lookup_min, drafts.prompt_lookup_max
+            self._drafter = Drafter(drafts.num_speculative_tokens, *lengths)
+        self._inputs = Inputs(Requests(self.model_config.seed), self._adapters, model.encode)
 
     def get_model(self) -> Any:
         return self._model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return (self._task,)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        """A layer with a sliding window keeps all its pages too, so one table serves all."""
-        cache = self._cache
-        spec = FullAttentionSpec(
-            block_size=cache.page_size,
-            num_kv_heads=cache.heads,
-            head_size=cache.entry_size // 2,
-            dtype=cache.dtype,
-        )
-        return dict.fromkeys(self._layers, spec)
+        cache, specs = self._model.cache_shape(1), {}
+        sizes = {
+            "block_size": cache.page_size,
+            "num_kv_heads": cache.heads,
+            "head_size": cache.entry_size // 2,
+            "dtype": cache.dtype,
+        }
+        for name, layer in self._model.layers.items() if self._model.is_causal else ():
+            window = layer.impl.layer.window
+            specs[name] = (
+                SlidingWindowSpec(**sizes, sliding_window=window)
+                if 0 < window < self.model_config.max_model_len
+                else FullAttentionSpec(**sizes)
+            )
+        return specs
 
     def determine_available_memory(self) -> int:
-        fraction = self.cache_config.gpu_memory_utilization
+        cache = self._model.cache_shape(len(self._model.layers))
         return self.cache_config.kv_cache_memory_bytes or memory.cache_bytes(
-            self._cache, self._limits(), self.vocab_size, fraction
+            cache, self._limits(), self.vocab_size, self.cache_config.gpu_memory_utilization
         )
 
     def update_max_model_len(self, length: int) -> None:
         self.model_config.max_model_len = length
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        pages = self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        sampler = Sampler(
-            self.model_config.max_logprobs, renormalizes=True, processed_logprobs=False
+        """Groups take their pages from one pool, so the n-th layers of all share a cache."""
+        model, pages = self._model, kv_cache_config.num_blocks
+        self.cache_config.num_gpu_blocks = pages
+        groups = [group.layer_names for group in kv_cache_config.kv_cache_groups]
+        for group, names in enumerate(groups):
+            for cache, impl in enumerate(model.layers[name].impl for name in names):
+                impl.layer = impl.layer._replace(cache=cache, group=group)
+        shape = images.pixel_shape(self.model_config)
+        setup = Setup(
+            cache=model.cache_shape(max(map(len, groups), default=1)),
+            pages=pages if model.is_causal else None,
+            limits=self._limits(),
+            groups=max(len(groups), 1),
+            adapters=self._adapters,
+            image=model.encode(torch.zeros(shape)) if shape else None,
         )
-        self._runner = Runner(self._model, self._cache, pages, self._limits(), sampler)
+        self._runner: Any
+        self._steps: Any
+        if self._head:
+            self._runner = Pooler(model, setup, self._head)
+            self._steps = PoolingSteps(self._inputs, self._runner)
+            return
+        most = self.model_config.max_logprobs
+        sampler = Sampler(most, renormalizes=True, processed_logprobs=False)
+        self._runner = Generator(model, setup, sampler)
+        self._steps = GeneratingSteps(self._inputs, self._runner, self._drafter, self.vocab_size)
 
     def compile_or_warm_up_model(self) -> Any:
         start = time.monotonic()
@@ -126,80 +128,55 @@ class TpuWorker(WorkerBase):
         return CompilationTimes(time.monotonic() - start, 0.0)
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        """Starts the forward. The scheduler then works out its grammars while that runs."""
-        self._requests.follow(scheduler_output)
-        counts = scheduler_output.num_scheduled_tokens
-        if not counts:
-            return ModelRunnerOutput([], {})
-        chunks = [self._requests[name].chunk(count) for name, count in counts.items()]
-        self._under_way = counts, self._runner.forward(chunks)
-        return None
+        return self._steps.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        counts, passes = self._under_way
-        del self._under_way
-        masks = {}
-        if grammar_output is not None:
-            names = grammar_output.structured_output_request_ids
-            masks = dict(zip(names, grammar_output.grammar_bitmask, strict=True))
-        output = ModelRunnerOutput(
-            list(counts), {name: i for i, name in enumerate(counts)}, [[] for _ in counts]
-        )
-        places, rows, samplings, first_row = [], [], [], 0
-        for place, (name, count) in enumerate(counts.items()):
-            request = self._requests[name]
-            if scores := self._score_prompt(request, passes, first_row, count):
-                output.prompt_logprobs_dict[name] = scores
-            first_row += count
-            if request.computed + count == len(request.tokens):
-                places.append(place)
-                rows.append(first_row - 1)
-                samplings.append(request.sampling())
-                samplings[-1].allowed = request.allowed(self.vocab_size, masks.get(name))
+        return self._steps.sample(grammar_output)
 
-        tokens, logprobs = self._runner.sample(passes, rows, samplings)
-        for place, token in zip(places, tokens, strict=True):
-            output.sampled_token_ids[place].append(token)
-            self._requests[output.req_ids[place]].tokens.append(token)
-        if logprobs is not None:
-            # vLLM wants a row for every request, and reads only those that have a token.
-            nearest = np.searchsorted(places, range(len(counts))).clip(max=len(places) - 1)
-            output.logprobs = LogprobsLists(*(array[nearest] for array in logprobs))
-        return output
+    def take_draft_token_ids(self) -> Any:
+        return self._steps.drafts(self.model_config.max_model_len)
+
+    def reset_encoder_cache(self) -> None:
+        self._inputs.embeddings.clear()
 
     def tpu_metrics(self) -> dict[str, Any]:
         """For `collective_rpc`."""
         return engines.device_report()
 
-    def reset_encoder_cache(self) -> None:
-        """No model with an encoder is served."""
+    def tpu_load_adapter(self, number: int, path: str, anew: bool) -> tuple[bool, str] | None:
+        """Returns whether the adapter is missing, and why it failed, if it did.
 
-    def _limits(self) -> Limits:
-        scheduler = self.scheduler_config
-        return Limits(
-            scheduler.max_num_batched_tokens,
-            scheduler.max_num_seqs,
-            self.model_config.max_model_len,
+        vLLM would stop at the first rank that raises, and leave the others' answers unread.
+        """
+        if self._adapters is None:
+            return False, "LoRA is off. Start the server with --enable-lora."
+        try:
+            if anew or number not in self._adapters.names():
+                self._adapters.load(number, path)
+        except BadAdapter as error:
+            return isinstance(error, MissingAdapter), str(error)
+        return None
+
+    def add_lora(self, request: Any) -> bool:
+        return not self.tpu_load_adapter(
+            request.lora_int_id, request.lora_path, request.load_inplace
         )
 
-    def _score_prompt(self, request: Request, passes: list[Pass], row: int, count: int) -> Any:
-        """The logprobs of the whole prompt, in the step that ends it."""
-        if request.scores is None:
-            return None
-        # After a preemption, some are known already.
-        done = max(sum(len(part.ranks) for part in request.scores), request.computed)
-        end = request.computed + count
-        if targets := request.tokens[done + 1 : min(end + 1, request.prompt_length)]:
-            request.scores.append(
-                self._runner.score(passes, row + done - request.computed, targets)
-            )
-        if end < request.prompt_length:
-            return None
-        parts, request.scores = request.scores, None
-        asked = request.params.prompt_logprobs
-        width = 1 + (self.vocab_size if asked == -1 else asked)
-        if not parts:
-            return LogprobsTensors.empty_cpu(0, width)
-        tokens, values, ranks = Logprobs.joined(parts)
-        arrays = tokens[:, :width].copy(), values[:, :width].copy(), ranks
-        return LogprobsTensors(*map(torch.from_numpy, arrays))
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters is not None and self._adapters.unload(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """The host keeps every adapter in any case."""
+        return lora_id in self.list_loras()
+
+    def list_loras(self) -> set[int]:
+        return self._adapters.names() if self._adapters else set()
+
+    def _limits(self) -> Limits:
+        sequences = self.scheduler_config.max_num_seqs
+        return Limits(
+            self.scheduler_config.max_num_batched_tokens,
+            sequences,
+            self.model_config.max_model_len,
+            self._drafter.rows(sequences) if self._drafter else 0,
+        )
