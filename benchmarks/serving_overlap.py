@@ -1,6 +1,7 @@
 """How busy the servers keep the device while they decode, behind simulated delays.
 
-No figure here is a TPU's. The model is so narrow that its arithmetic is small beside the delays.
+No figure here is a TPU's. The simulator repeats each program's results, so that the cores have
+only the host's work, as beside a chip.
 """
 
 from __future__ import annotations
@@ -11,28 +12,23 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tools import simulator
 from tools.servers import ENGINES, PROJECT, Server, serving, smollm2
 
 from .pipeline import DEVICE_OVER_HOST
 from .timing import Figure
 
-REQUESTS, TOKENS, LAYERS = 16, 400, 10
-
-
-def _make_model(folder: Path) -> None:
-    """It is deep enough to take as many launches as any. The window keeps its steps alike."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, MistralConfig
-
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
-    sizes = {"vocab_size": 256, "hidden_size": 8, "intermediate_size": 8, "sliding_window": 4}
-    config = MistralConfig(num_hidden_layers=LAYERS, max_position_embeddings=512, **heads | sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(smollm2()).save_pretrained(folder)
+REQUESTS, TOKENS = 16, 400
+_SETTINGS: Any = {
+    "length": 512,
+    "sequences": REQUESTS,
+    "step_tokens": REQUESTS,
+    "pool_tokens": 8192,
+}
 
 
 def _decode(server: Server, folder: Path, delay: float) -> tuple[npt.NDArray[np.float64], int]:
@@ -63,16 +59,12 @@ def _measure(server: Server, folder: Path) -> tuple[float, float, int]:
 def serving_overlap(rounds: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        _make_model(folder)
         probe = f"import benchmarks.serving_probe as probe\nprobe.start({scratch!r})\n"
         (folder / "sitecustomize.py").write_text(probe)
-        variables = {
-            "TORCH_TPU_PLATFORM": str(simulator.copy_as_unknown_plugin(folder)),
-            "PYTHONPATH": f"{folder}:{PROJECT}",
-        }
+        variables = {"TORCH_TPU_PLATFORM": "simulated", "PYTHONPATH": f"{folder}:{PROJECT}"}
         for engine in ENGINES:
-            settings = {"sequences": REQUESTS, "step_tokens": 32, "pool_tokens": 16 * 1024}
-            with serving(engine, folder, (), variables, dtype="float32", **settings) as server:
+            with serving(engine, smollm2(), (), variables, **_SETTINGS) as server:
+                _decode(server, folder, 0)
                 samples = [_measure(server, folder) for _ in range(max(rounds // 2, 1))]
             busy, host, launches = map(statistics.median, zip(*samples, strict=True))
             print(f"{engine}: a step is {launches} launches, and {host:.1f} ms of the host's")

@@ -1,4 +1,4 @@
-"""Runs in each of a server's processes, and controls the simulator in the one that has the device."""
+"""Runs in each of a server's processes, and controls the simulator where the device is."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools import simulator
 
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.05
 
 
 def _follow(folder: Path) -> None:
@@ -19,6 +19,7 @@ def _follow(folder: Path) -> None:
     with (folder / "samples").open("a", buffering=1) as samples:
         while True:
             if (asked := folder / "delay").exists():
+                simulator.repeat_results()
                 simulator.delay("launch", float(asked.read_text()))
                 asked.unlink()
                 samples.truncate(0)

@@ -142,6 +142,11 @@ def corrupt_downloads() -> None:
     _library.simulator_corrupt_downloads()
 
 
+def repeat_results() -> None:
+    """Each program computes once more, and from then on gives the same results. No reset ends it."""
+    _library.simulator_repeat_results()
+
+
 def abort(call: str) -> None:
     """The next such call aborts the process, as a failed check inside libtpu does."""
     _library.simulator_abort(_one_of(call, CALLS))

@@ -39,6 +39,8 @@ struct State {
   std::optional<int64_t> capacity;
   std::optional<Seconds> patience;
   bool overruns_structs = false, corrupts_downloads = false;
+  // No reset ends this, since arrays that share a buffer must never be donated.
+  bool repeats_results = false;
   std::string wrapped_library;
 
   // Work that is under way.
@@ -162,6 +164,11 @@ bool corrupts_downloads() {
   return state.corrupts_downloads;
 }
 
+bool repeats_results() {
+  const std::lock_guard lock(state.mutex);
+  return state.repeats_results;
+}
+
 std::string wrapped_library() {
   const std::lock_guard lock(state.mutex);
   return state.wrapped_library;
@@ -221,6 +228,11 @@ void simulator_overrun_structs(bool overrun) {
 void simulator_corrupt_downloads() {
   const std::lock_guard lock(state.mutex);
   state.corrupts_downloads = true;
+}
+
+void simulator_repeat_results() {
+  const std::lock_guard lock(state.mutex);
+  state.repeats_results = true;
 }
 
 void simulator_abort(const char* call) {

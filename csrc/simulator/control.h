@@ -51,6 +51,7 @@ int64_t capacity(int64_t published);
 Clock::duration patience();
 bool overruns_structs();
 bool corrupts_downloads();
+bool repeats_results();
 // For a client that is not told where the CPU plugin is.
 std::string wrapped_library();
 

@@ -44,6 +44,22 @@ void compute(const Launch& launch) {
   cpu::await(inner_done);
 }
 
+// A chip's arithmetic takes nothing from the host's cores, and so a benchmark may leave it out.
+void compute_or_repeat(Launch& launch) {
+  if (!control::repeats_results()) return compute(launch);
+  std::unique_lock lock(ownership);
+  std::vector<ArrayPtr>& first = launch.program->first_results[launch.device];
+  lock.unlock();
+  for (size_t i = 0; i < first.size(); ++i) {
+    launch.results[i]->repeated = first[i];
+    launch.results[i]->inner = first[i]->inner;
+  }
+  if (!first.empty()) return;
+  launch.kept = range(std::ssize(launch.arguments));
+  compute(launch);
+  first = launch.results;
+}
+
 // A launch starts when the one before it was due to end, so that oversleeping does not add up.
 void run(Launch& launch, const control::Delay& delay) {
   PJRT_Device& device = *launch.device;
@@ -55,7 +71,7 @@ void run(Launch& launch, const control::Delay& delay) {
     if (!status) status = end.status;
   }
   for (const SignalPtr& read : launch.reads_of_donors) start = std::max(start, read->wait().time);
-  if (!status) status = status_of([&] { compute(launch); });
+  if (!status) status = status_of([&] { compute_or_repeat(launch); });
   // With no delay, it takes as long as its arithmetic.
   const Clock::duration busy = delay.length.count() > 0 ? delay.length : Clock::now() - start;
   device.idle_since = delay.sit_out(start + busy - delay.length);

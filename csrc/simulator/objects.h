@@ -17,7 +17,8 @@ Charge charge(PJRT_Device& device, int64_t bytes, const char* purpose);
 // What a buffer stands for. Work that uses it keeps it, and so its HBM.
 struct Array {
   ~Array() {
-    if (inner != nullptr) status_of([&] { CPU_CALL(Buffer_Destroy, .buffer = inner); });
+    if (inner != nullptr && !repeated)
+      status_of([&] { CPU_CALL(Buffer_Destroy, .buffer = inner); });
   }
 
   PJRT_Device* device;
@@ -28,6 +29,8 @@ struct Array {
   PJRT_Buffer* inner = nullptr;
   // The transfers from it, for which a donation waits.
   std::vector<SignalPtr> reads;
+  // The owner of `inner`, if this only repeats an earlier result.
+  std::shared_ptr<Array> repeated;
 };
 using ArrayPtr = std::shared_ptr<Array>;
 
@@ -47,9 +50,11 @@ struct Program {
   PJRT_Executable* inner = nullptr;
   // A program is loaded onto a device by its first launch there.
   std::map<PJRT_Device*, Charge> code;
+  // While results are repeated: those of its first launch on each device.
+  std::map<PJRT_Device*, std::vector<ArrayPtr>> first_results;
 };
 
-// Guards the buffers' arrays, the arrays' reads and the programs' code.
+// Guards the buffers' arrays, the arrays' reads and the programs' code and first results.
 inline std::mutex ownership;
 
 }  // namespace systole::simulator

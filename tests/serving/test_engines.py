@@ -30,6 +30,7 @@ from .support import (
     generate,
     greedy_on_cpu,
     make_model,
+    preemptions,
     random_prompts,
 )
 
@@ -332,3 +333,18 @@ def test_further_front_ends_check_requests_too(engine, tmp_path):
             complete(server, "a<extra>", 4)
         seeded = complete(server, [5, 6], 20, 1.0, seed=1, n=3).choices
         assert len({tuple(choice.token_ids) for choice in seeded}) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
+def test_sliding_windows_free_their_pages(engine, tmp_path, kind):
+    """The pool is far too small for both sequences if each layer kept all its pages."""
+    if engine == "sglang":
+        pytest.skip("SGLang gives an outside platform one pool, whose pages are all kept")
+    changes = {"query_pre_attn_scalar": 16, "hidden_act": "gelu_pytorch_tanh"}
+    model = make_model(tmp_path, kind, sliding_window=20, **changes)
+    pool, prompts = {"mistral": 256, "gemma2": 1152}[kind], random_prompts([200, 190])
+    with serving(engine, tmp_path, dtype="float32", pool_tokens=pool, **SMALL) as server:
+        answers = at_once(lambda prompt: generate(server, prompt, 250), prompts)
+        assert preemptions(server) == 0
+    assert answers == [greedy_on_cpu(model, prompt, 250) for prompt in prompts]

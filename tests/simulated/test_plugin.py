@@ -304,3 +304,17 @@ def test_a_wait_that_is_never_met_ends(monkeypatch):
     monkeypatch.setattr(simulator, "DEADLINE_SECONDS", 0)
     with pytest.raises(TimeoutError, match="failures is"):
         simulator.wait_for("failures", 2**60)
+
+
+def test_results_can_be_repeated(python):
+    output = python(
+        """
+        import torch
+        from tools import simulator
+        x = torch.ones(512, 512).to("tpu")
+        print(x.add_(1).cpu().max().item())
+        simulator.repeat_results()
+        print([x.add_(1).cpu().max().item() for _ in range(3)])
+        """
+    )
+    assert output.splitlines()[-2:] == ["2.0", "[3.0, 3.0, 3.0]"]

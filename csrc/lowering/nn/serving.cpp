@@ -36,8 +36,6 @@ struct PagedAttention {
 
   int64_t heads() const { return query.size(1); }
   int64_t features() const { return query.size(3); }
-  int64_t pages_at_once() const { return std::max<int64_t>(kKeysAtOnce / cache.size(1), 1); }
-  int64_t keys_at_once() const { return pages_at_once() * cache.size(1); }
 
   Value operator()() const {
     const Value queries = transpose(query, {1, 0, 2, 3}), zero = scalar(i32, 0);
@@ -62,15 +60,16 @@ struct PagedAttention {
   // One pass over the tile's keys, which rescales its sums whenever it meets a higher score.
   // `block` is [head, row, group, feature], and `rank` is each row's place in the tile.
   Value attend(const Value& block, const Tile& tile, const Value& rank) const {
-    const int64_t size = keys_at_once();
     const Value end = tile.position + tile.count, own = is_causal ? tile.position + rank : end - 1;
     const Value begin = window > 0 ? maximum(tile.position - window + 1, 0) : scalar(i32, 0);
     const Dims column = with(block.dims(), 3, 1);
     const Values sums = while_loop(
-        {full(column, f32, -kInfinity), zeros(column, f32), zeros(block.dims(), f32), begin / size},
-        [&](const Values& now) { return now[3] * size < end; },
+        {full(column, f32, -kInfinity), zeros(column, f32), zeros(block.dims(), f32), begin},
+        [&](const Values& now) { return now[3] < end; },
         [&](const Values& now) {
-          const Value entries = fetch(tile, now[3]), at = iota({size}, 0) + now[3] * size;
+          // What lies past the end may be another request's, and 0 x NaN would pass its NaN on.
+          const Value at = iota({kKeysAtOnce}, 0) + now[3],
+                      entries = fetch(tile, minimum(at, end - 1));
           Value scores = contract(block, half(entries, 0), {{3}, {2}, {0}, {0}}) * scale;
           if (soft_cap > 0) scores = tanh(scores / soft_cap) * soft_cap;
           const Value visible = window > 0 ? (at <= own) & (at > own - window) : at <= own;
@@ -78,25 +77,22 @@ struct PagedAttention {
           const Value peak = maximum(now[0], forms().softmax_shift(scores, 3));
           const Value shift = select(peak == -kInfinity, 0, peak);
           const Value weights = exp(scores - shift), decay = exp(now[0] - shift);
-          // What lies outside may be another request's, and 0 x NaN would pass its NaN on.
-          const Value values =
-              select(unsqueeze((at >= begin) & (at < end), 1), half(entries, 1), 0);
-          const Value mixed = contract(weights.to(query.dtype()), values, {{3}, {1}, {0}, {0}});
+          const Value mixed =
+              contract(weights.to(query.dtype()), half(entries, 1), {{3}, {1}, {0}, {0}});
           return Values{peak, now[1] * decay + fast_sum(weights, {3}, true), now[2] * decay + mixed,
-                        now[3] + 1};
+                        now[3] + kKeysAtOnce};
         });
     return sums[2] / sums[1];
   }
 
   // [head, key, entry]
-  Value fetch(const Tile& tile, const Value& turn) const {
-    const Value places = iota({pages_at_once()}, 0) + turn * pages_at_once();
-    const Value numbers =
-        gather(pages, stack({broadcast_to(tile.sequence, places.dims()), places}, 1), {{0, 1}});
-    const Value entries =
-        bitcast(gather(cache, unsqueeze(numbers, 1), {{0}}), stored).to(query.dtype());
-    return transpose(reshape(entries, {keys_at_once(), heads(), cache.size(2) / heads()}),
-                     {1, 0, 2});
+  Value fetch(const Tile& tile, const Value& positions) const {
+    const Value sequence = broadcast_to(tile.sequence, positions.dims());
+    const Value places = positions / cache.size(1), slots = positions - places * cache.size(1);
+    const Value numbers = gather(pages, stack({sequence, places}, 1), {{0, 1}});
+    const Value entries = bitcast(gather(cache, stack({numbers, slots}, 1), {{0, 1}}), stored);
+    const Dims dims{kKeysAtOnce, heads(), cache.size(2) / heads()};
+    return transpose(reshape(entries.to(query.dtype()), dims), {1, 0, 2});
   }
 
   Value half(const Value& entries, int64_t which) const {

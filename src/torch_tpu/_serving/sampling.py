@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -102,23 +103,34 @@ class Scores(NamedTuple):
     best: Tensor
 
 
-@dataclasses.dataclass
 class Choice:
-    """A step's tokens, which stay on the device until they are asked for. Any thread may ask."""
+    """A step's tokens. They stay on the device, and a copy is on its way to the host.
 
-    tokens: Tensor
-    count: int
-    # The columns of `Logprobs` side by side, so that the host reads one array.
-    table: Tensor | None
+    `table` has the columns of `Logprobs` side by side, so that the host reads one array.
+    """
+
+    def __init__(self, tokens: Tensor, count: int, table: Tensor | None = None) -> None:
+        self.tokens, self._count, self._has_logprobs = tokens, count, table is not None
+        self._source = tokens if table is None else table
+        self._copy = self._source.to("cpu", non_blocking=True)
+        self._arrived, self._thread = torch.Event("tpu"), threading.get_ident()
+        self._arrived.record()
+
+    @functools.cached_property
+    def _rows(self) -> npt.NDArray[np.int32]:
+        # An event raises only the failures of the thread that waits for it.
+        if threading.get_ident() != self._thread:
+            return self._source.cpu().numpy()[: self._count]
+        self._arrived.synchronize()
+        return self._copy.numpy()[: self._count]
 
     @functools.cached_property
     def logprobs(self) -> Logprobs | None:
-        return None if self.table is None else _read_logprobs(self.table, self.count)
+        return _as_logprobs(self._rows) if self._has_logprobs else None
 
     @functools.cached_property
     def chosen(self) -> list[int]:
-        tokens = self.tokens if self.logprobs is None else self.logprobs.tokens[:, 0]
-        return list(tokens.tolist()[: self.count])
+        return list((self._rows[:, 0] if self._has_logprobs else self._rows).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +166,7 @@ class Sampler:
         elif edited is not logits:
             tokens = _greedy(edited, length=len(tokens))
         if not any(row.logprobs for row in rows):
-            return Choice(tokens, count, None)
+            return Choice(tokens, count)
         if not (self.processed_logprobs and self.tempered_logprobs):
             temperatures = [1] * len(rows)
         source = edited if self.processed_logprobs else logits
@@ -166,7 +178,7 @@ class Sampler:
         padded, ones = np.zeros(len(scores.best), np.int64), _column([1] * len(scores.logits))
         padded[: len(tokens)] = tokens
         table = _logprobs(scores.logits, ones, upload(padded), most=self.most_logprobs)
-        return _read_logprobs(table, len(tokens))
+        return _as_logprobs(table.cpu().numpy()[: len(tokens)])
 
     def warm_up(self, scores: Scores) -> None:
         self(scores, [Sampling(edits=[Edit([0])], allowed=np.array([-1], np.int32))])
@@ -174,8 +186,7 @@ class Sampler:
         self(scores, [Sampling(1.0, top_k=1, logprobs=True)])
 
 
-def _read_logprobs(table: Tensor, count: int) -> Logprobs:
-    rows = table.cpu().numpy()[:count]
+def _as_logprobs(rows: npt.NDArray[np.int32]) -> Logprobs:
     named, values = np.hsplit(rows[:, :-1], 2)
     return Logprobs(named.copy(), values.copy().view(np.float32), rows[:, -1].copy())
 
@@ -260,7 +271,7 @@ def _truncate(weights: Tensor, limits: Tensor, renormalizes: bool) -> Tensor:
 
 @TracedFunction
 def _logprobs(logits: Tensor, temperatures: Tensor, tokens: Tensor, most: int) -> Tensor:
-    """As `Choice.table`."""
+    """The table that a `Choice` takes."""
     tokens = tokens[: len(logits)]
     logprobs = _tempered(logits, temperatures).log_softmax(1)
     own = logprobs.gather(1, tokens[:, None])
