@@ -1,4 +1,4 @@
-"""vLLM and SGLang on "tpu", through HTTP, beside transformers and llama.cpp. SmolLM2, in float32."""
+"""vLLM and SGLang on "tpu", through HTTP, beside transformers and llama.cpp, with SmolLM2."""
 
 from __future__ import annotations
 
@@ -201,7 +201,7 @@ def _copying_tasks(count: int) -> list[list[int]]:
 
 
 def serving_drafts(rounds: int) -> Iterator[Figure]:
-    """One client, with the prompt's time included. Without drafts the engines overlap their steps."""
+    """One client, with the prompt's time included. Without drafts, the steps overlap."""
     settings: Any = {"dtype": "float32", "length": LONGEST, "sequences": 1, "step_tokens": 256}
     for engine in ENGINES:
         with (

@@ -143,7 +143,7 @@ def corrupt_downloads() -> None:
 
 
 def repeat_results() -> None:
-    """Each program computes once more, and from then on gives the same results. No reset ends it."""
+    """Each program computes once more, and then repeats those results. No reset ends it."""
     _library.simulator_repeat_results()
 
 

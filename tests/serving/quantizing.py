@@ -108,7 +108,7 @@ def quantize(folder, name):
             json.dumps(config | {"quantization_config": FORMATS[name][0]})
         )
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "plain", attn_implementation="eager"
+        folder / "plain", attn_implementation="eager", dtype=torch.float32
     )
     shutil.rmtree(folder / "plain")
     return model

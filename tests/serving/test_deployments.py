@@ -212,6 +212,8 @@ def test_500_mixed_requests(engine, folder, model, tmp_path, platform):
 )
 def test_other_models_and_formats(engine, tmp_path, kind, name, ranks):
     changes = {"mixtral": {"num_local_experts": 4}, "llama": {}}.get(kind, EXPERTS)
+    if name == "fp8 blocks":
+        changes = changes | {"moe_intermediate_size": 96}
     if kind == "olmoe":
         changes = changes | {"num_key_value_heads": 4}
     model = make_model(tmp_path, kind, **changes)
@@ -254,7 +256,7 @@ def test_smollm2(engine, tmp_path):
     folder = shutil.copytree(smollm2(), tmp_path / "model")
     plain = load_file(folder / "model.safetensors")
     save_file({name: x.float() for name, x in plain.items()}, folder / "model.safetensors")
-    model = quantize(folder, "at load").float()
+    model = quantize(folder, "at load")
     adapted = make_adapter(model, tmp_path / "a", [*ATTENTION, "up_proj"], lora_alpha=1)
     words = transformers.AutoTokenizer.from_pretrained(folder)
     prompts = words(

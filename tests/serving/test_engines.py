@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from tests.for_tpu import topology
+from tests.release.test_docs import blocks
 from tests.support import PROJECT
 from tools.servers import environment, python_of, serving, smollm2
 from torch_tpu import _C
@@ -89,6 +90,13 @@ def test_as_a_library_in_bfloat16(engine, tmp_path):
     loss = exact.amax(1) - exact.gather(1, torch.tensor(answers).view(-1, 1))[:, 0]
     assert loss.max() <= 2 * (rounded - exact).abs().max()
     assert (loss == 0).float().mean() > 0.8
+
+
+@pytest.mark.slow
+def test_the_docs_code_runs(engine, tmp_path):
+    make_model(tmp_path)
+    (block,) = [block for block in blocks("serving.md") if f"import {engine}" in block]
+    assert run(engine, tmp_path, "model = folder", block, "result = isinstance(text, str)")
 
 
 REFUSALS = {
@@ -319,7 +327,7 @@ def test_smollm2(engine, tmp_path):
 @pytest.mark.slow
 def test_a_server_names_the_model_that_it_refuses(engine, tmp_path):
     make_model(tmp_path, "phimoe", num_local_experts=4)
-    refusal = pytest.raises(RuntimeError, match="does not support this model's own routing")
+    refusal = pytest.raises(RuntimeError, match=r"does not support .*TransformersMoE")
     with refusal, serving(engine, tmp_path, **SMALL):
         pass
 
@@ -342,7 +350,7 @@ def test_sliding_windows_free_their_pages(engine, tmp_path, kind):
     if engine == "sglang":
         pytest.skip("SGLang gives an outside platform one pool, whose pages are all kept")
     changes = {"query_pre_attn_scalar": 16, "hidden_act": "gelu_pytorch_tanh"}
-    model = make_model(tmp_path, kind, sliding_window=20, **changes)
+    model = make_model(tmp_path, kind, sliding_window=20, **changes if kind == "gemma2" else {})
     pool, prompts = {"mistral": 256, "gemma2": 1152}[kind], random_prompts([200, 190])
     with serving(engine, tmp_path, dtype="float32", pool_tokens=pool, **SMALL) as server:
         answers = at_once(lambda prompt: generate(server, prompt, 250), prompts)

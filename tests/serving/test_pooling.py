@@ -100,7 +100,11 @@ def test_reranking(engine, tmp_path):
 
 @pytest.mark.slow
 def test_roberta_on_two_ranks(engine, tmp_path):
-    changes = {"pad_token_id": 0, "max_position_embeddings": 66}
+    changes = {
+        "pad_token_id": 0,
+        "max_position_embeddings": 64,
+        "position_embedding_type": "absolute",
+    }
     model = make_encoder(tmp_path, transformers.AutoModel, "xlm-roberta", **changes)
     with serving(engine, tmp_path, ranks=2, **SMALL) as server:
         check_embeddings(server, model, random_prompts([1, 20, 50], words=31), lambda x: x[0])

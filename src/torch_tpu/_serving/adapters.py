@@ -92,7 +92,7 @@ class Adapters:
             name, inside = path.rpartition(".")[2], _IN_A_LAYER.search(path)
             is_target = targets is None or {name, *_FUSED.get(name, ())} & set(targets)
             if inside and is_target and is_parallel_linear(layer):
-                self._layers[inside[1]] = layer.quant_method = _LowRank(layer, self)  # type: ignore[assignment]
+                self._layers[inside[1]] = layer.quant_method = _LowRank(layer, self)
 
     def choose(self, slots: Tensor) -> None:
         """For the forward that is being traced: each token's slot."""

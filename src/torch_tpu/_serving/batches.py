@@ -101,7 +101,8 @@ class Layout:
         """All but `Batch.rows` and `Batch.is_image`, which stay 0."""
         packed = np.zeros(self._fields[-1][0].stop, np.int32)
         batch, row = self.fields_of(packed), 0
-        singles, blocks = [], []
+        singles: list[tuple[int, ...]] = []
+        blocks: list[tuple[int, ...]] = []
         sequences = np.zeros(self.tokens, np.int32)
         for sequence, chunk in enumerate(chunks):
             count = len(chunk.tokens)

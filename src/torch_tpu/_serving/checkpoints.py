@@ -38,7 +38,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 def settle_method(config: Any, asked: str | None) -> None:
     """Notes in a model's config how it is quantized, which the engine need not know."""
-    stored = getattr(config, "quantization_config", None)
+    stored: Any = getattr(config, "quantization_config", None)
     stored = dict(stored.to_dict() if hasattr(stored, "to_dict") else stored or {})
     if not stored:
         refuse({f"quantization ({asked}) at load": asked not in (None, *_NAMES["fp8"])})

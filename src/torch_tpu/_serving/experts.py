@@ -34,5 +34,5 @@ def mix(layer: nn.Module, x: Tensor, weights: Tensor, experts: Tensor, activatio
     ends = (chosen <= numbers[:, None]).sum(1, dtype=torch.int32)
     gate, up = multiply(x[order // experts.shape[1]], layer, "w13_weight", ends).chunk(2, 1)
     results = multiply(_ACTIVATIONS[activation](gate) * up, layer, "w2_weight", ends)
-    by_token = results[order.argsort()].unflatten(0, experts.shape)
+    by_token: Tensor = results[order.argsort()].unflatten(0, experts.shape)
     return (by_token * weights[..., None]).sum(1).to(x.dtype)

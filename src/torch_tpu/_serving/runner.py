@@ -169,6 +169,7 @@ class Runner:
     def _lay_out_images(self, chunks: list[Chunk], batch: Batch) -> Tensor:
         """A row for each token. A chunk may start or end inside an image."""
         size, row = len(batch.tokens), 0
+        assert self._setup.image is not None
         merged: Tensor = _zero_rows(self._setup.image, count=size)
         for chunk in chunks:
             rows = slice(row, row + len(chunk.tokens))

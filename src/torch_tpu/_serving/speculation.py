@@ -16,14 +16,15 @@ _MOST_DRAFTS = 64
 
 
 class Drafter(NamedTuple):
-    count: int
+    # How many tokens it drafts.
+    size: int
     # Of the run of tokens that must match.
     shortest: int
     longest: int
 
     def rows(self, sequences: int) -> int:
         """How many drafts a step checks at most."""
-        return max(min(sequences * self.count, _MOST_DRAFTS), self.count)
+        return max(min(sequences * self.size, _MOST_DRAFTS), self.size)
 
     def __call__(self, known: Integers) -> list[int]:
         """What followed the latest of the longest matches."""
@@ -37,7 +38,7 @@ class Drafter(NamedTuple):
             if length >= self.shortest:
                 follows = ends[-1]
         # A match that is so recent that the text ends first is taken to repeat.
-        return [] if follows is None else np.resize(tokens[follows:], self.count).tolist()
+        return [] if follows is None else np.resize(tokens[follows:], self.size).tolist()
 
 
 def accepted(drafts: Sequence[int], sampled: Sequence[int]) -> list[int]:

@@ -37,7 +37,7 @@ def multiply(x: Tensor, layer: nn.Module, name: str, ends: Tensor | None = None)
         return F.linear(x, matrix) if ends is None else torch._grouped_mm(x, matrix.mT, ends)
     zeros = getattr(layer, f"{name}_zero", None)
     rows: Tensor = torch.ops.systole.quantized_linear(x.flatten(0, -2), matrix, scales, zeros, ends)
-    return rows.unflatten(0, x.shape[:-1])
+    return rows.reshape(*x.shape[:-1], rows.shape[-1])
 
 
 class QuantizedLinear:

@@ -76,6 +76,10 @@ def _build_model(original: _Original, model_config: Any, *args: Any, **options: 
     # transformers has dropped this field of BERT's, which SGLang still reads.
     vars(model_config.hf_config).setdefault("position_embedding_type", "absolute")
     model = original(model_config, *args, **options)
+    kind = type(model).__name__
+    engines.refuse(
+        {f"experts that SGLang leaves to transformers ({kind})": "TransformersMoE" in kind}
+    )
     # Some classifiers get a random bias that their checkpoints lack.
     if (bias := getattr(getattr(model, "score", None), "bias", None)) is not None:
         bias.data.zero_()

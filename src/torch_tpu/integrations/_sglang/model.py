@@ -17,6 +17,9 @@ from ..._serving.engines import refuse
 
 
 class _Backend:
+    # Some models fetch it, to write to it in their own kernels on a GPU.
+    token_to_kv_pool = None
+
     def __init__(self, attention: Attention, layers: dict[int, Layer]) -> None:
         self._attention, self._layers = attention, layers
 

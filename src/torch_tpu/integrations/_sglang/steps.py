@@ -17,7 +17,7 @@ from ..._serving.batches import NO_ADAPTER, Chunk
 from ..._serving.generation import Generator
 from ..._serving.pooling import Pooler, Pooling, Wish
 from ..._serving.runner import Step
-from ..._serving.sampling import Choice
+from ..._serving.sampling import Choice, Sampling
 from ..._serving.speculation import Drafter, accepted
 from .choices import looks_back, sampling_of
 from .pooling import PoolingModel
@@ -137,9 +137,10 @@ class GeneratingSteps:
         return result
 
     def _check_drafts(self, batch: Any, drafter: Drafter) -> Any:
-        """The scheduler has pages ready for them, and takes `count + 1` places for each request."""
+        """The scheduler has pages ready for them, and takes `size + 1` places for each request."""
         starts, spare = batch.seq_lens.tolist(), self.generator.most_rows - len(batch.reqs)
-        tokens, samplings, firsts = [], [], []
+        samplings: list[Sampling] = []
+        tokens, firsts = [], []
         for request, start in zip(batch.reqs, starts, strict=True):
             known = [*request.origin_input_ids, *request.output_ids]
             # A grammar would have to be moved past each draft, and back.
@@ -161,9 +162,9 @@ class GeneratingSteps:
             LogitsProcessorOutput(next_token_logits=None),
             accept_lens=counts,
             new_seq_lens=batch.seq_lens + counts,
-            speculative_num_draft_tokens=drafter.count + 1,
+            speculative_num_draft_tokens=drafter.size + 1,
         )
-        rows = np.add.outer(firsts, range(drafter.count + 1)).clip(max=len(samplings) - 1)
+        rows = np.add.outer(firsts, range(drafter.size + 1)).clip(max=len(samplings) - 1)
         _fill(result, choice, batch.reqs, rows)
         return result
 
