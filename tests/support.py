@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -91,8 +92,11 @@ def users_options():
 
 
 @contextlib.contextmanager
-def dumped_programs():
-    """Yields a list that is filled, at the end, with the text of each program that ran inside."""
+def dumped_programs(located=False):
+    """Yields a list that is filled, at the end, with the text of each program that ran inside.
+
+    The ops' names and lines are left out, unless `located` asks for them.
+    """
     torch.tpu.synchronize()
     texts = []
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +107,9 @@ def dumped_programs():
             torch.tpu.synchronize()
         finally:
             _C.set_dump_directory("")
-        texts += [path.read_text() for path in sorted(Path(folder).iterdir())]
+        for path in sorted(Path(folder).iterdir()):
+            text = path.read_text()
+            texts.append(text if located else re.sub(r" loc\(#op\d+\)|#op\d+ = .*\n", "", text))
 
 
 @contextlib.contextmanager

@@ -126,7 +126,7 @@ void Compiler::print(Task& task) const {
   // One more argument may hold the scalars.
   if (std::ssize(tape.input_types()) >= tape.settings().compile->lowered_for.most_plain_arguments)
     task.options[pjrt::kTupledArguments] = true;
-  notify(&observe::Listener::compiling, program.id, task.source->with_definitions(), task.options);
+  notify(&observe::Listener::compiling, program.id, *task.source, task.options);
 
   if (task.order.local_options != nullptr) task.options = *task.order.local_options;
   // With no peers, the program runs on this chip alone, with stand-ins for its collectives.
@@ -139,8 +139,7 @@ void Compiler::print(Task& task) const {
 Compiler::Origin Compiler::build(const Task& task, bool waits) {
   Program& program = *task.order.program;
   const Source& source = *task.source;
-  const std::string key =
-      disk_.usable() ? cache_key(identity_, source.with_definitions(), task.options) : "";
+  const std::string key = disk_.usable() ? cache_key(identity_, source.plain(), task.options) : "";
   // Nobody writes an entry in place, so the claim is only needed after a miss.
   if (load(program, key)) return Origin::disk;
   // A host's ranks need the same programs at the same time, and so share out the work.
@@ -148,8 +147,7 @@ Compiler::Origin Compiler::build(const Task& task, bool waits) {
   if (claim.is_anothers()) return Origin::not_yet;
   if (load(program, key)) return Origin::disk;
   program.executable = client_.compile(
-      runs_on_.facts.runs_mosaic ? source.with_definitions() : source.with_stand_ins(),
-      task.options);
+      runs_on_.facts.runs_mosaic ? source.located() : source.with_stand_ins(), task.options);
   try {
     if (disk_.usable()) disk_.store(key, program.executable.executable().serialize());
   } catch (const Error& error) {

@@ -58,9 +58,12 @@ Source module_text(hlo::Function function, const target::Target& lowered_for,
   for (hlo::Id id : function.body.results) types.push_back(hlo::type_text(function.types[id]));
   hlo::Printer body;
   const Names results = body.inline_call(function, arguments);
-  return {concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n",
-                 body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n"),
-          hlo::library::callees(function)};
+  const std::string header =
+      concat("func.func @main(", joined(parameters), ") -> (", joined(types), ") {\n");
+  std::vector<hlo::LocationAt> locations = body.locations();
+  for (hlo::LocationAt& location : locations) location.first += header.size();
+  return {concat(header, body.text(), "  return ", joined(results), " : ", joined(types), "\n}\n"),
+          hlo::library::callees(function), std::move(locations)};
 }
 
 }  // namespace
@@ -139,7 +142,8 @@ Source source_of(const Tape& tape, const ScalarPlan& scalars, bool has_peers) {
     };
     std::ranges::copy(inline_formula(program, passed, decode), std::back_inserter(arguments));
     codes.before(node, arguments);
-    const Ids results = inline_call(program, node.fragment->function, arguments, node.precision);
+    const Ids results =
+        inline_call(program, node.fragment->function, arguments, node.precision, node.location());
     const auto first_check = results.begin() + std::ssize(node.fragment->results);
     slots.insert(slots.end(), results.begin(), first_check);
     checks.insert(checks.end(), first_check, results.end());
@@ -153,7 +157,12 @@ Source source_of(const Tape& tape, const ScalarPlan& scalars, bool has_peers) {
     program.body.results.push_back(inline_formula(program, checks, status)[0]);
   }
   if (!has_peers) program = hlo::without_peers(program);
-  if (tape.rendezvous()) hlo::assign_chips(program, tape.rendezvous()->chips->members);
+  if (tape.rendezvous()) {
+    hlo::assign_chips(program, tape.rendezvous()->chips->members);
+    // All ranks compile the same text, though they may have come here by different lines.
+    for_each_instruction(program.body,
+                         [](hlo::Instruction& each) { each.location.line = nullptr; });
+  }
   return module_text(std::move(program), tape.settings().compile->lowered_for, tape.outputs());
 }
 
@@ -176,7 +185,7 @@ std::string standalone_text(const hlo::Fragment& fragment, std::span<const int32
   if (hlo::received_bytes(program) > 0) program = hlo::without_peers(program);
   const std::string& other = lowered_for.exports_for;
   return module_text(std::move(program), other.empty() ? lowered_for : target::named(other))
-      .with_definitions();
+      .plain();
 }
 
 }  // namespace systole::compile

@@ -34,7 +34,7 @@ int64_t lines_of(const Tape& tape) {
     lines += std::ssize(function.types) - std::ssize(function.body.parameters);
     library.callees.merge(hlo::library::callees(function));
   }
-  return lines + std::ranges::count(library.with_definitions(), '\n');
+  return lines + std::ranges::count(library.plain(), '\n');
 }
 
 // Each change folds or shares less than the plan before it, so this ends.

@@ -43,6 +43,7 @@ ArrayPtr Device::upload(hlo::TypePtr type, const void* data,
 void Device::download(const ArrayPtr& array, HostMemory destination, const ViewSpan& needed) {
   void* const data = destination.data;
   const auto download = std::make_shared<Download>(std::move(destination));
+  const observe::Time start = observe::now();
   DeviceLock lock(*this);
   const bool took_cut = lock.wait_for_buffer(*array, Cut::read);
   if (!executor().runs_ahead() || failures_.has_failed(*array) || !array->buffer)
@@ -65,7 +66,7 @@ void Device::download(const ArrayPtr& array, HostMemory destination, const ViewS
   download->deliver();
   notify(&Listener::transferred, observe::Transferred{observe::Direction::download, index(),
                                                       array->type->bytes(), called, done});
-  if (took_cut) notify(&Listener::waited_for, Cut::read);
+  notify(&Listener::waited, observe::Waited{Cut::read, took_cut, observe::seconds_since(start)});
 }
 
 void Device::start_download(const ArrayPtr& array, HostMemory destination) {
@@ -161,11 +162,13 @@ void Device::finish(Cut cut) { DeviceLock(*this).finish(cut); }
 
 void Device::synchronize() {
   DeviceLock lock(*this);
+  const observe::Time start = observe::now();
   const bool takes_cut = !recorder_.tape().empty();
   lock.finish(Cut::synchronize);
-  if (takes_cut) {
+  {
     const Unlocked unlocked(lock);
-    notify(&Listener::waited_for, Cut::synchronize);
+    notify(&Listener::waited,
+           observe::Waited{Cut::synchronize, takes_cut, observe::seconds_since(start)});
   }
   transfers_.finish(lock, [](const Transfers::Pending& /*any*/) { return true; });
   raise_failures(failures_.unread(context.thread));

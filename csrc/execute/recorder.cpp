@@ -1,5 +1,6 @@
 #include "execute/recorder.h"
 
+#include "trace/lines.h"
 #include "trace/relay.h"
 
 namespace systole::execute {
@@ -16,6 +17,17 @@ bool is_update_by_hand(const JobQueue& queue, const Tape& tape) {
          std::ranges::count(tape.overwritten_inputs(), true) > 0;
 }
 
+int64_t result_bytes(const Tape& tape, const Tape::Replacements& replacements = {}) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < tape.nodes().size(); ++i) {
+    const bool is_padded = !replacements.empty() && replacements[i];
+    const hlo::FragmentPtr& fragment =
+        is_padded ? replacements[i]->fragment : tape.nodes()[i].fragment;
+    for (const hlo::TypePtr& type : fragment->results) bytes += type->bytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void Recorder::use_settings(const TapeSettings& settings) {
@@ -25,8 +37,14 @@ void Recorder::use_settings(const TapeSettings& settings) {
 }
 
 void Recorder::count_node(const Op& op, const hlo::Fragment& fragment, int64_t weight) {
-  if (context.inside_op && context.settings.mode == Mode::fused)
+  if (context.inside_op && context.settings.mode == Mode::fused) {
     context.departures |= departures_.observe(op.hash, fragment.digest[0]);
+    context.history = departures_.history();
+    if (departures_.history_is_new()) lines::want(context.history);
+  } else {
+    // An op that is cut at once gets its line only if it needs a program.
+    context.history = context.inside_op ? op.hash + fragment.digest[0] : 0;
+  }
   // Adding up the tape's uploads takes a walk over its inputs, so it is done only now and then.
   if (recently_uploaded_bytes_ > CutPolicy::kFullBytes / 16) {
     recently_uploaded_bytes_ = 0;
@@ -77,6 +95,9 @@ std::optional<Error> Recorder::queue_parts(Cut cut) {
   auto [division, replacements, repaddings, bug] =
       in_spmd_region() ? shared_bounder_.arrange_alike(*tape_, cut)
                        : own_bounder_.arrange(*tape_, cut, device_.memory.available());
+  const int64_t exact_bytes = result_bytes(*tape_);
+  notify(&observe::Listener::sized, exact_bytes,
+         replacements.empty() ? exact_bytes : result_bytes(*tape_, replacements));
   if (!repaddings.empty()) repadder_.queue(std::exchange(repaddings, {}), settings, cut);
 
   const bool is_single_op = !std::exchange(has_compiled_graph_, false) && cut == Cut::op;

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <thread>
 
+#include "observe/costs.h"
 #include "observe/metrics.h"
 
 namespace systole::execute {
@@ -53,6 +54,7 @@ pjrt::CompletionPtr Runtime::start_opening() {
   const auto run = [] {
     try {
       observe::metrics();
+      observe::costs();
       opened = new Runtime(configured, configured_executor);
     } catch (const std::exception& error) {
       opening->error =

@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+
 #include "base/invariant.h"
+#include "trace/lines.h"
 #include "trace/open_ended.h"
 
 namespace systole::execute {
@@ -48,9 +51,14 @@ void Scheduler::announce(Lock& lock) {
       observe::Miss miss = device_.programs.describe_miss(*job->tape, job->cut);
       miss.departures = job->departures;
       const JobId id = job->id;
+      std::vector<History> of_this_op;
+      if (job->cut == Cut::op)
+        std::ranges::transform(job->tape->nodes(), std::back_inserter(of_this_op), &Node::history);
       wake_thread();
       {
         const Unlocked unlocked(lock);
+        lines::allow_more();
+        lines::note(of_this_op);
         notify(&observe::Listener::missed, miss);
       }
       // Another thread may have taken it further meanwhile.

@@ -60,8 +60,8 @@ Values Builder::append(Opcode opcode, const Values& operands, std::vector<Type> 
                        AttributesPtr attributes, std::vector<Block> regions, Hint hint) {
   Values results;
   for (Type& type : types) results.push_back(define(std::move(type)));
-  block_->instructions.push_back(
-      {opcode, ids_of(operands), ids_of(results), std::move(attributes), std::move(regions), hint});
+  block_->instructions.push_back({opcode, ids_of(operands), ids_of(results), std::move(attributes),
+                                  std::move(regions), hint, location});
   return results;
 }
 

@@ -52,6 +52,9 @@ class Builder {
   Block region(const std::vector<Type>& parameters, const RegionBody& body);
   Function finish(const Values& results);
 
+  // That of the instructions which are appended next.
+  Location location;
+
  private:
   Value define(Type type);
 

@@ -119,6 +119,7 @@ class Follower {
     if (is_control_flow(instruction.opcode)) {
       for (Block& region : instruction.regions) rewrite(function_, region, follows_transposes_);
     }
+    location_ = instruction.location;
     const Id result = instruction.results[0];
     if (traits(instruction.opcode).order == OrderRule::convolution) {
       stored_[result] = {result, range(rank(result)), true};
@@ -196,8 +197,13 @@ class Follower {
   }
 
   void transpose(Id from, const Dims& permutation, Id to) {
-    block_.instructions.push_back(
-        {Opcode::transpose, {from}, {to}, share(attr::Transpose{permutation})});
+    block_.instructions.push_back({Opcode::transpose,
+                                   {from},
+                                   {to},
+                                   share(attr::Transpose{permutation}),
+                                   {},
+                                   Hint::none,
+                                   location_});
   }
 
   // The value keeps its name, for the ops that need it in PyTorch's order.
@@ -217,6 +223,8 @@ class Follower {
   Function& function_;
   Block& block_;
   bool follows_transposes_;
+  // Of the instruction that is being added.
+  Location location_;
   std::map<Id, Stored> stored_;
   // Broadcasts, and formulas of them.
   std::set<Id> in_any_order_;

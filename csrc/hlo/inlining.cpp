@@ -35,13 +35,15 @@ Id add_parameter(Function& function, Type type) {
 }
 
 Ids inline_call(Function& caller, const Function& callee, const Ids& arguments,
-                std::optional<Precision> precision) {
+                std::optional<Precision> precision, Location location) {
   Ids names;
   for (const Type& type : callee.types) names.push_back(define(caller, type));
   for (size_t i = 0; i < arguments.size(); ++i) names[callee.body.parameters[i]] = arguments[i];
   Block body = renamed(callee.body, names);
-  if (precision)
-    for_each_instruction(body, [&](Instruction& each) { choose_precision(each, *precision); });
+  for_each_instruction(body, [&](Instruction& each) {
+    if (precision) choose_precision(each, *precision);
+    if (each.location.op == nullptr) each.location = location;
+  });
   std::ranges::move(body.instructions, std::back_inserter(caller.body.instructions));
   return body.results;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "base/type.h"
@@ -27,6 +28,18 @@ enum class Hint : uint8_t { none };
 Hint define_hint(std::string_view name);
 std::string_view name_of(Hint hint);
 
+// A file's path, and a line's number.
+using SourceLine = std::pair<std::string, int64_t>;
+
+// What an instruction was made for, so that XLA's profiles and errors can name it. Either part may
+// be null, and what they point to lives as long as the process. No key or digest depends on it.
+struct Location {
+  const std::string* op = nullptr;
+  const SourceLine* line = nullptr;
+
+  auto operator<=>(const Location&) const = default;
+};
+
 struct Instruction;
 
 struct Block {
@@ -43,6 +56,7 @@ struct Instruction {
   AttributesPtr attributes;
   std::vector<Block> regions;
   Hint hint = Hint::none;
+  Location location = {};
 };
 
 struct Function {

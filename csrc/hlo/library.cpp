@@ -22,6 +22,11 @@ Entry& entry_of(const std::string& symbol) {
   return entries.at(symbol);
 }
 
+std::string with_definitions(std::string text, const std::set<std::string>& symbols) {
+  for (const std::string& symbol : symbols) text += entry_of(symbol).definition.text;
+  return text;
+}
+
 }  // namespace
 
 Values call(Definition definition, const Values& operands, std::vector<Type> results) {
@@ -43,14 +48,14 @@ std::set<std::string> callees(const Function& function) {
   return symbols;
 }
 
-std::string ModuleText::with_definitions() const {
-  std::string text = main;
-  for (const std::string& symbol : callees) text += entry_of(symbol).definition.text;
-  return text;
+std::string ModuleText::plain() const { return with_definitions(main, callees); }
+
+std::string ModuleText::located() const {
+  return with_definitions(with_locations(main, locations), callees);
 }
 
 std::string ModuleText::with_stand_ins() const {
-  std::string text = main;
+  std::string text = with_locations(main, locations);
   for (const std::string& symbol : callees) {
     Entry& entry = entry_of(symbol);
     const Definition& definition = entry.definition;

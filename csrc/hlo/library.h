@@ -3,6 +3,7 @@
 #include <set>
 
 #include "hlo/builder.h"
+#include "hlo/printer.h"
 
 // Functions that another compiler wrote. Programs call them by symbol, and carry their text.
 namespace systole::hlo::library {
@@ -26,9 +27,12 @@ std::set<std::string> callees(const Function& function);
 struct ModuleText {
   std::string main;
   std::set<std::string> callees;
+  std::vector<LocationAt> locations;
 
-  std::string with_definitions() const;
-  // For a plugin that is no TPU. Making a stand-in calls Python, so no lock may be held.
+  // With no locations, so it is the same wherever the ops were called.
+  std::string plain() const;
+  std::string located() const;
+  // Located too, for a plugin that is no TPU. A stand-in calls Python, so no lock may be held.
   std::string with_stand_ins() const;
 };
 

@@ -1,8 +1,52 @@
 #include "hlo/printer.h"
 
+#include <map>
+
 #include "hlo/attributes.h"
 
 namespace systole::hlo {
+namespace {
+
+// Whatever the text holds, it stays inside the quotes.
+std::string string_literal(std::string_view text) {
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  std::string literal = "\"";
+  for (const unsigned char byte : text) {
+    if (byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\') {
+      literal += static_cast<char>(byte);
+    } else {
+      literal += {'\\', kDigits[byte / 16], kDigits[byte % 16]};
+    }
+  }
+  return literal + '"';
+}
+
+// A program is cached and passed on, so it names the file without the user's folders.
+std::string location_text(const Location& location) {
+  const std::string op = string_literal(*location.op);
+  if (location.line == nullptr) return concat("loc(", op, ")");
+  const auto& [path, number] = *location.line;
+  const std::string file = string_literal(path.substr(path.rfind('/') + 1));
+  return concat("loc(", op, "(", file, ":", number, ":0))");
+}
+
+}  // namespace
+
+std::string with_locations(std::string_view text, std::span<const LocationAt> locations) {
+  std::map<Location, std::string> aliases;
+  std::string located, definitions;
+  size_t copied = 0;
+  for (const auto& [offset, location] : locations) {
+    std::string& alias = aliases[location];
+    if (alias.empty()) {
+      alias = concat("#op", aliases.size());
+      definitions += concat(alias, " = ", location_text(location), "\n");
+    }
+    located.append(text.substr(copied, offset - copied)).append(" loc(").append(alias).append(")");
+    copied = offset;
+  }
+  return located.append(text.substr(copied)).append(definitions);
+}
 
 std::string type_text(const Type& type) {
   std::string text = "tensor<";
@@ -44,6 +88,8 @@ void Printer::print(const Instruction& instruction) {
     text_ += '}';
   }
   print_signature(instruction.operands, instruction.results);
+  if (instruction.location.op != nullptr)
+    locations_.emplace_back(text_.size() - 1, instruction.location);
 }
 
 void Printer::print(const Block& region) {

@@ -13,11 +13,14 @@ Function Rebuilder::rebuild() {
 
 Values Rebuilder::run(const Block& block, const Values& arguments) {
   for (size_t i = 0; i < block.parameters.size(); ++i) values_[block.parameters[i]] = arguments[i];
+  const Location outer = builder_.location;
   for (const Instruction& instruction : block.instructions) {
+    builder_.location = instruction.location;
     Values results = rewrite(instruction, values_of(instruction.operands));
     for (size_t i = 0; i < results.size(); ++i)
       values_[instruction.results[i]] = std::move(results[i]);
   }
+  builder_.location = outer;
   return values_of(block.results);
 }
 

@@ -10,11 +10,11 @@ namespace systole::observe {
 namespace {
 
 struct Dump final : Listener {
-  void compiling(ProgramId program, const std::string& text,
+  void compiling(ProgramId program, const hlo::library::ModuleText& text,
                  const pjrt::Options& /*options*/) override {
     const std::lock_guard lock(mutex);
     if (!folder.empty())
-      std::ofstream(concat(folder, "/program-", getpid(), "-", program, ".mlir")) << text;
+      std::ofstream(concat(folder, "/program-", getpid(), "-", program, ".mlir")) << text.located();
   }
 
   std::mutex mutex;

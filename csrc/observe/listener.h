@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "hlo/library.h"
 #include "trace/cut.h"
 #include "trace/departures.h"
 #include "trace/tape.h"
@@ -14,6 +15,9 @@ using namespace trace;
 using Time = std::chrono::system_clock::time_point;
 
 inline Time now() { return std::chrono::system_clock::now(); }
+inline double seconds_since(Time start) {
+  return std::chrono::duration<double>(now() - start).count();
+}
 
 // A tape that has no program yet.
 struct Miss {
@@ -58,6 +62,14 @@ struct Launched {
   int64_t tensor_bytes;
 };
 
+// The host has waited for the device, to read a value or in `synchronize`.
+struct Waited {
+  Cut cause;
+  // Whether the wait had to cut the tape.
+  bool has_cut;
+  double seconds;
+};
+
 enum class Direction : uint8_t { upload, download, between_devices };
 
 struct Transferred {
@@ -84,16 +96,19 @@ class Listener {
                          bool /*is_allowed*/) {}
   // After a throw the tape stays where it is, to be tried again at the next cut.
   virtual void missed(Miss& /*miss*/) {}
-  // A read or a `synchronize` had to cut the tape, and has waited for it.
-  virtual void waited_for(Cut /*cut*/) {}
+  // A fallback's time, less the wait for its operands.
+  virtual void ran_on_cpu(const std::string& /*op*/, double /*seconds*/) {}
+  virtual void waited(const Waited& /*event*/) {}
 
   // These come on any thread, and under any lock.
   // The new node is the tape's last.
   virtual void recorded(const Tape& /*tape*/, int64_t /*tensor_bytes*/) {}
   virtual void cut(Cut /*cut*/) {}
+  // The bytes of all the results on the tape that is being cut, at their true and padded sizes.
+  virtual void sized(int64_t /*exact_bytes*/, int64_t /*padded_bytes*/) {}
   // A part of what was cut, on the thread that cut it.
   virtual void queued(const Tape& /*tape*/) {}
-  virtual void compiling(ProgramId /*program*/, const std::string& /*text*/,
+  virtual void compiling(ProgramId /*program*/, const hlo::library::ModuleText& /*text*/,
                          const pjrt::Options& /*options*/) {}
   virtual void compiled(const Compiled& /*event*/) {}
   // The program could not be compiled or did not fit, so its tape will run in halves.

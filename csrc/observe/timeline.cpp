@@ -75,7 +75,7 @@ class Timeline final : public Listener {
     requests[key] = {caller, nanoseconds(now())};
   }
 
-  void compiling(ProgramId program, const std::string& /*text*/,
+  void compiling(ProgramId program, const hlo::library::ModuleText& /*text*/,
                  const pjrt::Options& /*options*/) override {
     add(Work::compile, std::nullopt, now(), [&](const ActivityPtr& activity) {
       activity->program = program;

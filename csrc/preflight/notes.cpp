@@ -53,10 +53,10 @@ class NoteTaker final : public observe::Listener {
     most_tensor_bytes_ = std::max(most_tensor_bytes_, event.tensor_bytes);
   }
 
-  void compiling(ProgramId program, const std::string& text,
+  void compiling(ProgramId program, const hlo::library::ModuleText& text,
                  const pjrt::Options& options) override {
     const std::lock_guard lock(mutex_);
-    notes_.programs[program] = {text, options};
+    notes_.programs[program] = {text.plain(), options};
   }
 
   void launched(const observe::Launched& event) override {

@@ -15,11 +15,13 @@
 #include "aten/dispatch/kernel.h"
 #include "hlo/float8.h"
 #include "lowering/core/jax.h"
+#include "observe/costs.h"
 #include "observe/dump.h"
 #include "observe/metrics.h"
 #include "python/bindings.h"
 #include "target/cpu/plugin.h"
 #include "target/simulated/target.h"
+#include "trace/lines.h"
 #include "trace/open_ended.h"
 
 namespace systole::python {
@@ -114,7 +116,9 @@ void shut_down(Runtime& runtime) {
 // Python's side of explain() and preflight.
 struct Explainer final : observe::Listener {
   void missed(observe::Miss& miss) override { miss.users_line = before_compile(miss); }
-  void waited_for(trace::Cut cut) override { after_cut(describe(cut)); }
+  void waited(const observe::Waited& event) override {
+    if (event.has_cut) after_cut(describe(event.cause));
+  }
   void departed(trace::Departures ways) override { after_departure(ways); }
 
   std::function<std::string(const observe::Miss&)> before_compile;
@@ -248,7 +252,7 @@ void bind_memory(py::module_& module) {
   module.def("memory_limit", released([=](int index) { return device(index).memory().limit(); }));
   module.def("set_memory_limit",
              released([=](int index, int64_t bytes) { device(index).memory().set_limit(bytes); }));
-  module.def("set_line_finder", aten::set_line_finder);
+  module.def("set_line_finder", trace::lines::set_finder);
   module.def("tensor_origins", aten::origins_on);
   module.def("program_footprints", released([] {
                std::vector<std::tuple<int64_t, std::string, int64_t, int64_t>> all;
@@ -306,6 +310,17 @@ void bind_reports(py::module_& module) {
     return by_number;
   });
   module.def("cut_counts", cut_counts);
+  using observe::Costs;
+  py::class_<Costs::Cost>(module, "Cost", py::module_local())
+      .def_readonly("count", &Costs::Cost::count)
+      .def_readonly("seconds", &Costs::Cost::seconds);
+  py::class_<Costs::Totals>(module, "Costs", py::module_local())
+      .def_readonly("waits", &Costs::Totals::waits)
+      .def_readonly("fallbacks", &Costs::Totals::fallbacks)
+      .def_readonly("idle_seconds", &Costs::Totals::idle_seconds)
+      .def_readonly("exact_bytes", &Costs::Totals::exact_bytes)
+      .def_readonly("padded_bytes", &Costs::Totals::padded_bytes);
+  module.def("costs", [] { return observe::costs().totals(); });
   module.def("registration_problems", aten::registration_problems);
 }
 

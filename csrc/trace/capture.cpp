@@ -25,7 +25,7 @@ hlo::FragmentPtr merge(const Tape& tape, std::span<const Slot> results) {
       arguments.push_back(add_parameter(function, {scalar.dtype, {}}));
       whole->scalars.push_back(scalar);
     }
-    const Ids values = inline_call(function, part.function, arguments);
+    const Ids values = inline_call(function, part.function, arguments, {}, node.location());
     slots.insert(slots.end(), values.begin(), values.begin() + std::ssize(part.results));
     statuses.insert(statuses.end(), values.begin() + std::ssize(part.results), values.end());
     for (const hlo::Check& check : part.checks) {

@@ -19,6 +19,9 @@ struct RecordingContext {
   CallId call;
   ListCallId list_call;
   LineId line;
+  // That of the next node, and whether any of this op's is new.
+  History history = 0;
+  bool wants_lines = false;
   // Those that the op has made, which the listeners have yet to hear of.
   Departures departures = 0;
   // While this is set, ops go there and to no device, so no result can be read.

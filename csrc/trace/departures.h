@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "trace/ids.h"
+
 namespace systole::trace {
 
 // The ways in which a tape departs from all recent ones. The first bit is for another op, and the
@@ -17,21 +19,29 @@ class DepartureFinder {
  public:
   // Returns the ways in which the tape departs at this node, and has not before.
   Departures observe(uint64_t op_hash, uint64_t digest) {
-    const Departures found =
-        (is_new(beginnings_[0], op_hash) ? 1 : 0) | (is_new(beginnings_[1], digest) ? 2 : 0);
-    const Departures fresh = found & ~so_far_;
-    so_far_ |= found;
+    ++length_;
+    latest_ = (is_new(beginnings_[0], op_hash) ? 1 : 0) | (is_new(beginnings_[1], digest) ? 2 : 0);
+    const Departures fresh = latest_ & ~so_far_;
+    so_far_ |= latest_;
     return fresh;
   }
+
+  // Of the latest node.
+  History history() const { return beginnings_[way_of_history()]; }
+  bool history_is_new() const { return (latest_ >> way_of_history() & 1) != 0; }
 
   // Returns those of the tape that has ended.
   Departures cut() {
     beginnings_ = {1, 2};
+    length_ = 0;
     return std::exchange(so_far_, 0);
   }
 
  private:
   static constexpr int kPlaceBits = 16;
+
+  // A long run of the same ops comes from the same lines at any size. A short one may be chance.
+  int way_of_history() const { return length_ <= 8 ? 1 : 0; }
 
   bool is_new(uint64_t& beginning, uint64_t hash) {
     beginning = (beginning ^ beginning >> 32 ^ hash) * 0x9e3779b97f4a7c15;
@@ -46,7 +56,8 @@ class DepartureFinder {
   // Hashes of the tape so far.
   std::array<uint64_t, 2> beginnings_{1, 2};
   std::vector<uint32_t> seen_ = std::vector<uint32_t>(1 << kPlaceBits);
-  Departures so_far_ = 0;
+  int64_t length_ = 0;
+  Departures latest_ = 0, so_far_ = 0;
 };
 
 }  // namespace systole::trace

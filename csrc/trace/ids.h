@@ -38,7 +38,10 @@ using ListCallId = Serial<struct ListCallTag>;
 // A thread of the user's.
 using ThreadId = Serial<struct ThreadTag>;
 inline constexpr ThreadId kAnyThread{};
-// A line of the user's source. Only preflight gives these out.
+// A line of the user's source. Only preflight, which asks for every op's, gives these out.
 using LineId = Serial<struct LineTag>;
+// A hash of a node and of those before it on its tape, by which its line is found (trace/lines.h).
+// Zero stands for none.
+using History = uint64_t;
 
 }  // namespace systole::trace

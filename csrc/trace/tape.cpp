@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "trace/lines.h"
 #include "trace/relay.h"
 
 namespace systole::trace {
@@ -14,6 +15,8 @@ constexpr int64_t kLeastUnrelatedDonation = 1 << 20;
 std::atomic<int64_t> last_id = 0;
 
 }  // namespace
+
+hlo::Location Node::location() const { return {&op->name, lines::of(history)}; }
 
 void Tape::clear() {
   count_as_queued(false);
@@ -47,7 +50,7 @@ Slot Tape::record(const Op& op, hlo::FragmentPtr fragment, std::span<const Slot>
   has_new_checks_ = has_new_checks_ || (!fragment->checks.empty() && !op.repeats_checks);
   nodes_.push_back({&op, std::move(fragment), precision, static_cast<uint32_t>(operands_.size()),
                     static_cast<uint32_t>(words_.size()), first, context.call, context.list_call,
-                    context.thread, context.line});
+                    context.thread, context.line, context.history});
   operands_.insert(operands_.end(), operands.begin(), operands.end());
   words_.insert(words_.end(), words.begin(), words.end());
   return first;
@@ -263,8 +266,8 @@ std::vector<std::unique_ptr<Tape>> Tape::divide(std::span<const Part> parts,
                                      slots, words, node.precision);
       if (rendezvous_ && is_collective(node)) tape.rendezvous_ = rendezvous_;
       Node& copy = tape.nodes_.back();
-      std::tie(copy.call, copy.list_call, copy.thread, copy.line, copy.view) =
-          std::tie(node.call, node.list_call, node.thread, node.line, node.view);
+      std::tie(copy.call, copy.list_call, copy.thread, copy.line, copy.history, copy.view) =
+          std::tie(node.call, node.list_call, node.thread, node.line, node.history, node.view);
       for (Slot i = 0; i < std::ssize(fragment.results); ++i) {
         Result& old = results_[node.first_result + i];
         homes[node.first_result + i] = {&tape, first + i};

@@ -23,6 +23,8 @@ struct Op {
 };
 
 struct Node {
+  hlo::Location location() const;
+
   const Op* op;
   hlo::FragmentPtr fragment;
   hlo::Precision precision;
@@ -34,6 +36,7 @@ struct Node {
   ListCallId list_call;
   ThreadId thread;
   LineId line;
+  History history;
   // Set if it reads a part of its operand, or writes its second operand to a part of its first.
   ViewSpan view;
 };

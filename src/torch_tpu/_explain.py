@@ -3,20 +3,15 @@
 import collections
 import contextlib
 import dataclasses
-import linecache
-import os
 import sys
-import sysconfig
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from . import _C
+from . import _C, _advice
+from ._lines import Line, users_line
 
 # This many programs for the same ops at one line are a storm.
 STORM_SIZE = 20
@@ -29,28 +24,8 @@ _WATCH_INTERVAL_SECONDS = 0.1
 # The ways in which a tape departs from all recent ones, as in csrc/trace/departures.h.
 _ANOTHER_OP, _ANOTHER_COMPUTATION = 1, 2
 _MOST_LINES = 256
-_LIBRARIES = (
-    *(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__)),
-    "<eval_with",
-)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 _FIRST = "the first of its kind"
-_ADVICE = {
-    "shape": "Pad to a few fixed sizes, or drop the last short batch.",
-    "argument": "Pass that argument as a tensor, or keep it to a few values.",
-    "ops": "Run the same ops in each iteration, or call torch.tpu.synchronize() at its end.",
-    "other": "Keep the same tensors alive and the same settings in each iteration.",
-}
-
-
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        source = linecache.getline(self.file, self.number).strip()[:100]
-        return f"{os.path.basename(self.file)}:{self.number}" + (f" `{source}`" if source else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +39,7 @@ class _Program:
     input_types: list[str]
     results: list[int]
     reason: str = ""
+    kind: str = ""
 
 
 _programs: collections.deque[_Program] = collections.deque(maxlen=200)
@@ -78,23 +54,6 @@ _watching = threading.Lock()
 _storm_reported = threading.Event()
 # How often each op has split a captured graph, because it needed a value on the host or the CPU.
 capture_refusals: collections.Counter[str] = collections.Counter()
-
-
-def _is_library(file: str) -> bool:
-    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return standard or file.startswith(_LIBRARIES)
-
-
-def users_line() -> Line:
-    frame: FrameType | None = sys._getframe(1)
-    # Backward's thread runs no code of the user's, but the main thread waits for it.
-    for _ in range(2):
-        while frame is not None and _is_library(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is not None:
-            return Line(frame.f_code.co_filename, frame.f_lineno)
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return Line("<unknown>", 0)
 
 
 def _shared_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:
@@ -135,6 +94,10 @@ def _difference(new: _Program, earlier: list[_Program]) -> tuple[str, str]:
     )
 
 
+def _storm_size(ops: tuple[str, ...]) -> int:
+    return OP_STORM_SIZE if len(ops) <= 8 else STORM_SIZE
+
+
 def before_compile(miss: _C.Miss) -> str:
     """Returns the user's line."""
     ops = tuple(map(sys.intern, miss.ops))
@@ -154,17 +117,17 @@ def before_compile(miss: _C.Miss) -> str:
         reason += "; the sizes that vary are padded to these bounds, and it serves all below them"
     if _forbidders:
         raise RuntimeError(f"forbid_compiles(): {new.line} needs a new program: {reason}")
-    _programs.append(new := dataclasses.replace(new, reason=reason))
+    _programs.append(new := dataclasses.replace(new, reason=reason, kind=kind))
 
     _alike[new.line, ops[:8]] += 1
-    count, storm = _alike[new.line, ops[:8]], OP_STORM_SIZE if len(ops) <= 8 else STORM_SIZE
+    count = _alike[new.line, ops[:8]]
     if len(_alike) > 16 * _MOST_LINES:
         _alike.clear()
-    if count >= storm and not _storm_reported.is_set():
+    if count >= _storm_size(ops) and not _storm_reported.is_set():
         _storm_reported.set()
         message = (
             f"XLA has compiled {count} similar programs for {new.line}. The latest because "
-            f"{reason}. {_ADVICE[kind]} torch.tpu.explain() lists them."
+            f"{reason}. {_advice.FOR_COMPILES[kind]} torch.tpu.explain() lists them."
         )
         warnings.warn_explicit(message, UserWarning, new.line.file, new.line.number)
     _watched.append((new, time.monotonic()))
@@ -244,8 +207,20 @@ def metrics() -> dict[str, Any]:
     return _C.metrics() | {"capture_refusals": dict(capture_refusals)}
 
 
+def _recompiles(records: dict[int, _C.Compiled]) -> Iterator[_advice.Recompiles]:
+    """The similar programs of one line, where they are more than a model's layers explain."""
+    alike = collections.defaultdict(list)
+    for program in list(_programs):
+        if (record := records.get(program.number)) and not record.from_disk:
+            alike[program.line, program.ops[:8]].append(program)
+    for (line, _), programs in alike.items():
+        if len(programs) >= _storm_size(programs[-1].ops) / 4:
+            seconds = sum(records[program.number].seconds for program in programs)
+            yield _advice.Recompiles(line, len(programs), seconds, programs[-1].kind)
+
+
 def explain() -> str:
-    """Why each of the latest programs was compiled, and why graphs were cut."""
+    """Why the latest programs were compiled and graphs were cut, and what to change for speed."""
     _C.finish_compiles()
     records, lines = {record.number: record for record in _C.compile_log()}, []
     splits = _C.split_log()
@@ -265,4 +240,6 @@ def explain() -> str:
     for cause, count in _C.cut_counts().items():
         lines += [f"{count} cuts by {cause}"] if count else []
         lines += [f"  {n} at {line}" for (kind, line), n in _cuts.most_common() if kind == cause]
-    return "\n".join(lines) or "Nothing has run on the tpu device."
+    if not lines and not _C.costs().fallbacks:
+        return "Nothing has run on the tpu device."
+    return "\n".join([*lines, *_advice.advise(list(_recompiles(records)))])

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from . import _C, _explain, _platform, _tpu
+from . import _C, _explain, _lines, _platform, _tpu
 from ._distributed import groups
 from ._jax import loading
 from ._patches import table
@@ -19,7 +19,7 @@ def register() -> None:
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     configure_platform()
     _C.observe(_explain.before_compile, _explain.after_cut, _explain.after_departure)
-    _C.set_line_finder(_explain.users_line)
+    _C.set_line_finder(_lines.line_of_op)
     _C.set_jax_lowerer(loading.lower)
     table.schedule(When.IMPORT)
 

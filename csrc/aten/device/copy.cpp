@@ -41,10 +41,13 @@ at::Tensor dense_like(const at::Tensor& tensor, c10::Device device) {
 void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
   if (to.scalar_type() != from.scalar_type() &&
       !(compute_dtype(to.scalar_type()) && compute_dtype(from.scalar_type()))) {
-    const at::Tensor converted = from.cpu().to(to.scalar_type());
+    const at::Tensor on_host = from.cpu();
+    const observe::Time start = observe::now();
+    const at::Tensor converted = on_host.to(to.scalar_type());
     report_fallback("aten::copy_",
                     concat("XLA cannot convert ", from.scalar_type(), " to ", to.scalar_type()));
     to.copy_(converted);
+    notify(&observe::Listener::ran_on_cpu, "aten::copy_", observe::seconds_since(start));
     return;
   }
   if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {

@@ -4,6 +4,7 @@
 
 #include "aten/device/backward.h"
 #include "aten/device/common.h"
+#include "trace/lines.h"
 
 namespace systole::aten {
 namespace {
@@ -45,6 +46,7 @@ OpScope::OpScope() : outermost_(!context.inside_op) {
     with_torch_errors(recover_from_lack_of_memory);
   notify(&Listener::op_started);
   trace::load_settings(context.thread);
+  if (context.capture != nullptr) context.history = trace::lines::here();
   ++context.call;
   context.inside_op = true;
 }
@@ -55,6 +57,7 @@ void OpScope::finish(execute::Device& device) const {
   if (context.capture != nullptr) return;
   const Mode mode = context.settings.mode;
   if (outermost_) notify(&Listener::op_finished);
+  if (outermost_ && context.wants_lines) trace::lines::note_wanted();
   if (outermost_ && context.departures != 0)
     notify(&Listener::departed, std::exchange(context.departures, 0));
   with_torch_errors([&] {

@@ -1,20 +1,19 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
-#include <string>
+#include <tuple>
 #include <vector>
+
+#include "hlo/ir.h"
 
 // Which of the user's lines made the large tensors that are alive, for memory_summary().
 namespace systole::aten {
 
-using SourceLine = std::pair<std::string, int64_t>;
+using hlo::SourceLine;
 
 struct Origin {
   std::atomic<int64_t> bytes = 0, tensors = 0;
 };
-
-void set_line_finder(std::function<SourceLine()> finder);
 
 // That of a new allocation, which lives as long as the process. Call it with no lock held. Asking
 // Python takes time, so it is null for a small one, and when large ones come very fast.

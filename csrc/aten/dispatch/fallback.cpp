@@ -132,6 +132,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
       }));
     }
   }
+  const observe::Time start = observe::now();
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &host);
   if (is_broken) raise(internal_error("the lowering of " + name, reason));
   report_fallback(name, reason);
@@ -151,6 +152,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack& stack, const st
       return origin != written.end() ? origin->first : to_device(tensor, device);
     }));
   }
+  notify(&observe::Listener::ran_on_cpu, name, observe::seconds_since(start));
 }
 
 void report_fallback(const std::string& op, const std::string& reason) {

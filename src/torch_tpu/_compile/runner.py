@@ -84,7 +84,7 @@ def _statement(node: fx.Node) -> Statement:
         function = aten.reshape.default
     inputs = node.all_input_nodes
 
-    # Preflight finds the user's line by this function's name and its variable `node`.
+    # `_lines.traced_line` finds the user's line by this function's name and its variable `node`.
     def run_node(operands: list[Any]) -> list[Any]:
         values = dict(zip(inputs, operands, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)

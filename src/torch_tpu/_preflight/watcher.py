@@ -3,17 +3,15 @@
 import collections
 import functools
 import gc
-import re
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _C, _explain, _settings
+from .. import _C, _explain, _lines, _settings
 from .trace import Arrays, Call, Launch, Product, Program, Trace, Work
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,24 +35,10 @@ def _instances(kind: type[_T]) -> list[_T]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
-def _traced_line() -> _explain.Line | None:
-    """While a compiled graph is captured, the line that its current node came from."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and _explain._is_library(frame.f_code.co_filename):
-        if frame.f_code.co_name == "run_node" and "node" in frame.f_locals:
-            places = re.findall(
-                r'File "(.*)", line (\d+)', frame.f_locals["node"].stack_trace or ""
-            )
-            own = [place for place in places if not _explain._is_library(place[0])]
-            return _explain.Line(own[-1][0], int(own[-1][1])) if own else None
-        frame = frame.f_back
-    return None
-
-
 def _call_has_waited() -> bool:
     """Whether the user's call into PyTorch has been here before, as `all_gather_object` will."""
     call = sys._getframe()
-    while call.f_back is not None and _explain._is_library(call.f_back.f_code.co_filename):
+    while call.f_back is not None and _lines.is_library(call.f_back.f_code.co_filename):
         call = call.f_back
     # A flag that only tracers read is the mark. Keeping the frame would keep its tensors alive.
     has_waited, call.f_trace_lines = not call.f_trace_lines, False
@@ -64,7 +48,7 @@ def _call_has_waited() -> bool:
 class Watcher:
     def __init__(self, most_steps: int | None) -> None:
         self.most_steps = most_steps
-        self.sites = {_explain.Line("<unknown>", 0): 0}
+        self.sites = {_lines.Line("<unknown>", 0): 0}
         # By autograd's number for a node, the site of its forward op.
         self.forward_sites: dict[int, int] = {}
         self.reads: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -84,12 +68,12 @@ class Watcher:
         register_optimizer_step_post_hook(self.after_step)
 
     def _site(self) -> int:
-        return self.sites.setdefault(_explain.users_line(), len(self.sites))
+        return self.sites.setdefault(_lines.users_line(), len(self.sites))
 
     @_untraced
     def locate(self) -> int:
         """An op of backward belongs to the line of its forward op."""
-        if line := _traced_line():
+        if line := _lines.traced_line():
             return self.sites.setdefault(line, len(self.sites))
         if (node := torch._C._current_autograd_node()) is not None:
             return self.forward_sites.get(node._sequence_nr()) or self._site()

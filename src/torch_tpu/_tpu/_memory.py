@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._explain import Line
+from .._lines import Line
 from ._devices import Device, index_of
 
 _MOST_LISTED = 8
