@@ -57,12 +57,6 @@ if(SYSTOLE_SANITIZE)
   set(formulas index/scatter index/sort linalg/matmul nn/spatial pointwise/floats random/random)
   list(TRANSFORM formulas REPLACE "(.+)" "csrc/lowering/\\1.cpp")
   target_sources(lowering PRIVATE ${formulas})
-  # This saves a third of the build. The other builds go through clang-tidy, which cannot read it.
-  set(headers algorithm atomic chrono condition_variable deque filesystem functional map memory
-              mutex optional ranges set span sstream string thread unordered_map variant vector)
-  list(TRANSFORM headers REPLACE "(.+)" "<\\1>")
-  target_precompile_headers(runtime PRIVATE ${headers})
-  target_precompile_headers(lowering PRIVATE ${headers})
 else()
   systole_layer(lowering -Os hlo lowering target)
 endif()
@@ -79,7 +73,19 @@ systole_layer(backend -O2 aten distributed python)
 target_include_directories(backend SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${torch_dir}/include)
 set_source_files_properties(
   csrc/aten/device/profiler.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${torch_dir}/include/kineto"
-  COMPILE_DEFINITIONS "USE_KINETO;KINETO_NAMESPACE=libkineto;FMT_HEADER_ONLY")
+  COMPILE_DEFINITIONS "USE_KINETO;KINETO_NAMESPACE=libkineto;FMT_HEADER_ONLY"
+  SKIP_PRECOMPILE_HEADERS ON)
+
+# Precompiled headers save a third of a cold build, but keep ccache from sharing objects.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(headers algorithm atomic chrono condition_variable deque filesystem functional map memory
+              mutex optional ranges set span sstream string thread unordered_map variant vector)
+  list(TRANSFORM headers REPLACE "(.+)" "<\\1>")
+  target_precompile_headers(runtime PRIVATE ${headers} <trace/tape.h>)
+  target_precompile_headers(lowering PRIVATE ${headers} <hlo/builder.h>)
+  target_precompile_headers(backend PRIVATE ${headers} <aten/device/common.h> <ATen/Context.h>
+                            <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+endif()
 
 Python_add_library(_C MODULE WITH_SOABI $<TARGET_OBJECTS:runtime> $<TARGET_OBJECTS:lowering>
                    $<TARGET_OBJECTS:backend>)

@@ -9,6 +9,7 @@ TARGET ?= v6e-1
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 AGAINST ?= HEAD
+WHEELS ?= dist
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 LOCK = requirements-dev.lock
@@ -32,33 +33,43 @@ NO_DOCTEST = The C++ unit tests need doctest, which Debian and Ubuntu call docte
 # `$(call unless_it_holds,STAMP,SETTING)` makes such a stamp again when the setting is another.
 unless_it_holds = $(shell test "$$(cat $(1) 2> /dev/null)" = '$(2)' || echo FORCE)
 
-.PHONY: setup setup-libtpu lock build debug demo test test-unit sanitize test-full replay bench
+.PHONY: setup setup-libtpu lock build wheel debug demo test test-unit sanitize test-full replay bench
 .PHONY: test-simulated golden kernels titan lint lint-quick format has-doctest FORCE
 .PHONY: setup-bench setup-vllm setup-sglang serve-vllm serve-sglang test-serving bench-serving
 
-setup: build $(VENV)/.libtpu $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
+CUDA_PLUGIN = $(if $(filter cuda,$(TORCH_TPU_PLATFORM)),$(VENV)/.cuda)
+# Google's vendor id is on the PCI bus of each TPU host.
+MAY_HAVE_TPU = $(shell grep -ls 0x1ae0 /sys/bus/pci/devices/*/vendor)
+
+setup: $(VENV)/.installed build $(VENV)/.libtpu $(CUDA_PLUGIN)
 
 $(VENV)/.torch: $(call unless_it_holds,$(VENV)/.torch,$(TORCH))
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -c $(LOCK) '$(TORCH)'
 	echo '$(TORCH)' > $@
 
-$(VENV)/.installed: $(VENV)/.torch pyproject.toml requirements-dev.txt $(LOCK)
+# Enough to build, and to run the demo.
+$(VENV)/.core: $(VENV)/.torch pyproject.toml $(LOCK)
+	$(PIP) -c $(LOCK) cmake ninja scikit-build-core numpy tqdm
+	$(PIP) -c $(LOCK) $(EDITABLE) .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.core requirements-dev.txt
 	$(PIP) -c $(LOCK) -r requirements-dev.txt
 	$(PIP) -c $(LOCK) $(EDITABLE) '.[pallas]'
 	touch $@
 
-$(VENV)/.libtpu: $(call unless_it_holds,$(VENV)/.libtpu,$(LIBTPU)) | $(VENV)/.installed
+$(VENV)/.libtpu: $(call unless_it_holds,$(VENV)/.libtpu,$(LIBTPU)) | $(VENV)/.core
 	$(PIP) '$(LIBTPU)' || echo 'WARNING: $(LIBTPU) could not be installed, and the tests that' \
 	  'compile for a TPU need it. `make setup-libtpu` tries again.' >&2
 	echo '$(LIBTPU)' > $@
 
-setup-libtpu: $(VENV)/.installed
+setup-libtpu: $(VENV)/.core
 	$(PIP) '$(LIBTPU)'
 	echo '$(LIBTPU)' > $(VENV)/.libtpu
 
 # The plugin for the same CUDA as torch's.
-$(VENV)/.cuda: $(VENV)/.installed
+$(VENV)/.cuda: $(VENV)/.core
 	extra=$$($(BIN)/python -c 'import torch; print(torch.version.cuda)' | grep -o ^13); \
 	  $(PIP) -c $(LOCK) $(EDITABLE) ".[cuda$$extra]"
 	touch $@
@@ -85,7 +96,7 @@ lock:
 	echo '# The exact versions of the development environment. `make lock` renews them.' > $(LOCK)
 	grep -viE '^(torch|triton|(nvidia|cuda)[-_].*)==' $(BUILD)/lock/frozen.txt >> $(LOCK)
 
-$(BUILD)/.configured: $(VENV)/.installed $(call unless_it_holds,$(BUILD)/.configured,$(RELEASE))
+$(BUILD)/.configured: $(VENV)/.core $(call unless_it_holds,$(BUILD)/.configured,$(RELEASE))
 	$(CONFIGURE) -B $(BUILD) $(RELEASE)
 	echo '$(RELEASE)' > $@
 
@@ -93,17 +104,27 @@ build: $(BUILD)/.configured
 	@$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target _C
 	@$(BIN)/cmake --install $(BUILD) --prefix src > /dev/null
 
+# For the torch that `TORCH=` names. That goes into an environment of its own, and .venv keeps its.
+wheel:
+	test -x $(BUILD)/wheel/bin/python || $(PYTHON) -m venv $(BUILD)/wheel
+	$(BUILD)/wheel/bin/pip install --quiet --no-deps '$(TORCH)'
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BUILD)/wheel/bin/pip wheel --no-deps --wheel-dir $(WHEELS) .
+
 debug: $(VENV)/.installed
 	$(CONFIGURE) -B $(BUILD)/debug -DCMAKE_BUILD_TYPE=Debug
 	$(BIN)/cmake --build $(BUILD)/debug -j $(JOBS) --target _C
 	$(BIN)/cmake --install $(BUILD)/debug --prefix src > /dev/null
 
-demo: setup
+demo: build $(if $(MAY_HAVE_TPU),$(VENV)/.libtpu) $(CUDA_PLUGIN)
 	$(BIN)/python examples/mingpt/train.py $(ARGS)
+
+# A chip has one owner, so pytest itself leaves the chips to its ranks.
+RANKS_ON_CHIPS = TORCH_TPU_PLATFORM=cpu $(BIN)/pytest -q tests/distributed/test_on_chips.py --ranks-on=tpu
 
 test: setup $(if $(HAS_DOCTEST),test-unit)
 	$(if $(HAS_DOCTEST),,@echo 'WARNING: $(NO_DOCTEST) They are skipped.' >&2)
 	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not engine' $(ARGS)
+	$(if $(filter tpu,$(TORCH_TPU_PLATFORM)),$(RANKS_ON_CHIPS))
 
 # Of the other folders, only the quick tests run a second time.
 PYTEST_SIMULATED = TORCH_TPU_PLATFORM=simulated $(BIN)/pytest -q -n $(JOBS)

@@ -27,6 +27,9 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/ir/golden")
+    parser.addoption(
+        "--ranks-on", default="simulated:v6e-4", help="the platform of test_on_chips.py's ranks"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ def passes(build: Path, entry: dict[str, str]) -> bool:
         return True
     # GCC 12's own std::stable_sort calls a deprecated function.
     quiet = ["--quiet", "--extra-arg=-Wno-deprecated-declarations"]
-    command = ["clang-tidy", *quiet, "-p", str(build), entry["file"]]
+    command = ["clang-tidy", *quiet, "-p", str(build / "tidy"), entry["file"]]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -29,8 +30,20 @@ def passes(build: Path, entry: dict[str, str]) -> bool:
     return True
 
 
+def without_precompiled_headers(entries: list[dict[str, str]]) -> list[dict[str, str]]:
+    """clang cannot read GCC's. A file that lacks an include of its own then fails here."""
+    flags = re.compile(r" -Winvalid-pch| -include \S*cmake_pch\.hxx")
+    return [
+        entry | {"command": flags.sub("", entry["command"])}
+        for entry in entries
+        if "cmake_pch" not in entry["file"]
+    ]
+
+
 def main(build: Path) -> None:
-    entries = json.loads((build / "compile_commands.json").read_text())
+    entries = without_precompiled_headers(json.loads((build / "compile_commands.json").read_text()))
+    (build / "tidy").mkdir(exist_ok=True)
+    (build / "tidy" / "compile_commands.json").write_text(json.dumps(entries))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda entry: passes(build, entry), entries))
     sys.exit(0 if all(results) else f"clang-tidy rejected {results.count(False)} files")

@@ -34,7 +34,7 @@ def compiling_like_make(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["git", "wheel"])
-def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
+def test_an_installed_copy_trains(tmp_path, monkeypatch, source):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
@@ -57,3 +57,4 @@ def test_an_installed_copy_trains_mingpt(tmp_path, monkeypatch, source):
     script = "examples/mingpt/train.py"
     output = run(python, script, PROJECT / "README.md", "--steps=20", cwd=tmp_path)
     assert "0 CPU fallbacks" in output
+    assert float(run(python, "examples/minimal.py", cwd=tmp_path).split("accuracy ")[1][:4]) > 0.9

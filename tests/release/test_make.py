@@ -24,7 +24,7 @@ def make(tmp_path):
     for path in (PROJECT / "Makefile", PROJECT / "pyproject.toml", *PROJECT.glob("requirements-*")):
         shutil.copy(path, tmp_path)
     (tools := tmp_path / ".venv/bin").mkdir(parents=True)
-    for name in ("python", "pip", "cmake", "ruff", "clang-format", "mypy"):
+    for name in ("python", "pip", "cmake", "ruff", "clang-format", "mypy", "pytest"):
         (tools / name).write_text(TOOL)
         (tools / name).chmod(0o755)
 
@@ -57,6 +57,20 @@ def test_another_torch_is_installed_and_configured_for(make):
 def test_a_torch_that_failed_to_install_is_tried_again(make):
     for _ in range(2):
         assert "refused" in make("setup", "TORCH=refused", status=2)
+
+
+def test_the_demo_installs_no_tools_for_development(make, tmp_path):
+    for stamp in (tmp_path / ".venv").glob(".*"):
+        stamp.unlink()
+    calls = make("demo", "MAY_HAVE_TPU=")
+    assert "cmake --build" in calls and "mingpt" in calls
+    assert not any(name in calls for name in ("requirements-dev.txt", "pallas", "libtpu"))
+    assert "libtpu" in make("demo", "MAY_HAVE_TPU=yes")
+
+
+def test_on_a_tpu_the_ranks_get_the_chips(make):
+    assert "--ranks-on=tpu" in make("test", "TORCH_TPU_PLATFORM=tpu", "HAS_DOCTEST=")
+    assert "--ranks-on" not in make("test", "HAS_DOCTEST=")
 
 
 def test_a_changed_lock_is_installed(make, tmp_path):
