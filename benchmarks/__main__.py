@@ -174,7 +174,7 @@ def main(command_line: Sequence[str] | None = None) -> None:
     if chosen.keys() & NAMED:
         figures.append(Figure("CPU fallbacks", sum(tpu.metrics()["fallbacks"].values()), at_most=0))
         save()
-    print("", *report.figure_table(figures), f"\nwrote {given.output}", sep="\n")
+    print("", *report.target_table(figures), f"\nwrote {given.output}", sep="\n")
     sys.exit(0 if all(map(report.is_met, figures)) else 1)
 
 

@@ -109,11 +109,19 @@ def table_row(part: str, name: str, row: Row) -> str:
     return _line([name, *(cell.format(**row) for cell in columns)])
 
 
+def _value(figure: Figure) -> str:
+    return f"{figure.value:.{0 if isinstance(figure.value, int) else 2}f}"
+
+
 def figure_table(figures: Iterable[Figure]) -> list[str]:
+    return [*_head(["Figure", "Measured"]), *(_line([f.name, _value(f)]) for f in figures)]
+
+
+def target_table(figures: Iterable[Figure]) -> list[str]:
     lines = _head(["Figure", "Measured", "Target"])
     for figure in figures:
         bounds = (("at least", figure.at_least), ("at most", figure.at_most))
         target = " and ".join(f"{words} {x}" for words, x in bounds if math.isfinite(x))
-        value = f"{figure.value:.{0 if isinstance(figure.value, int) else 2}f}"
-        lines.append(_line([figure.name, value, target + ("" if is_met(figure) else ", MISSED")]))
+        verdict = target + ("" if is_met(figure) else ", MISSED")
+        lines.append(_line([figure.name, _value(figure), verdict]))
     return lines

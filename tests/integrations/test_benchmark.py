@@ -36,11 +36,11 @@ def test_a_row_is_measured_saved_and_published(tmp_path, page):
         assert publish.publish([json.loads(json.dumps(run))], page) == ["ops"]
     text = section(page, "ops")
     assert text.count(f"| Speed over the tuned CPU, mean | {row['speed']:.2f} |") == 1
-    assert (
-        "(on the CPU: 3 of `aten::add`)" in text and "| CPU fallbacks | 3 | at most 0, MI" in text
-    )
+    assert "(on the CPU: 3 of `aten::add`)" in text and "| CPU fallbacks | 3 |\n" in text
     assert r"Failed: exit status 1: a \| b" in text and "| Rows that failed | 1 |" in text
     assert section(page, "jobs") == others
+    verdicts = report.target_table(report.figures_of("ops", run["parts"]["ops"]))
+    assert "| CPU fallbacks | 3 | at most 0, MISSED |" in verdicts
 
 
 def test_the_page_has_a_place_for_every_part(page):
