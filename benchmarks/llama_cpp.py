@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -20,6 +21,17 @@ def program() -> str | None:
     """The one that `make bench-serving` installs, or one on the path."""
     installed = Path(sys.prefix, "llama.cpp", "bin", "llama-server")
     return str(installed) if installed.exists() else shutil.which("llama-server")
+
+
+def _words(folder: Path) -> list[str]:
+    """It fails an answer that has half a character, so such tokens get another spelling."""
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    return [
+        f"<part{token}>" if "\N{REPLACEMENT CHARACTER}" in tokenizer.decode([token]) else word
+        for word, token in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
+    ]
 
 
 def _convert(folder: Path, file: Path) -> None:
@@ -39,8 +51,7 @@ def _convert(folder: Path, file: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    words = json.loads((folder / "vocab.json").read_bytes())
-    writer.add_token_list(sorted(words, key=words.get))
+    writer.add_token_list(_words(folder))
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
