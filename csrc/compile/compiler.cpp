@@ -18,6 +18,15 @@ bool is_small(const Tape& tape, const target::Target& target) {
   });
 }
 
+// They replace the target's usual ones, but the user's own choice of an option stands.
+void add_small_program_options(pjrt::Options& options, const target::Target& target) {
+  for (const auto& [name, value] : target.small_program_options) {
+    const auto usual = target.options.find(name);
+    const auto chosen = options.emplace(name, value).first;
+    if (usual != target.options.end() && *usual == *chosen) chosen->second = value;
+  }
+}
+
 }  // namespace
 
 std::string cache_key(const std::string& identity, const std::string& text,
@@ -114,9 +123,8 @@ void Compiler::print(Task& task) const {
   const Rendezvous* rendezvous = tape.rendezvous().get();
   task.source = source_of(tape, program.scalars);
   task.options = tape.settings().compile->options;
-  // The user's own choice of an option stands.
   if (const target::Target& target = tape.settings().compile->lowered_for; is_small(tape, target))
-    task.options.insert(target.small_program_options.begin(), target.small_program_options.end());
+    add_small_program_options(task.options, target);
   if (rendezvous != nullptr) {
     const ChipAssignment& chips = *rendezvous->chips;
     task.options.insert(chips.options.begin(), chips.options.end());

@@ -1,5 +1,7 @@
 """`torch.tpu` and `torch.accelerator`."""
 
+import re
+
 import pytest
 import torch
 
@@ -141,3 +143,21 @@ def test_excess_precision_is_off_until_it_is_allowed(tmp_path):
         assert torch.tpu.allow_excess_precision and not xla_was_forbidden(tmp_path / "on")
     finally:
         torch.tpu.allow_excess_precision = False
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "disabled"),
+    [
+        (256, {}, {"cse_barrier_expander", "cpu-parallel-task-assigner"}),
+        (257, {}, {"cse_barrier_expander"}),
+        (256, {"xla_disable_hlo_passes": "algsimp"}, {"algsimp"}),
+    ],
+)
+def test_small_programs_keep_to_one_thread_unless_told_otherwise(tmp_path, rows, options, disabled):
+    if torch.tpu.get_device_name() != "cpu":
+        pytest.skip("these are the CPU plugin's passes")
+    x = torch.ones(rows, 256).to("tpu")
+    with torch.tpu.compiler.custom_compiler_options({"xla_dump_to": str(tmp_path), **options}):
+        assert torch.equal((x + x).cpu(), torch.full((rows, 256), 2.0))
+    record = max(tmp_path.glob("*.debug_options")).read_text()
+    assert set(re.findall(r'xla_disable_hlo_passes: "(.*)"', record)) == disabled

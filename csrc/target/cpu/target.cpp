@@ -43,11 +43,15 @@ Target make_plain_cpu() {
   // This gains a few percent on hosts with AVX-512.
   target.options["xla_cpu_prefer_vector_width"] = int64_t{512};
   // Barriers have to last: they steer fusion, and hide the zero of hlo/as_written.h from LLVM.
-  target.options["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
+  const std::string disabled_passes = "cse_barrier_expander";
+  target.options["xla_disable_hlo_passes"] = disabled_passes;
   // The default would start all the rounds of a loop side by side, each with memory of its own.
   target.options["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
   // This halves the time to compile them, and they run as fast.
   target.small_program_options["xla_backend_optimization_level"] = int64_t{1};
+  // Waking a second thread takes longer than a loop over so few elements.
+  target.small_program_options["xla_disable_hlo_passes"] =
+      disabled_passes + ",cpu-parallel-task-assigner";
   target.most_small_bytes = 256 << 10;
   // Its library of bfloat16 products refuses some forms that only these passes avoid.
   target.guest_options["xla_cpu_experimental_ynn_fusion_type"] = std::string();
