@@ -25,6 +25,7 @@ VERSION = 1
 RESULTS = PROJECT / "build" / "bench" / "results.json"
 PARTS = {
     "training": speed.TRAINING,
+    "training_no_kernels": speed.TRAINING_NO_KERNELS,
     "training_bf16": speed.TRAINING_BF16,
     "inference": speed.INFERENCE,
     "inference_bf16": speed.INFERENCE_BF16,

@@ -111,12 +111,17 @@ def speed_part(
     targets: tuple[float, ...],
     measure: Callable[..., Row],
     *more: Any,
+    **variables: str,
 ) -> Part:
-    """`targets` are for the mean and the lowest. `measure(row, rounds, *more)` runs alone."""
+    """`targets` are for the mean and the lowest.
+
+    `measure(row, rounds, *more)` runs in a process of its own, with the environment `variables`.
+    """
+    variables |= HUGE_PAGES
     return Part(
         rows,
         quick,
-        lambda row, options: alone.call(measure, row, options.rounds, *more, **HUGE_PAGES),
+        lambda row, options: alone.call(measure, row, options.rounds, *more, **variables),
         COLUMNS,
         lambda rows: summary("Speed over the tuned CPU", rows, "speed", *targets),
     )
@@ -124,10 +129,17 @@ def speed_part(
 
 _of_architectures = functools.partial(speed_part, tuple(ARCHITECTURES))
 TRAINING = _of_architectures(("smollm2", "resnet50"), (1.3, 0.8), _steps, True, "float32", False)
+TRAINING_NO_KERNELS = _of_architectures(
+    (), (), _steps, True, "float32", False, TORCH_TPU_CPU_KERNELS="0"
+)
 TRAINING_BF16 = _of_architectures(("vit",), (1.3, 0.7), _steps, True, "bfloat16", False)
 INFERENCE = _of_architectures(("bert", "mobilenet"), (1.3, 0.8), _steps, False, "float32", False)
 INFERENCE_BF16 = _of_architectures(("bert",), (1.3, 0.8), _steps, False, "bfloat16", False)
-COMPILED = _of_architectures((), (1.2,), _steps, True, "float32", True)
+# Only warm steps are timed, so the rows share what Inductor builds once, such as its headers.
+_INDUCTOR_CACHE = str(alone.PROJECT / "build" / "bench" / "inductor")
+COMPILED = _of_architectures(
+    (), (1.2,), _steps, True, "float32", True, TORCHINDUCTOR_CACHE_DIR=_INDUCTOR_CACHE
+)
 GENERATE = speed_part(
     ("float32/1", "float32/8", "bfloat16/1", "bfloat16/8"), ("float32/1",), (1.3, 1.0), _generate
 )
