@@ -86,6 +86,15 @@ TEST_CASE("tiles of each width multiply matrices in each layout") {
       const DType right = round % 3 != 2 ? dtype : round < 12 ? i8 : f8e4m3fn;
       check_product(tiles, {.left = dtype, .right = right, .parts = {product}}, random);
     }
+    // Few rows, with depths that end inside a vector and inside a word, and one of two blocks.
+    for (const int64_t depth : {32, 50, 77, 4133}) {
+      const int64_t rows = one_of({1, 6, 15}), columns = one_of({2, 4, 11});
+      const Product product{{0, {}, {{rows, depth}}, {{depth, 1}}},
+                            {0, {}, {{columns, depth}}, {{depth, 1}}},
+                            {0, {}, {{rows, columns}}}};
+      for (const DType dtype : {f32, bf16})
+        check_product(tiles, {.left = dtype, .right = dtype, .parts = {product}}, random);
+    }
     const int64_t lanes = 55, rows = 8, depth = 70;
     const Product by_lanes{{0, {{lanes, 1}}, {{rows, lanes}}, {{depth, rows * lanes}}},
                            {0, {{lanes, 1}}, {}, {{depth, lanes}}},

@@ -98,66 +98,94 @@ void multiply(const Block& rows, const Word* panels, int64_t columns, const Sums
 }
 
 template <int kLanes>
-[[gnu::always_inline]] inline float sum_of_lanes(const Vector<float, kLanes>& x) {
+[[gnu::always_inline]] inline Vector<float, 4> sum_of_fours(const Vector<float, kLanes>& x) {
   if constexpr (kLanes == 4) {
-    return (x[0] + x[2]) + (x[1] + x[3]);
+    return x;
   } else {
     using Half = Vector<float, kLanes / 2>;
     const auto* halves = reinterpret_cast<const char*>(&x);
-    return sum_of_lanes<kLanes / 2>(load<Half>(halves) + load<Half>(halves + sizeof(Half)));
+    return sum_of_fours<kLanes / 2>(load<Half>(halves) + load<Half>(halves + sizeof(Half)));
   }
 }
 
-constexpr int kFewRows = 4, kFewColumns = 3;
+// That of each of three or four vectors.
+template <int kLanes, int kCount>
+[[gnu::always_inline]] inline Vector<float, 4> sums_of_lanes(
+    const Vector<float, kLanes> (&x)[kCount]) {
+  const auto halved = [](const auto& a, const auto& b) __attribute__((always_inline)) {
+    return zipped<0>(a, b) + zipped<1>(a, b);
+  };
+  return sum_of_fours<kLanes>(halved(halved(x[0], x[2]), halved(x[1], x[kCount - 1])));
+}
+
+template <class Format>
+[[gnu::always_inline]] inline float multiply_add_word(Word a, Word b, float sum) {
+  const auto number = [](Word word) { return __builtin_bit_cast(float, word); };
+  if constexpr (Format::kDepth == 1) return number(a) * number(b) + sum;
+  return number(a << 16) * number(b << 16) +
+         (number(a & 0xFFFF0000) * number(b & 0xFFFF0000) + sum);
+}
+
+constexpr int kFewRows = 4;
+// Only AVX-512 has the registers for four.
+template <int kLanes>
+constexpr int kFewColumns = kLanes == 16 ? 4 : 3;
 
 // The lanes run along the depth here. Past the last column, it is multiplied again and dropped.
-template <class Format, int kLanes, int kRows>
+template <class Format, class Arithmetic, int kRows>
 [[gnu::noinline]] void multiply_along(const Block& rows, int64_t first, const Block& columns,
                                       int64_t column, const Sums& sums) {
-  using Arithmetic = FloatArithmetic<kLanes>;
-  using Element = Format::Element;
+  constexpr int kLanes = Arithmetic::kLanes, kColumns = kFewColumns<kLanes>;
+  using Words = Arithmetic::Words;
   const auto column_at = [&](int64_t j) {
     return start_of<Format>(columns, lesser(column + j, columns.count - 1));
   };
   const Word* left[kRows];
-  const Element* right[kFewColumns];
-  typename Arithmetic::Numbers totals[kRows][kFewColumns] = {};
+  const typename Format::Element* right[kColumns];
+  typename Arithmetic::Numbers totals[kRows][kColumns] = {};
   SYSTOLE_UNROLLED for (int i = 0; i < kRows; ++i) left[i] = start_of<Float32>(rows, first + i);
-  SYSTOLE_UNROLLED for (int j = 0; j < kFewColumns; ++j) right[j] = column_at(j);
-  const int64_t whole = rows.depth / kLanes * kLanes, ahead = column_at(kFewColumns) - right[0];
+  SYSTOLE_UNROLLED for (int j = 0; j < kColumns; ++j) right[j] = column_at(j);
+  const int64_t whole = columns.depth / (Format::kDepth * kLanes) * kLanes;
+  const int64_t ahead = column_at(kColumns) - right[0];
   for (int64_t k = 0; k < whole; k += kLanes) {
-    typename Arithmetic::Words words[kFewColumns];
-    SYSTOLE_UNROLLED for (int j = 0; j < kFewColumns; ++j) {
+    Words words[kColumns];
+    SYSTOLE_UNROLLED for (int j = 0; j < kColumns; ++j) {
       words[j] = words_along<Format, kLanes>(right[j], k);
-      __builtin_prefetch(right[j] + k + ahead, 0, 2);
+      __builtin_prefetch(right[j] + k * Format::kDepth + ahead, 0, 2);
     }
     SYSTOLE_UNROLLED for (int i = 0; i < kRows; ++i) {
-      const auto row = words_along<Float32, kLanes>(left[i], k);
-      SYSTOLE_UNROLLED for (int j = 0; j < kFewColumns; ++j) {
+      const auto row = load<Words>(left[i] + k);
+      SYSTOLE_UNROLLED for (int j = 0; j < kColumns; ++j) {
         totals[i][j] = Arithmetic::multiply_add(row, words[j], totals[i][j]);
       }
     }
   }
+  Vector<float, 4> results[kRows];
+  SYSTOLE_UNROLLED for (int i = 0; i < kRows; ++i) results[i] = sums_of_lanes<kLanes>(totals[i]);
+  const int64_t count = lesser(kColumns, columns.count - column);
+  for (int64_t k = whole; k < rows.depth; ++k) {
+    for (int64_t j = 0; j < count; ++j) {
+      const Word word = word_at<Format>(columns, column + j, k);
+      for (int i = 0; i < kRows; ++i)
+        results[i][j] = multiply_add_word<Format>(left[i][k], word, results[i][j]);
+    }
+  }
   SYSTOLE_UNROLLED for (int i = 0; i < kRows; ++i) {
     float* const out = static_cast<float*>(sums.data) + sums.rows[first + i] + column;
-    SYSTOLE_UNROLLED for (int j = 0; j < kFewColumns; ++j) {
-      if (column + j >= columns.count) break;
-      Vector<float, 1> total{sum_of_lanes<kLanes>(totals[i][j])};
-      for (int64_t k = whole; k < rows.depth; ++k) {
-        total = FloatArithmetic<1>::multiply_add(words_along<Float32, 1>(left[i], k),
-                                                 words_along<Format, 1>(right[j], k), total);
-      }
-      put(out + j, total, sums.accumulates);
+    if (count == 4) {
+      put(out, results[i], sums.accumulates);
+      continue;
     }
+    for (int64_t j = 0; j < count; ++j) put(out + j, float{results[i][j]}, sums.accumulates);
   }
 }
 
-template <class Format, int kLanes>
+template <class Format, class Arithmetic>
 void multiply_few(const Block& rows, const Block& columns, const Sums& sums) {
-  for (int64_t j = 0; j < columns.count; j += kFewColumns) {
+  for (int64_t j = 0; j < columns.count; j += kFewColumns<Arithmetic::kLanes>) {
     for (int64_t i = 0; i < rows.count; i += kFewRows) {
       with_constant<kFewRows>(rows.count - i, [&]<int kRows>(Constant<kRows>) {
-        multiply_along<Format, kLanes, kRows>(rows, i, columns, j, sums);
+        multiply_along<Format, Arithmetic, kRows>(rows, i, columns, j, sums);
       });
     }
   }
@@ -215,7 +243,8 @@ Routines routines_of() {
   Routines routines{Format::kDepth, ColumnPacker<Format, kLanes, kVectors * kLanes>::pack,
                     copy_rows<Format, kLanes>, interleave_rows<Format>,
                     multiply<Arithmetic, kVectors>};
-  if constexpr (Format::kDepth == 1) routines.multiply_few = multiply_few<Format, kLanes>;
+  if constexpr (__is_same(typename Arithmetic::Number, float))
+    routines.multiply_few = multiply_few<Format, Arithmetic>;
   return routines;
 }
 

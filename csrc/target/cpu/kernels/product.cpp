@@ -96,10 +96,9 @@ class Multiplier {
     has_few_rows_ = !products.by_lanes && products.parts.size() == 1 && products.left != i8 &&
                     rows_ <= kMostFewRows && depth_ >= 32 && is_adjacent(first.left.depth) &&
                     is_adjacent(first.right.depth);
-    if (products.left == bf16 && products.right == bf16 && !has_few_rows_ &&
-        tiles.bfloat16_pairs.multiply != nullptr)
+    if (products.left == bf16 && products.right == bf16 && tiles.bfloat16_pairs.multiply != nullptr)
       left_ = right_ = &tiles.bfloat16_pairs;
-    reads_pairs_ = left_ == &tiles.bfloat16_pairs && depth_ % 2 == 0 &&
+    reads_pairs_ = left_ == &tiles.bfloat16_pairs && !has_few_rows_ && depth_ % 2 == 0 &&
                    std::ranges::all_of(products.parts, lies_in_pairs);
     packs_rows_ = !reads_pairs_ && (products.left != f32 || is_transposed(first.left));
     const bool is_small = matrix_count() * rows_ * columns_ <= kSmallWork / (depth_ + 1);

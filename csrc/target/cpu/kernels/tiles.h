@@ -39,8 +39,8 @@ struct Routines {
   void (*interleave_rows)(const Block& rows, Word* words);
   // `rows` holds words.
   void (*multiply)(const Block& rows, const Word* panels, int64_t columns, const Sums& sums);
-  // For a few rows of floats, whose columns are read where they lie. Both have adjacent steps,
-  // of which only the first is read.
+  // For a few rows of words, whose columns are read where they lie. Both have adjacent steps.
+  // Integers do not have it.
   void (*multiply_few)(const Block& rows, const Block& columns, const Sums& sums);
 };
 

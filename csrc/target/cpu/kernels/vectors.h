@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "target/cpu/kernels/tiles.h"
 
 // For the files that are compiled for one instruction set. All that they use is private to each and
@@ -27,18 +29,25 @@ template <class T>
   __builtin_memcpy(address, &value, sizeof value);
 }
 
+// The lanes of the first or second half of `a`, by turns with those of `b`.
+template <int kHalf, class Lanes>
+[[gnu::always_inline]] inline Lanes zipped(Lanes a, Lanes b) {
+  constexpr int kLanes = sizeof a / sizeof a[0];
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + (kHalf * kLanes + kLane) / 2)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
 // The four vectors of four become the columns of a square, whose rows are `pitch` apart.
 template <class Four, class Element>
 [[gnu::always_inline]] inline void store_transposed(Four a, Four b, Four c, Four d, Element* out,
                                                     int64_t pitch) {
-  const auto ab_low = __builtin_shufflevector(a, b, 0, 4, 1, 5);
-  const auto cd_low = __builtin_shufflevector(c, d, 0, 4, 1, 5);
-  const auto ab_high = __builtin_shufflevector(a, b, 2, 6, 3, 7);
-  const auto cd_high = __builtin_shufflevector(c, d, 2, 6, 3, 7);
-  store(out, __builtin_shufflevector(ab_low, cd_low, 0, 1, 4, 5));
-  store(out + pitch, __builtin_shufflevector(ab_low, cd_low, 2, 3, 6, 7));
-  store(out + 2 * pitch, __builtin_shufflevector(ab_high, cd_high, 0, 1, 4, 5));
-  store(out + 3 * pitch, __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7));
+  const Four ac_low = zipped<0>(a, c), bd_low = zipped<0>(b, d);
+  const Four ac_high = zipped<1>(a, c), bd_high = zipped<1>(b, d);
+  store(out, zipped<0>(ac_low, bd_low));
+  store(out + pitch, zipped<1>(ac_low, bd_low));
+  store(out + 2 * pitch, zipped<0>(ac_high, bd_high));
+  store(out + 3 * pitch, zipped<1>(ac_high, bd_high));
 }
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
