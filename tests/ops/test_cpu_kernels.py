@@ -316,6 +316,31 @@ def test_without_kernels_the_results_are_the_same():
     assert "custom_call" not in "".join(texts)
 
 
+def assert_same_bits(got, want):
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(*(x.masked_fill(x.isnan(), 0).view(torch.int16) for x in (got, want)))
+
+
+def test_a_large_array_rounds_to_bfloat16_as_the_cpu_does():
+    # Each bfloat16, and what lies just above it, around the tie, and just below the next.
+    upper = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)[:, None] << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    x = (upper | lower).view(torch.float32)
+    assert_same_bits(on_tpu(torch.Tensor.bfloat16, x), x.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.maximum, torch.minimum, lambda a, b: torch.where(a > b, -a, b.abs())],
+    ids=["maximum", "minimum", "where"],
+)
+def test_a_large_array_of_bfloat16_is_chosen_from_exactly(function):
+    every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    a = every[~(every.abs() < torch.finfo(torch.bfloat16).tiny)]
+    b = a[torch.randperm(len(a))]
+    assert_same_bits(on_tpu(function, a, b), function(a, b))
+
+
 PRODUCT = """
     import torch
     x = torch.ones(64, 64).to("tpu")

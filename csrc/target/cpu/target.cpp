@@ -11,6 +11,7 @@
 #include "target/cpu/kernel_choice.h"
 #include "target/cpu/narrow_products.h"
 #include "target/cpu/plugin.h"
+#include "target/cpu/rounding.h"
 #include "target/cpu/sized_forms.h"
 #include "target/cpu/small_loops.h"
 
@@ -73,6 +74,7 @@ Target make_cpu() {
   };
   put_before(cpu::with_sized_forms, cpu::with_reduction_kernels);
   put_before(cpu::with_safe_narrow_products, cpu::with_kernels);
+  put_before(cpu::with_safe_narrow_products, cpu::with_wide_rounding);
   return target;
 }
 
