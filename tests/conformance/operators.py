@@ -210,6 +210,12 @@ def bounded(op, dtype, findings):
             gradient(op, dtype, findings, BOUNDED_SAMPLES)
 
 
+def pooled_gradient(op, dtype, findings):
+    """The samples' sizes vary, so the later ones are padded."""
+    with users_emitters():
+        gradient(op, dtype, findings)
+
+
 def compiled(op, dtype, findings):
     """Results and gradients under torch.compile."""
     torch._dynamo.reset()
@@ -244,7 +250,8 @@ def cases():
             checks.append(("out", main, out))
         for dtype in (torch.float32, torch.complex64):
             if dtype in dtypes and _has_gradient(op, dtype):
-                checks.append(("gradient", dtype, gradient))
+                check = pooled_gradient if "max_pool" in op.name else gradient
+                checks.append(("gradient", dtype, check))
         if op.error_inputs_func is not None:
             checks.append(("errors", main, errors))
         if zlib.crc32(op.full_name.encode()) % 6 == 0:
