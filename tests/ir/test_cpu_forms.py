@@ -55,6 +55,19 @@ def test_sums_in_stages(shape, dims):
     assert (count_of("reduce", texts) > 1) == can_be_folded
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_extremes_in_stages(name, dtype, exact_sizes):
+    x = torch.randint(-999, 1000, (9, 4099)).to(dtype)
+    x[0, -1], x[1, -1] = 1000, -1000
+    if dtype.is_floating_point:
+        x[2, 7] = x[2, 3000] = x[3, -1] = torch.nan
+    with dumped_programs() as texts:
+        got = [part.cpu() for part in getattr(x.to("tpu"), name)(1)]
+    torch.testing.assert_close(got, list(getattr(x, name)(1)), rtol=0, atol=0, equal_nan=True)
+    assert count_of("reduce", texts) > 2
+
+
 def test_softmax_in_stages_of_huge_scaled_numbers():
     x = torch.randn(8, 1031) * 1e12
     with dumped_programs() as texts:

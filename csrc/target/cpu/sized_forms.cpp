@@ -32,13 +32,24 @@ Value reduce_in_stages(Value x, const Value& initial, const Dims& dims, const Co
   return reduce(x, initial, dims, combine);
 }
 
+// A maximum or minimum along the rows of a large array, as in argmax.
+bool finds_extremes(const Instruction& instruction, const Values& operands) {
+  constexpr int64_t kLeastElements = 32 << 10;
+  if (instruction.opcode != Opcode::reduce || operands.size() != 2) return false;
+  const Value& x = operands[0];
+  const std::vector<Instruction>& formula = instruction.regions[0].instructions;
+  return x.numel() >= kLeastElements && item_size(x.dtype()) >= 4 && formula.size() == 1 &&
+         (formula[0].opcode == Opcode::maximum || formula[0].opcode == Opcode::minimum) &&
+         contains(attributes_of<attr::Reduce>(instruction).dims, x.rank() - 1);
+}
+
 class FormChooser : public Rebuilder {
  public:
   using Rebuilder::Rebuilder;
 
  protected:
   Values rewrite(const Instruction& instruction, const Values& operands) override {
-    if (instruction.hint == kStages) {
+    if (instruction.hint == kStages || finds_extremes(instruction, operands)) {
       const auto combine = [&](const Value& a, const Value& b) {
         return run(instruction.regions[0], {a, b})[0];
       };

@@ -13,10 +13,24 @@ struct Bfloat16Arithmetic : FloatArithmetic<16> {
   }
 };
 
+struct Int16Arithmetic {
+  static constexpr int kLanes = 16;
+  // Unsigned, so that a sum may wrap around.
+  using Number = Word;
+  using Words = Vector<Word, kLanes>;
+  using Numbers = Words;
+
+  static Numbers multiply_add(Words a, Words b, Numbers sum) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+
 }  // namespace
 
-// These leave int8 to the plugin, which has instructions for four at once.
 Tiles avx512_tiles() { return float_tiles<16, 4>(); }
+
+Routines avx512_int8_pairs() { return routines_of<Int8Pairs, Int16Arithmetic, 4>(); }
 
 Routines avx512_bfloat16_pairs() { return routines_of<Bfloat16Pairs, Bfloat16Arithmetic, 4>(); }
 

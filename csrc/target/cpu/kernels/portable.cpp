@@ -16,6 +16,9 @@ const Tiles& host_tiles() {
     // Intel's instruction for pairs is no faster than two for floats.
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
       widest.bfloat16_pairs = avx512_bfloat16_pairs();
+    // On Intel's, int8 is left to the plugin, which has their matrix unit.
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_is("amd"))
+      widest.int8_pairs = avx512_int8_pairs();
     return widest;
   }();
   return tiles;

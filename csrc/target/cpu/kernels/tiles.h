@@ -58,6 +58,7 @@ Tiles portable_tiles();
 Tiles avx2_tiles();
 Tiles avx512_tiles();
 Routines avx512_bfloat16_pairs();
+Routines avx512_int8_pairs();
 
 // The fastest that this processor has.
 const Tiles& host_tiles();
