@@ -54,8 +54,10 @@ def test_costly_padding_gets_close_bounds(tmp_path):
         assert (torch.ones(rows, 1 << 19).to("tpu") + 1).amax().item() == 2
     _C.set_dump_directory("")
     texts = "".join(path.read_text() for path in tmp_path.iterdir())
+    signatures = "".join(re.findall(r"func\.func .*", texts))
     # The first large upload that needs padding gets it from a program.
-    assert set(re.findall(r"<(\d+)x524288xf32", texts)) == {"9", "3", "4", "16", "32", "48", "80"}
+    sizes = set(re.findall(r"<(\d+)x524288xf32", signatures))
+    assert sizes == {"9", "3", "4", "16", "32", "48", "80"}
 
 
 def test_a_cheap_programs_coarse_bound_does_not_spread_to_a_costly_one():
