@@ -15,7 +15,7 @@ Value upper_half(const Value& bits) { return bitcast((bits >> 16).to(u16), bf16)
 // To the nearest, and on a tie to the even one. A NaN becomes a quiet one.
 Value rounded(const Value& x) {
   const Value bits = bitcast(x, u32);
-  return upper_half(select(x != x, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)));
+  return upper_half(select(is_nan(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)));
 }
 
 // XLA would do these in float32 and round the result, which needs no rounding.

@@ -7,13 +7,7 @@
 namespace systole::target::cpu {
 namespace {
 
-struct Int16Arithmetic {
-  static constexpr int kLanes = 8;
-  // Unsigned, so that a sum may wrap around.
-  using Number = Word;
-  using Words = Vector<Word, kLanes>;
-  using Numbers = Words;
-
+struct Int16Arithmetic : IntegerLanes<8> {
   static Numbers multiply_add(Words a, Words b, Numbers sum) {
     return sum + Numbers(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   }

@@ -13,13 +13,7 @@ struct Bfloat16Arithmetic : FloatArithmetic<16> {
   }
 };
 
-struct Int16Arithmetic {
-  static constexpr int kLanes = 16;
-  // Unsigned, so that a sum may wrap around.
-  using Number = Word;
-  using Words = Vector<Word, kLanes>;
-  using Numbers = Words;
-
+struct Int16Arithmetic : IntegerLanes<16> {
   static Numbers multiply_add(Words a, Words b, Numbers sum) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;

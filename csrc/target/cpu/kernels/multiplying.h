@@ -21,6 +21,16 @@ struct FloatArithmetic {
   }
 };
 
+// Each instruction set adds its own `multiply_add`.
+template <int kCount>
+struct IntegerLanes {
+  static constexpr int kLanes = kCount;
+  // Unsigned, so that a sum may wrap around.
+  using Number = Word;
+  using Words = Vector<Word, kLanes>;
+  using Numbers = Words;
+};
+
 template <class Number, class Numbers>
 [[gnu::always_inline]] inline void put(Number* out, const Numbers& numbers, bool accumulates) {
   store(out, accumulates ? numbers + load<Numbers>(out) : numbers);
